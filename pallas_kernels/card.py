@@ -1,0 +1,22 @@
+"""What launch settings need to know about a GPU."""
+
+from dataclasses import dataclass
+
+_KIB = 1024
+# The most shared memory that one block may ask for, by compute capability.
+_SHARED_BYTES = {80: 163 * _KIB, 87: 163 * _KIB, 90: 227 * _KIB, 100: 227 * _KIB, 103: 227 * _KIB}
+
+
+@dataclass(frozen=True)
+class Card:
+    """An NVIDIA GPU: its compute capability (90 for sm_90) and number of multiprocessors."""
+
+    capability: int
+    multiprocessors: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return _SHARED_BYTES.get(self.capability, 99 * _KIB)
+
+
+H100 = Card(capability=90, multiprocessors=132)

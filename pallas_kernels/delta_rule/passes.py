@@ -1,0 +1,105 @@
+"""The delta rule's forward and backward pass on the Triton kernels.
+
+Arrays come as `[B, T, ...]`, offsets as `[B, N + 1]` and states as `[B, N, Hv, K, V]`. The backward
+pass starts again from the inputs, so nothing else is held between the two.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.card import Card
+from pallas_kernels.delta_rule.chunks import States
+from pallas_kernels.delta_rule.gradients import Gradients, Sources, gradients
+from pallas_kernels.delta_rule.pieces import Direction, piece_starts
+from pallas_kernels.delta_rule.prepare import prepare
+from pallas_kernels.delta_rule.scan import Written, Yield, scan
+from pallas_kernels.delta_rule.settings import Settings, Split, choose_settings, choose_split
+from pallas_kernels.delta_rule.steps import Operands
+from pallas_kernels.launch import Output
+from pallas_kernels.sequences import Rows, flat_rows, flatten, unflatten
+
+
+def forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array | None,
+    offsets: Array | None,
+    *,
+    final_state: bool,
+    **options: Any,
+) -> tuple[Array, Array | None]:
+    """The output, and the final state if asked for."""
+    settings, rows, split = layout = _lay_out(k, v, offsets, **options)
+    batch = v.shape[0]
+    q, k, v, g, beta, state = flatten(q, k, v, g, beta, state)
+    operands = Operands(q, k, v, prepare(settings, rows, q, k, g, beta))
+    starts = piece_starts(Direction.FORWARD, *layout, operands, state)
+    state_shape = (batch * rows.count, v.shape[1], k.shape[2], v.shape[2])
+    last = Output(state_shape, jnp.float32) if final_state else None
+    written = scan(Yield.OUTPUT, *layout, operands, starts, Written(Output.like(v), last, None))
+    return unflatten(batch, written.tokens, written.last)
+
+
+def backward(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array | None,
+    offsets: Array | None,
+    d_out: Array,
+    d_final: Array | None,
+    *,
+    final_state: bool,
+    **options: Any,
+) -> tuple[Array | None, ...]:
+    """The gradients of q, k, v, g, beta and the initial state."""
+    settings, rows, split = layout = _lay_out(k, v, offsets, **options)
+    batch = v.shape[0]
+    q, k, v, g, beta, state, d_out, d_final = flatten(q, k, v, g, beta, state, d_out, d_final)
+    tokens, prepared = v.shape[0], prepare(settings, rows, q, k, g, beta)
+
+    operands = Operands(q, k, v, prepared)
+    errors, _, states = scan(
+        Yield.ERRORS,
+        *layout,
+        operands,
+        piece_starts(Direction.FORWARD, *layout, operands, state),
+        Written(
+            Output(v.shape, settings.product.dtype), None, States.outputs(settings, tokens, state)
+        ),
+    )
+    operands = Operands(q, k, d_out, prepared)
+    dv, d_state, d_states = scan(
+        Yield.VALUE_GRADIENT,
+        *layout,
+        operands,
+        piece_starts(Direction.REVERSE, *layout, operands, d_final),
+        Written(
+            Output.like(v),
+            None if state is None else Output.like(state),
+            States.outputs(settings, tokens, d_final),
+        ),
+    )
+    dq, dk, dg, d_beta = gradients(
+        settings,
+        rows,
+        Sources(q, k, g, prepared.factors, errors, d_out, dv, states, d_states),
+        Gradients(*map(Output.like, (q, k, g, beta))),
+    )
+    return unflatten(batch, dq, dk, dv, dg, d_beta, d_state)
+
+
+def _lay_out(
+    k: Array, v: Array, offsets: Array | None, *, card: Card, **options: Any
+) -> tuple[Settings, Rows, Split]:
+    batch, length = v.shape[:2]
+    settings, rows = choose_settings(k, v, card=card, **options), flat_rows(length, offsets)
+    count = None if offsets is None else rows.count
+    return settings, rows, choose_split(settings, card, batch, length, count)

@@ -1,0 +1,138 @@
+"""The scans: a program walks the chunks of a piece, with a block of the state in registers.
+
+The forward pass needs one scan, which writes O and no state. The backward pass needs two, which
+write the states with E, and the states' gradients with dV.
+"""
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.delta_rule.chunks import Chunk, States
+from pallas_kernels.delta_rule.settings import Settings, Split
+from pallas_kernels.delta_rule.steps import Operands, Step
+from pallas_kernels.launch import Index, Ref, launch
+from pallas_kernels.sequences import Rows, Sequence
+from pallas_kernels.tiles import Span, ceil_div, div, load, program_index, store
+
+
+@jax.tree_util.register_static
+class Yield(enum.Enum):
+    """What a scan writes for each token."""
+
+    OUTPUT = enum.auto()
+    ERRORS = enum.auto()
+    VALUE_GRADIENT = enum.auto()  # This one runs in reverse.
+
+
+class Starts(NamedTuple):
+    """A launch argument: the states that pieces start from. What is None is 0."""
+
+    given: Ref | None  # At the sequences' edges: [sequences, Hv, K, V].
+    joined: Ref | None  # At the cuts between pieces, transposed: [cuts, Hv, V, K].
+
+
+class Written(NamedTuple):
+    """A launch argument: what a scan writes."""
+
+    tokens: Ref  # [tokens, Hv, V]
+    last: Ref | None  # The state after a sequence's last step: [sequences, Hv, K, V].
+    states: States | None
+
+
+def scan(
+    what: Yield,
+    settings: Settings,
+    rows: Rows,
+    split: Split,
+    operands: Operands,
+    starts: Starts,
+    written: Written,
+) -> Written:
+    batch = operands.k.shape[0] // rows.length
+    *_, written = launch(
+        _delta_rule_scan,
+        what,
+        settings,
+        rows,
+        split,
+        operands,
+        starts,
+        written,
+        programs=settings.value_blocks * settings.value_heads * split.stretches * batch,
+        stages=settings.scan_stages,
+    )
+    return written
+
+
+def _delta_rule_scan(
+    what: Yield,
+    settings: Settings,
+    rows: Rows,
+    split: Split,
+    operands: Operands,
+    starts: Starts,
+    written: Written,
+) -> None:
+    value_block, head, stretch, row = program_index(
+        settings.value_blocks, settings.value_heads, split.stretches
+    )
+    size, keys, columns = settings.chunk, settings.keys, settings.values(value_block)
+    reverse = what is Yield.VALUE_GRADIENT
+
+    def take_step(chunk: Chunk, state: Array) -> Array:
+        step = Step(operands, chunk, head, columns)
+        if written.states is not None:
+            slot, kept = written.states.place(chunk, reverse=reverse)
+            store(written.states.ref, slot, head, columns, keys, value=state, where=kept)
+        following, result = step.retreat(state) if reverse else step.advance(state)
+        step.write(written.tokens, step.output(state, result) if what is Yield.OUTPUT else result)
+        return following
+
+    def scan_piece(sequence: Sequence, start: Index) -> None:
+        end = jnp.minimum(start + split.piece, sequence.end)
+        opens, closes = start == sequence.start, end == sequence.end
+        if reverse:
+            opens, closes = closes, opens
+        state = given_state(settings, starts.given, sequence.number, head, columns, where=opens)
+        if starts.joined is not None:
+            cut = div(end if reverse else start, split.piece)
+            state += load(starts.joined, cut, head, columns, keys, where=~opens)
+        steps = ceil_div(end - start, size)
+
+        def body(i: Array, state: Array) -> Array:
+            position = start + (steps - 1 - i if reverse else i) * size
+            return take_step(Chunk(settings, sequence, position), state)
+
+        state = lax.fori_loop(0, steps, body, state)
+        if written.last is not None:
+            store(written.last, sequence.number, head, keys, columns, value=state.T, where=closes)
+
+    def clear(tokens: Span) -> None:
+        store(written.tokens, tokens, head, columns, value=jnp.zeros((size, columns.size)))
+
+    def pass_through(number: Index) -> None:
+        state = given_state(settings, starts.given, number, head, columns)
+        store(written.last, number, head, keys, columns, value=state.T)
+
+    rows.for_each_segment(row, stretch, split.stretch, split.piece, scan_piece)
+    rows.for_each_padding(row, stretch, split.stretch, size, clear)
+    if written.last is not None:
+        rows.for_each_empty(row, stretch, split.stretches, pass_through)
+
+
+def given_state(
+    settings: Settings,
+    ref: Ref | None,
+    number: Index,
+    head: Index,
+    columns: Span,
+    where: Array | None = None,
+) -> Array:
+    """Columns of the caller's state for a sequence, transposed and in float32."""
+    if ref is None:
+        return jnp.zeros((columns.size, settings.key_tile), jnp.float32)
+    return load(ref, number, head, settings.keys, columns, where=where).astype(jnp.float32).T

@@ -1,0 +1,118 @@
+"""Launch settings of the delta rule's Triton kernels."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.card import Card
+from pallas_kernels.launch import Index
+from pallas_kernels.tiles import Product, Span, block, ceil_div, div, tile_size
+
+NORM_EPSILON = 1e-6
+
+FORGOTTEN = -30.0
+"""A log decay from which on nothing of the state is left, in float32.
+
+g is clamped here, since one larger value would cost its running sum all precision.
+"""
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Settings:
+    """What the kernels are compiled for."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    scale: float
+    normalize: bool
+    product: Product
+    chunk: int  # Tokens in a chunk.
+    width: int  # Value columns that a program of a scan takes.
+    gradient_width: int  # Value columns in a step of the gradient kernel.
+    scan_stages: int
+    gradient_stages: int
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def key_tile(self) -> int:
+        return tile_size(self.key_size)
+
+    @property
+    def value_blocks(self) -> int:
+        return ceil_div(self.value_size, self.width)
+
+    @property
+    def keys(self) -> Span:
+        return block(0, self.key_tile, self.key_size)
+
+    def values(self, index: Index) -> Span:
+        return block(index, self.width, self.value_size)
+
+    def key_head(self, head: Index) -> Index:
+        return div(head, self.group)
+
+
+def choose_settings(
+    k: Any, v: Any, *, scale: float, normalize: bool, chunk: int, card: Card
+) -> Settings:
+    """The fastest settings whose tiles fit the card, for k and v of shape `[..., heads, size]`."""
+    # float16 cannot hold the state, and bfloat16 would lose three bits of the inputs.
+    products = {"bfloat16": Product.BF16, "float16": Product.TF32, "float32": Product.TF32X3}
+    product = products[jnp.dtype(k.dtype).name]
+    key_tile = tile_size(k.shape[-1])
+    # Shared memory that one row of a key tile takes, against bfloat16 with 128 keys on an H100.
+    weight = key_tile // 16 * {Product.BF16: 1, Product.TF32: 2, Product.TF32X3: 4}[product] / 8
+    roomy = card.shared_bytes > 160 * 1024
+    chunk = min(chunk, 64 if weight <= 1 else 32 if weight <= 2 else 16)
+    width = min(tile_size(v.shape[-1]), 64 if weight <= 1 else 32 if weight <= 4 else 16)
+    return Settings(
+        key_heads=k.shape[-2],
+        value_heads=v.shape[-2],
+        key_size=k.shape[-1],
+        value_size=v.shape[-1],
+        scale=scale,
+        normalize=normalize,
+        product=product,
+        chunk=chunk,
+        width=width,
+        gradient_width=width,
+        scan_stages=2 if roomy else 1,
+        gradient_stages=2 if roomy else 1,
+    )
+
+
+class Split(NamedTuple):
+    """A launch argument: how the scans share out a row of tokens."""
+
+    piece: Index  # Tokens in a piece; the pieces of a sequence are scanned side by side.
+    stretch: Index  # A program takes the pieces that start in a stretch of this many tokens.
+    stretches: Index
+
+
+_SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
+_MOST_PROGRAMS = 32  # For each multiprocessor, since those that find no sequence are not free.
+
+
+def choose_split(settings: Settings, card: Card, rows: int, length: int, count: int | None) -> Split:
+    """Splits rows of `length` tokens and `count` packed sequences so that they fill the card."""
+    programs = rows * settings.value_heads * settings.value_blocks
+    chunks = ceil_div(length, settings.chunk)
+    pieces = min(2 * card.multiprocessors // programs, chunks // _SHORTEST_PIECE)
+    # Joining pieces that forget nothing more than doubles the work, and holds a K × K tile.
+    join_bytes = settings.key_tile**2 * (8 if settings.product is Product.TF32X3 else 4)
+    if pieces < 3 or join_bytes > 0.7 * card.shared_bytes:
+        pieces = 1
+    piece = ceil_div(chunks, pieces) * settings.chunk
+    stretch = piece
+    if count is not None:
+        wanted = min(2 * count - 2, _MOST_PROGRAMS * card.multiprocessors // programs) + pieces
+        stretch = ceil_div(chunks, wanted) * settings.chunk
+    return Split(piece, stretch, ceil_div(length, stretch))

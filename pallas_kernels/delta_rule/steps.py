@@ -1,0 +1,80 @@
+"""One chunk's step of the forward and of the reverse scan.
+
+    E  = T (V − exp(c) ∘ KS)                         dV = Tᵀ (Pᵀ dO + w ∘ K dS')
+    S' = exp(c_last) S + Kᵀ (w ∘ E)                  dS = exp(c_last) dS' + Qᵀ (exp(c) ∘ dO)
+    O  = exp(c) ∘ QS + P E                                − Kᵀ (exp(c) ∘ dV)
+
+with `w = exp(c_last − c) ∘ β`. The columns of the state do not mix, so a program keeps a block of
+them in registers. Everything is transposed, which makes what a step computes the left operand of
+the next product: the only one that the tensor cores take from registers.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.delta_rule.chunks import Chunk, Factor, Prepared
+from pallas_kernels.launch import Index, Ref
+from pallas_kernels.tiles import Span, load, store
+
+
+class Operands(NamedTuple):
+    """A launch argument: what the steps read."""
+
+    q: Ref
+    k: Ref
+    values: Ref  # v in a forward scan, dO in a reverse one.
+    prepared: Prepared
+
+
+class Step(NamedTuple):
+    """A chunk, for one block of columns of one value head."""
+
+    operands: Operands
+    chunk: Chunk
+    head: Index
+    columns: Span
+
+    def advance(self, state: Array) -> tuple[Array, Array]:
+        """S'ᵀ and Eᵀ, from Sᵀ."""
+        dot, k = self.chunk.settings.product, self._keys(self.operands.k)
+        residual = self._values() - dot(state, k.T) * self._factor(Factor.KEY_READ)
+        errors = dot(residual, self._matrix(self.operands.prepared.inverse).T)
+        return state * self._decay() + dot(errors * self._factor(Factor.KEY_WRITE), k), errors
+
+    def output(self, state: Array, errors: Array) -> Array:
+        """Oᵀ, from Sᵀ and Eᵀ."""
+        dot = self.chunk.settings.product
+        recalled = dot(state, self._keys(self.operands.q).T) * self._factor(Factor.QUERY_READ)
+        return recalled + dot(errors, self._matrix(self.operands.prepared.scores).T)
+
+    def retreat(self, d_state: Array) -> tuple[Array, Array]:
+        """dSᵀ and dVᵀ, from dS'ᵀ."""
+        dot, prepared = self.chunk.settings.product, self.operands.prepared
+        q, k, d_out = self._keys(self.operands.q), self._keys(self.operands.k), self._values()
+        d_errors = dot(d_state, k.T) * self._factor(Factor.KEY_WRITE)
+        d_errors += dot(d_out, self._matrix(prepared.scores))
+        d_values = dot(d_errors, self._matrix(prepared.inverse))
+        d_state = d_state * self._decay() + dot(d_out * self._factor(Factor.QUERY_READ), q)
+        return d_state + dot(d_values * -self._factor(Factor.KEY_READ), k), d_values
+
+    def write(self, ref: Ref, transposed: Array) -> None:
+        tile = transposed.astype(ref.dtype).T
+        store(ref, self.chunk.tokens, self.head, self.columns, value=tile)
+
+    def _values(self) -> Array:
+        tile = load(self.operands.values, self.chunk.tokens, self.head, self.columns)
+        return tile.T.astype(jnp.float32)
+
+    def _keys(self, ref: Ref) -> Array:
+        return self.chunk.keys(ref, self.chunk.settings.key_head(self.head))
+
+    def _matrix(self, ref: Ref) -> Array:
+        return load(ref, self.chunk.tokens, self.head, self.chunk.whole)
+
+    def _factor(self, factor: Factor) -> Array:
+        return self.chunk.factor(self.operands.prepared.factors, self.head, factor)[None, :]
+
+    def _decay(self) -> Array:
+        return self.operands.prepared.decay[self.chunk.slot, self.head]

@@ -1,0 +1,149 @@
+"""The one way in which kernels are launched.
+
+A launch is a JAX primitive that keeps apart what a kernel is compiled for (`Kernel`, dtypes and
+trailing dimensions) and what may change between calls (leading dimensions, sizes and the number of
+programs). JAX lowers it to a `pallas_call`, interpreted on anything but CUDA. The torch bridge
+finds it in a jaxpr and runs one compiled kernel for every length.
+
+So a kernel must never read the leading dimension of a ref. It is given the sizes that it needs.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.typing import DTypeLike
+
+from pallas_kernels import compat
+
+Ref = Any
+"""A kernel's view of an array in device memory."""
+
+Index = Any
+"""An integer in a kernel: a Python int or a traced int32 scalar."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """Stands among a launch's arguments for an array that the kernel writes."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+    @classmethod
+    def like(cls, array: jax.Array) -> "Output":
+        return cls(array.shape, array.dtype)
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    OUTPUT = enum.auto()
+    SIZE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel function with its static arguments and compiler settings."""
+
+    function: Callable[..., None]
+    arguments: Any  # The tree structure of the arguments.
+    roles: tuple[Role, ...]  # One for each of its leaves.
+    warps: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.lstrip("_")
+
+    def run(self, inputs: Sequence[Ref], outputs: Sequence[Ref], sizes: Sequence[Index]) -> None:
+        supply = {Role.INPUT: iter(inputs), Role.OUTPUT: iter(outputs), Role.SIZE: iter(sizes)}
+        self.function(*self.arguments.unflatten(next(supply[role]) for role in self.roles))
+
+
+def launch(
+    function: Callable[..., None], *arguments: Any, programs: int, warps: int = 4, stages: int = 1
+) -> Any:
+    """Runs `function(*arguments)` in `programs` programs.
+
+    Args:
+        function: The kernel, a module-level function.
+        arguments: Pytrees. The kernel gets a ref for each array and each `Output`, and an `Index`
+            for each int. Settings go in classes under `jax.tree_util.register_static`.
+        programs: The size of the one-dimensional grid.
+        warps: Warps in a program.
+        stages: Depth of the software pipeline in the kernel's loops.
+
+    Returns:
+        The arguments, with each `Output` replaced by the array that was written.
+    """
+    leaves, tree = jax.tree.flatten(arguments)
+    roles = tuple(map(_role, leaves))
+
+    def having(wanted: Role) -> tuple[Any, ...]:
+        return tuple(leaf for leaf, role in zip(leaves, roles, strict=True) if role is wanted)
+
+    written = iter(
+        launch_p.bind(
+            *having(Role.INPUT),
+            kernel=Kernel(function, tree, roles, warps, stages),
+            outputs=having(Role.OUTPUT),
+            sizes=having(Role.SIZE),
+            programs=programs,
+        )
+    )
+    return tree.unflatten(next(written) if isinstance(x, Output) else x for x in leaves)
+
+
+def _role(leaf: object) -> Role:
+    if isinstance(leaf, Output):
+        return Role.OUTPUT
+    return Role.SIZE if isinstance(leaf, int) else Role.INPUT
+
+
+def pallas_call(
+    *inputs: jax.Array,
+    kernel: Kernel,
+    outputs: tuple[Output, ...],
+    sizes: tuple[int, ...],
+    programs: int,
+    interpret: bool,
+) -> Sequence[jax.Array]:
+    """A launch as a plain `pallas_call`, with its sizes compiled in."""
+
+    def body(*refs: Ref) -> None:
+        kernel.run(refs[: len(inputs)], refs[len(inputs) :], sizes)
+
+    return pl.pallas_call(
+        body,
+        out_shape=[jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs],
+        grid=(programs,),
+        name=kernel.name,
+        interpret=interpret,
+        compiler_params=compat.triton().CompilerParams(
+            num_warps=kernel.warps, num_stages=kernel.stages
+        ),
+    )(*inputs)
+
+
+def _abstract_eval(*_: Any, outputs: tuple[Output, ...], **__: Any) -> list[Any]:
+    return [jax.core.ShapedArray(out.shape, out.dtype) for out in outputs]
+
+
+def _lower(context: Any, *operands: Any, interpret: bool, **params: Any) -> Any:
+    with compat.kernel_lowering():
+        return mlir.lower_fun(partial(pallas_call, interpret=interpret, **params))(
+            context, *operands
+        )
+
+
+launch_p = Primitive("q7x2_launch")
+launch_p.multiple_results = True
+launch_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(launch_p, partial(_lower, interpret=True))
+mlir.register_lowering(launch_p, partial(_lower, interpret=False), platform="cuda")

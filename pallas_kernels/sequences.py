@@ -1,0 +1,151 @@
+"""How a program finds its sequences on the flat token axis.
+
+The axis holds rows of `length` tokens, end to end. A row is one sequence, or is cut into `count`
+sequences by offsets. A kernel divides each sequence into segments that are aligned with the
+sequence's start, and a program takes the segments that *start* in its own stretch of the row. So
+the grid depends on the number of tokens alone, and an empty sequence costs nothing.
+
+Offsets are data that nobody may have checked. Whatever they hold, every position that comes out of
+this module lies inside its row.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.launch import Index, Ref
+from pallas_kernels.tiles import Span, ceil_div, div
+
+
+class Sequence(NamedTuple):
+    """Sequence `number` of all rows, and its tokens `[start, end)` on the flat axis."""
+
+    number: Index
+    start: Index
+    end: Index
+
+    def tokens(self, position: Index, size: int) -> Span:
+        return Span(position, size, self.end - position)
+
+
+class Rows(NamedTuple):
+    """A launch argument: the rows' length, and `count + 1` offsets for each row if packed."""
+
+    length: Index
+    count: Index  # type: ignore[assignment]
+    offsets: Ref | None
+
+    def extent(self, row: Index) -> tuple[Index, Index]:
+        """The tokens of `row` that are not padding."""
+        return self._offset(row, 0), self._offset(row, self.count)
+
+    def sequence(self, row: Index, number: Index) -> Sequence:
+        start, end = self._offset(row, number), self._offset(row, number + 1)
+        return Sequence(row * self.count + number, start, end)
+
+    def sequence_at(self, row: Index, position: Index) -> Sequence:
+        """The sequence that holds `position`, which must lie within the row's extent."""
+        if self.offsets is None:
+            return Sequence(row, row * self.length, (row + 1) * self.length)
+
+        def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bounds
+            middle = div(low + high, 2)
+            reached = self._offset(row, middle) <= position
+            return jnp.where(reached, middle, low), jnp.where(reached, high, middle)
+
+        bounds = jnp.int32(0), jnp.int32(self.count)
+        number, _ = lax.while_loop(lambda bounds: bounds[1] - bounds[0] > 1, halve, bounds)
+        return self.sequence(row, number)
+
+    def for_each_segment(
+        self,
+        row: Index,
+        stretch: Index,
+        stretch_size: Index,
+        segment_size: Index,
+        visit: Callable[[Sequence, Index], None],
+    ) -> None:
+        """Calls `visit(sequence, position)` for each segment that starts in a stretch of the row.
+
+        Without offsets, stretches and segments must be of one size.
+        """
+        low = row * self.length + stretch * stretch_size
+        if self.offsets is None:
+            visit(self.sequence_at(row, low), low)
+            return
+        first, last = self.extent(row)
+        high = jnp.minimum(low + stretch_size, last)
+
+        def step(position: Array) -> Array:
+            sequence = self.sequence_at(row, position)
+            position = next_boundary(sequence, position, segment_size)
+            pl.when(position < jnp.minimum(sequence.end, high))(lambda: visit(sequence, position))
+            return jnp.minimum(position + segment_size, sequence.end)
+
+        lax.while_loop(lambda position: position < high, step, jnp.maximum(low, first))
+
+    def for_each_padding(
+        self,
+        row: Index,
+        stretch: Index,
+        stretch_size: Index,
+        size: int,
+        visit: Callable[[Span], None],
+    ) -> None:
+        """Calls `visit(tokens)` for the padding in a stretch of the row, `size` tokens at a time."""
+        if self.offsets is None:
+            return
+        first, last = self.extent(row)
+        low = row * self.length + stretch * stretch_size
+        high = jnp.minimum(low + stretch_size, (row + 1) * self.length)
+
+        def cover(start: Index, end: Index) -> None:
+            @pl.loop(0, ceil_div(jnp.maximum(end - start, 0), size))
+            def _(i: Array) -> None:
+                visit(Span(start + i * size, size, end - start - i * size))
+
+        cover(low, jnp.minimum(first, high))
+        cover(jnp.maximum(last, low), high)
+
+    def for_each_empty(
+        self, row: Index, share: Index, shares: Index, visit: Callable[[Index], None]
+    ) -> None:
+        """Calls `visit(number)` for the empty ones in this program's share of a row's sequences."""
+        if self.offsets is None:
+            return
+
+        @pl.loop(0, ceil_div(self.count - share + shares, shares) - 1)
+        def _(i: Array) -> None:
+            sequence = self.sequence(row, share + i * shares)
+            pl.when(sequence.end <= sequence.start)(lambda: visit(sequence.number))
+
+    def _offset(self, row: Index, number: Index) -> Index:
+        if self.offsets is None:
+            return (row + number) * self.length
+        offset = self.offsets[row * (self.count + 1) + number]
+        return row * self.length + jnp.clip(offset, 0, self.length)
+
+
+def next_boundary(sequence: Sequence, position: Index, size: Index) -> Index:
+    """The first position from `position` on that is a multiple of `size` into the sequence."""
+    return sequence.start + ceil_div(position - sequence.start, size) * size
+
+
+def flat_rows(length: int, offsets: Array | None) -> Rows:
+    """The launch argument for rows of `length` tokens with `[rows, count + 1]` offsets, if any."""
+    if offsets is None:
+        return Rows(length, 1, None)
+    return Rows(length, offsets.shape[1] - 1, offsets.reshape(-1))
+
+
+def flatten(*arrays: Array | None) -> tuple[Any, ...]:
+    """Merges the batch axis of each array with the next one, of tokens or of sequences."""
+    return tuple(x if x is None else x.reshape(-1, *x.shape[2:]) for x in arrays)
+
+
+def unflatten(batch: int, *arrays: Array | None) -> tuple[Any, ...]:
+    return tuple(x if x is None else x.reshape(batch, -1, *x.shape[1:]) for x in arrays)

@@ -1,0 +1,121 @@
+"""Masked loads and stores, matrix products and index arithmetic for Triton kernels."""
+
+import enum
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import compat
+from pallas_kernels.launch import Index, Ref
+
+
+class Span(NamedTuple):
+    """`size` indices from `start`, of which the first `count` exist (all, if that is None)."""
+
+    start: Index
+    size: int
+    count: Index | None = None  # type: ignore[assignment]
+
+
+def block(index: Index, size: int, extent: int) -> Span:
+    """Block number `index` of an axis of `extent` elements."""
+    start = index * size
+    return Span(start, size, extent - start if extent % size else None)
+
+
+def load(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
+    """Reads a tile. What does not exist is 0, as is everything if the scalar `where` is false."""
+    view, mask = _masked_view(ref, index, where)
+    return compat.triton().load(view, mask=mask, other=None if mask is None else 0)
+
+
+def store(ref: Ref, *index: Span | Index, value: Array, where: Array | None = None) -> None:
+    """Writes the part of a tile that exists, in the ref's dtype, if `where` broadcasts to true."""
+    view, mask = _masked_view(ref, index, where)
+    compat.triton().store(view, value.astype(ref.dtype), mask=mask)
+
+
+def _masked_view(ref: Ref, index: tuple[Any, ...], where: Array | None) -> tuple[Ref, Array | None]:
+    spans = [item for item in index if isinstance(item, Span)]
+    shape = tuple(span.size for span in spans)
+    masks = [] if where is None else [jnp.broadcast_to(where, shape)]
+    for axis, span in enumerate(spans):
+        if span.count is not None:
+            masks.append(iota(shape, axis) < span.count)
+    # Pallas refuses a static block that is larger than its axis, and cannot interpret a static index.
+    view = ref.at[
+        tuple(
+            pl.ds(_traced(item.start), item.size) if isinstance(item, Span) else _traced(item)
+            for item in index
+        )
+    ]
+    return view, functools.reduce(operator.and_, masks) if masks else None
+
+
+def _traced(index: Index) -> Array:
+    return lax.add(jnp.int32(0), index) if isinstance(index, int) else index
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Array:
+    return lax.broadcasted_iota(jnp.int32, shape, axis)
+
+
+def div(a: Index, b: Index) -> Index:
+    """`a // b` for a ≥ 0, without the instructions that round a negative quotient down."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    return lax.div(jnp.int32(a), jnp.int32(b))
+
+
+def ceil_div(a: Index, b: Index) -> Index:
+    return div(a + b - 1, b)
+
+
+def program_index(*extents: Index) -> tuple[Index, ...]:
+    """This program's place in a grid, fastest axis first. The last axis needs no extent."""
+    rest, place = pl.program_id(0), []
+    for extent in extents:
+        outer = div(rest, extent)
+        place.append(rest - outer * extent)
+        rest = outer
+    return (*place, rest)
+
+
+def tile_size(extent: int) -> int:
+    """The smallest power of two that holds `extent` and that the tensor cores take."""
+    return max(16, pl.next_power_of_2(extent))
+
+
+class Product(enum.Enum):
+    """How the tensor cores multiply two tiles. Sums are always float32."""
+
+    BF16 = enum.auto()
+    F16 = enum.auto()
+    TF32 = enum.auto()
+    TF32X3 = enum.auto()  # Three TF32 products, which come close to float32.
+
+    @property
+    def dtype(self) -> Any:
+        return {Product.BF16: jnp.bfloat16, Product.F16: jnp.float16}.get(self, jnp.float32)
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        a, b = a.astype(self.dtype), b.astype(self.dtype)
+        if self is not Product.TF32X3:
+            return _dot(a, b)
+        (a_high, a_low), (b_high, b_low) = _split_tf32(a), _split_tf32(b)
+        return _dot(a_low, b_high) + _dot(a_high, b_low) + _dot(a_high, b_high)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return jnp.dot(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+
+
+def _split_tf32(x: Array) -> tuple[Array, Array]:
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
+    high = jax.lax.bitcast_convert_type(bits & ~0x1FFF, jnp.float32)
+    return high, x - high

@@ -1,0 +1,128 @@
+"""Checks of arguments, shared by the ops.
+
+They read only `shape` and `dtype`, and compare sizes without converting them. So the torch bridge
+runs the same checks on its tensors, with symbolic sizes too.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_FLOATS = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+
+
+class Spec(NamedTuple):
+    """An array's shape and dtype."""
+
+    shape: tuple[Any, ...]
+    dtype: Any
+
+
+class Sizes(dict[str, Any]):
+    """The sizes of named axes, as the arguments seen so far have set them."""
+
+    def floats(self, name: str, array: Any, axes: str, *, like: Any = None) -> None:
+        """Checks a float array against `axes`, such as `"B T Hv"`, and against `like`'s dtype."""
+        dtype = _dtype(name, array)
+        if dtype not in _FLOATS:
+            raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+        if like is not None and dtype != like.dtype:
+            raise TypeError(
+                f"{name} must have the other activations' dtype, {like.dtype}, got {dtype}"
+            )
+        self.match(name, array, axes)
+
+    def integers(self, name: str, array: Any, axes: str) -> None:
+        if not jnp.issubdtype(_dtype(name, array), jnp.integer):
+            raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
+        self.match(name, array, axes)
+
+    def match(self, name: str, array: Any, axes: str) -> None:
+        names = axes.split()
+        if len(array.shape) != len(names) or any(
+            axis in self and self[axis] != size
+            for axis, size in zip(names, array.shape, strict=True)
+        ):
+            wanted = ", ".join(f"{axis}={self[axis]}" if axis in self else axis for axis in names)
+            raise ValueError(f"{name} must have shape [{wanted}], got {list(array.shape)}")
+        for axis, size in zip(names, array.shape, strict=True):
+            self.setdefault(axis, size)
+
+    def packing(self, cu_seqlens: Any) -> None:
+        """Checks `cu_seqlens` against the batch size B, and sets the number of sequences."""
+        count = 1
+        if cu_seqlens is not None:
+            _dtype("cu_seqlens", cu_seqlens)
+            flat = len(cu_seqlens.shape) == 1
+            if flat and self["B"] != 1:
+                raise ValueError(
+                    f"cu_seqlens must have shape [B={self['B']}, N+1] for a batch of more than "
+                    f"one row, got {list(cu_seqlens.shape)}"
+                )
+            self.integers("cu_seqlens", cu_seqlens, "N+1" if flat else "B N+1")
+            if self["N+1"] < 1:
+                raise ValueError("cu_seqlens must hold at least one offset in a row, got none")
+            count = self["N+1"] - 1
+        self["sequences"] = self["B"] * count
+
+
+def _dtype(name: str, array: Any) -> Any:
+    if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)):
+        raise TypeError(f"{name} must be an array, got {type(array).__name__}")
+    return array.dtype
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if isinstance(value, jax.Array | np.ndarray) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        hint = " (under jit, make it a static argument)" if isinstance(value, jax.Array) else ""
+        raise TypeError(f"{name} must be True or False, got {value!r}{hint}")
+
+
+def as_arrays(*values: Any) -> tuple[Any, ...]:
+    """Gives NumPy arrays the dtype that JAX would, and leaves the rest for the checks."""
+    return tuple(
+        x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+        if isinstance(x, np.ndarray) and jnp.issubdtype(x.dtype, jnp.floating)
+        else x
+        for x in values
+    )
+
+
+def host_values(array: Any) -> np.ndarray | None:
+    """An array's values, if reading them needs neither tracing nor a wait for a GPU."""
+    if isinstance(array, np.ndarray):
+        return array
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return None
+    on_host = array.is_fully_addressable and all(d.platform == "cpu" for d in array.devices())
+    return np.asarray(array) if on_host else None
+
+
+def check_offsets(offsets: np.ndarray | None, length: int) -> None:
+    if offsets is None or offsets.size == 0:
+        return
+    if offsets.min() < 0 or offsets.max() > length:
+        outside = offsets.min() if offsets.min() < 0 else offsets.max()
+        raise ValueError(f"cu_seqlens must lie between 0 and T={length}, got {outside}")
+    before, after = offsets[..., :-1], offsets[..., 1:]
+    if (falls := after < before).any():
+        raise ValueError(
+            f"cu_seqlens must never decrease, got {after[falls][0]} after {before[falls][0]}"
+        )
+
+
+def as_int32(indices: Any) -> Any:
+    """Indices as int32. One that does not fit saturates, and so stays out of range."""
+    if indices.dtype == jnp.int32:
+        return indices
+    own, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
+    bounds = np.array([max(own.min, wanted.min), min(own.max, wanted.max)], indices.dtype)
+    return indices.clip(*bounds).astype(jnp.int32)

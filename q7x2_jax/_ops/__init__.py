@@ -1,0 +1,1 @@
+"""The public ops: their checks, and the implementations that they choose from."""

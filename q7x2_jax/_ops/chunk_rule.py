@@ -1,0 +1,198 @@
+"""The gated delta rule over whole sequences."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.delta_rule import passes as triton
+from q7x2_jax._checks import (
+    Sizes,
+    Spec,
+    as_arrays,
+    as_int32,
+    check_choice,
+    check_flag,
+    check_offsets,
+    host_values,
+)
+from q7x2_jax._dispatch import Implementation, Passes, check_implementation
+from q7x2_jax._primitive import Op
+from q7x2_jax._xla import chunk_rule as xla
+
+LARGEST_KEY = 256
+
+
+def chunk_gated_delta_rule(
+    q: Float[Array, "B T Hk K"],
+    k: Float[Array, "B T Hk K"],
+    v: Float[Array, "B T Hv V"],
+    *,
+    g: Float[Array, "B T Hv"],
+    beta: Float[Array, "B T Hv"],
+    scale: float | None = None,
+    initial_state: Float[Array, "sequences Hv K V"] | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Int[Array, "*B offsets"] | None = None,
+    normalize_qk: bool = False,
+    chunk_size: int = 64,
+    implementation: Implementation | None = None,
+) -> tuple[Float[Array, "B T Hv V"], Float[Array, "sequences Hv K V"] | None]:
+    """The gated delta rule, computed a chunk of tokens at a time.
+
+    For each token and value head, with a `[K, V]` state S:
+
+        S ← exp(g)·S;   S ← S + k ⊗ beta·(v − Sᵀk);   o = scale·Sᵀq
+
+    Args:
+        q: Queries. q, k and v share a dtype: float32, bfloat16 or float16.
+        k: Keys. Hv is a multiple of Hk, and value head h reads key head `h // (Hv // Hk)`.
+        v: Values.
+        g: The log of the decay: at most 0, and −inf forgets everything.
+        beta: The strength of the write, from 0 to 2.
+        scale: The factor of the output; `K ** -0.5` by default.
+        initial_state: The state of each sequence, in any float dtype; 0 by default.
+        output_final_state: Whether to return the states after the last tokens.
+        cu_seqlens: Offsets that cut rows into sequences: `[N + 1]` if B is 1, or `[B, N + 1]`. They
+            never decrease, and may be traced. Tokens outside them are padding, which may hold
+            anything and gets 0 as output and gradient. States then have B·N rows.
+        normalize_qk: Whether to apply `x · rsqrt(Σx² + 1e-6)` to q and k first.
+        chunk_size: 16, 32 or 64: the most tokens in a chunk. It changes only the speed.
+        implementation: `"triton"`, `"mosaic"`, `"xla"`, or None for the fastest that fits.
+
+    Returns:
+        The output in v's dtype, and the final states in float32 or None.
+
+    Example:
+        >>> import jax.numpy as jnp, q7x2_jax
+        >>> q = k = jnp.ones((1, 100, 2, 32))
+        >>> v, gates = jnp.ones((1, 100, 4, 64)), jnp.full((1, 100, 4), 0.5)
+        >>> o, state = q7x2_jax.chunk_gated_delta_rule(
+        ...     q, k, v, g=-gates, beta=gates, normalize_qk=True, output_final_state=True
+        ... )
+        >>> o.shape, state.shape
+        ((1, 100, 4, 64), (1, 4, 32, 64))
+    """
+    q, k, v, g, beta, initial_state = as_arrays(q, k, v, g, beta, initial_state)
+    _, final = describe(
+        q,
+        k,
+        v,
+        g=g,
+        beta=beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        normalize_qk=normalize_qk,
+        chunk_size=chunk_size,
+        implementation=implementation,
+    )
+    check_offsets(host_values(cu_seqlens), v.shape[1])
+    offsets, state = by_row(v.shape[0], cu_seqlens, initial_state)
+    static_scale, rescale = split_scale(scale, k.shape[3])
+    out, state = chunk_rule(
+        *(q, k, v, g, beta, state, offsets),
+        implementation=implementation,
+        scale=static_scale,
+        normalize=bool(normalize_qk),
+        chunk=int(chunk_size),
+        final_state=final is not None,
+    )
+    if rescale is not None:
+        out = (out.astype(jnp.float32) * rescale).astype(out.dtype)
+    return out, None if final is None else state.reshape(final.shape)
+
+
+def describe(
+    q: Any, k: Any, v: Any, *, chunk_size: int, initial_state: Any, **arguments: Any
+) -> tuple[Spec, Spec | None]:
+    """Checks the arguments of `chunk_gated_delta_rule`, and gives its results' shapes."""
+    sizes = check_rule(q, k, v, **arguments)
+    check_choice("chunk_size", chunk_size, (16, 32, 64))
+    if initial_state is not None:
+        sizes.floats("initial_state", initial_state, "sequences Hv K V")
+    state = Spec(tuple(sizes[axis] for axis in ("sequences", "Hv", "K", "V")), jnp.float32)
+    return Spec(v.shape, v.dtype), state if arguments["output_final_state"] else None
+
+
+def check_rule(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    g: Any,
+    beta: Any,
+    scale: Any,
+    output_final_state: bool,
+    cu_seqlens: Any,
+    normalize_qk: bool,
+    implementation: str | None,
+) -> Sizes:
+    """Checks the arguments that all forms of the rule share."""
+    sizes = Sizes()
+    sizes.floats("q", q, "B T Hk K")
+    sizes.floats("k", k, "B T Hk K", like=q)
+    sizes.floats("v", v, "B T Hv V", like=q)
+    sizes.floats("g", g, "B T Hv")
+    sizes.floats("beta", beta, "B T Hv")
+    if sizes["Hk"] == 0 or sizes["Hv"] % sizes["Hk"] != 0:
+        raise ValueError(
+            f"v's heads must be a multiple of k's, got Hv={sizes['Hv']} and Hk={sizes['Hk']}"
+        )
+    if sizes["K"] == 0:
+        raise ValueError("q and k must have a head size of at least 1, got 0")
+    sizes.packing(cu_seqlens)
+    if not (scale is None or isinstance(scale, numbers.Real) or getattr(scale, "shape", 0) == ()):
+        raise TypeError(f"scale must be a number, got {scale!r}")
+    check_flag("output_final_state", output_final_state)
+    check_flag("normalize_qk", normalize_qk)
+    check_implementation(implementation)
+    return sizes
+
+
+def by_row(batch: int, cu_seqlens: Any, states: Any) -> tuple[Any, Any]:
+    """Offsets as `[B, N + 1]` and states as `[B, N, ...]`, which is how the primitives take them."""
+    count = 1 if cu_seqlens is None else cu_seqlens.shape[-1] - 1
+    return (
+        None if cu_seqlens is None else as_int32(cu_seqlens).reshape(batch, count + 1),
+        None if states is None else states.reshape(batch, count, *states.shape[1:]),
+    )
+
+
+def split_scale(scale: Any, key_size: int) -> tuple[float, Any]:
+    """The scale that is compiled in, and what is left to multiply by if `scale` is traced."""
+    default = 1 / math.sqrt(key_size)
+    if isinstance(scale, jax.core.Tracer):
+        return default, jnp.asarray(scale, jnp.float32) / default
+    return default if scale is None else float(scale), None
+
+
+def _specs(
+    q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, offsets: Any, **options: Any
+) -> tuple[Spec, Spec | None]:
+    count = 1 if offsets is None else offsets.shape[1] - 1
+    final = Spec((v.shape[0], count, v.shape[2], k.shape[3], v.shape[3]), jnp.float32)
+    return Spec(v.shape, v.dtype), final if options["final_state"] else None
+
+
+def _triton_obstacle(q: Any, k: Any, v: Any, *rest: Any, **options: Any) -> str | None:
+    if k.shape[3] > LARGEST_KEY:
+        return f"the kernels take keys of up to {LARGEST_KEY} channels, got {k.shape[3]}"
+    return None
+
+
+chunk_rule = Op(
+    "chunk_gated_delta_rule",
+    inputs=("b t h k", "b t h k", "b t h v", "b t h", "b t h", "b n h k v", "b offsets"),
+    outputs=("b t h v", "b n h k v"),
+    differentiable=6,
+    specs=_specs,
+    implementations={
+        "xla": Passes(xla.forward, xla.backward),
+        "triton": Passes(triton.forward, triton.backward, _triton_obstacle),
+    },
+)
