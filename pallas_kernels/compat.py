@@ -1,9 +1,9 @@
-"""Where Pallas differs between the supported versions of JAX."""
+"""Where Pallas differs between the supported versions of JAX, and its private interfaces."""
 
 import contextlib
 import importlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -31,6 +31,30 @@ def kernel_lowering() -> Iterator[None]:
         jax.default_matmul_precision(None),
     ):
         yield
+
+
+def abstract_gpu(kind: str = "NVIDIA H100") -> contextlib.AbstractContextManager[Any]:
+    """Lets Pallas lower for CUDA without starting a GPU."""
+    device = jax.sharding.AbstractDevice(kind, None, "gpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def lower_to_triton(function: Callable[..., Any], specs: Sequence[Any]) -> str:
+    """The Triton IR of the one `pallas_call` that `function` makes."""
+    from jax._src.pallas.triton.lowering import _new_ir_context
+    from jaxlib.mlir import ir
+
+    with abstract_gpu():
+        lowered = jax.jit(function).trace(*specs).lower(lowering_platforms=("cuda",))
+    module: Any = lowered.compiler_ir()
+    (call,) = (
+        operation
+        for operation in module.body.operations[0].regions[0].blocks[0].operations
+        if "mhlo.backend_config" in operation.attributes
+    )
+    bytecode = ir.StringAttr(ir.DictAttr(call.attributes["mhlo.backend_config"])["ir"]).value_bytes
+    with _new_ir_context():
+        return str(ir.Module.parse(bytecode))
 
 
 @contextlib.contextmanager

@@ -107,20 +107,17 @@ def _role(leaf: object) -> Role:
 
 
 def pallas_call(
-    *inputs: jax.Array,
     kernel: Kernel,
-    outputs: tuple[Output, ...],
-    sizes: tuple[int, ...],
+    body: Callable[[Sequence[Ref], Sequence[Ref]], None],
+    inputs: Sequence[jax.Array],
+    outputs: Sequence[Output],
+    *,
     programs: int,
     interpret: bool,
 ) -> Sequence[jax.Array]:
-    """A launch as a plain `pallas_call`, with its sizes compiled in."""
-
-    def body(*refs: Ref) -> None:
-        kernel.run(refs[: len(inputs)], refs[len(inputs) :], sizes)
-
+    """Calls `body(input_refs, output_refs)` through Pallas, with the kernel's name and settings."""
     return pl.pallas_call(
-        body,
+        lambda *refs: body(refs[: len(inputs)], refs[len(inputs) :]),
         out_shape=[jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs],
         grid=(programs,),
         name=kernel.name,
@@ -135,11 +132,14 @@ def _abstract_eval(*_: Any, outputs: tuple[Output, ...], **__: Any) -> list[Any]
     return [jax.core.ShapedArray(out.shape, out.dtype) for out in outputs]
 
 
-def _lower(context: Any, *operands: Any, interpret: bool, **params: Any) -> Any:
+def _lower(
+    context: Any, *operands: Any, kernel: Kernel, sizes: tuple[int, ...], **params: Any
+) -> Any:
+    def call(*inputs: jax.Array) -> Sequence[jax.Array]:
+        return pallas_call(kernel, partial(kernel.run, sizes=sizes), inputs, **params)
+
     with compat.kernel_lowering():
-        return mlir.lower_fun(partial(pallas_call, interpret=interpret, **params))(
-            context, *operands
-        )
+        return mlir.lower_fun(call)(context, *operands)
 
 
 launch_p = Primitive("q7x2_launch")

@@ -76,6 +76,11 @@ def ceil_div(a: Index, b: Index) -> Index:
     return div(a + b - 1, b)
 
 
+def pick(condition: Array, a: Index, b: Index) -> Array:
+    """`jnp.where` for indices. Triton's lowering would give a Python int the condition's type."""
+    return lax.select(condition, jnp.int32(a), jnp.int32(b))
+
+
 def program_index(*extents: Index) -> tuple[Index, ...]:
     """This program's place in a grid, fastest axis first. The last axis needs no extent."""
     rest, place = pl.program_id(0), []

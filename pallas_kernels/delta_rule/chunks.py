@@ -9,7 +9,7 @@ from jax import Array
 from pallas_kernels.delta_rule.settings import Settings
 from pallas_kernels.launch import Index, Output, Ref
 from pallas_kernels.sequences import Sequence
-from pallas_kernels.tiles import Span, div, iota, load
+from pallas_kernels.tiles import Span, div, iota, load, pick
 
 
 class Factor(enum.IntEnum):
@@ -96,8 +96,8 @@ class States(NamedTuple):
         boundary = chunk.position + size if reverse else chunk.position
         inside = boundary < sequence.end if reverse else boundary > sequence.start
         if self.inner is None:
-            return jnp.where(inside, div(boundary, size), 0), inside
-        return jnp.where(inside, div(boundary, size), self.inner + sequence.number), None
+            return pick(inside, div(boundary, size), 0), inside
+        return pick(inside, div(boundary, size), self.inner + sequence.number), None
 
 
 def decay_matrix(c: Array) -> Array:

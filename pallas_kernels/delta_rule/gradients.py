@@ -19,13 +19,12 @@ from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.delta_rule.chunks import Chunk, Factor, States, decay_matrix
 from pallas_kernels.delta_rule.settings import FORGOTTEN, NORM_EPSILON, Settings
 from pallas_kernels.launch import Index, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import Span, block, ceil_div, div, iota, load, program_index, store
+from pallas_kernels.tiles import Product, Span, block, ceil_div, div, iota, load, program_index, store, tile_size
 
 _Carry = TypeVar("_Carry")
 
@@ -62,6 +61,7 @@ def gradients(settings: Settings, rows: Rows, sources: Sources, out: Gradients) 
         sources,
         out,
         programs=settings.key_heads * ceil_div(rows.length, settings.chunk) * batch,
+        warps=settings.gradient_warps,
         stages=settings.gradient_stages,
     )
     return out
@@ -70,7 +70,7 @@ def gradients(settings: Settings, rows: Rows, sources: Sources, out: Gradients) 
 def _delta_rule_gradients(settings: Settings, rows: Rows, sources: Sources, out: Gradients) -> None:
     size = settings.chunk
     key_head, stretch, row = program_index(settings.key_heads, ceil_div(rows.length, size))
-    heads = Span(key_head * settings.group, pl.next_power_of_2(settings.group), settings.group)
+    heads = Span(key_head * settings.group, tile_size(settings.group), settings.group)
 
     def visit(sequence: Sequence, position: Index) -> None:
         group = _Group(sources, Chunk(settings, sequence, position), key_head, heads)
@@ -83,7 +83,9 @@ def _delta_rule_gradients(settings: Settings, rows: Rows, sources: Sources, out:
         dk, sums = _key_gradient(group, k, dk, sums)
         store(out.k, tokens, key_head, settings.keys, value=dk)
 
-        dg = jnp.sum(sums.dc, axis=0, keepdims=True) - jnp.cumsum(sums.dc, axis=0) + sums.dc
+        # A product, since Triton fails to compile a running sum in the tensor cores' layout.
+        later = iota((size, size), 0) <= iota((size, size), 1)
+        dg = Product.TF32X3(later.astype(jnp.float32), sums.dc)
         # What is left of a clamped gate's gradient is rounding, which a huge g would blow up.
         dg = jnp.where(load(sources.g, tokens, heads) < FORGOTTEN, 0.0, dg)
         store(out.g, tokens, heads, value=dg)

@@ -22,7 +22,7 @@ from pallas_kernels.delta_rule.settings import FORGOTTEN, Settings, Split
 from pallas_kernels.delta_rule.steps import Operands, Step
 from pallas_kernels.launch import Index, Output, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence, next_boundary
-from pallas_kernels.tiles import Product, Span, ceil_div, div, iota, load, program_index, store
+from pallas_kernels.tiles import Product, Span, ceil_div, div, iota, load, pick, program_index, store
 
 _HORIZON = 128  # Chunks next to a cut that are searched for the point of forgetting.
 
@@ -63,6 +63,7 @@ def piece_starts(
         operands,
         Output((cuts, heads, blocks * settings.width, settings.key_tile), jnp.float32),
         programs=blocks * places,
+        warps=settings.scan_warps,
         stages=settings.scan_stages,
     )
     *_, starts = launch(
@@ -119,7 +120,7 @@ def _delta_rule_summarize(
     # The blocks of M lie past the last value column, where a load gives 0.
     columns = Span(start, settings.width, settings.value_size - start)
     if settings.value_size % settings.width == 0:
-        columns = columns._replace(count=jnp.where(finds_m, 0, settings.width))
+        columns = columns._replace(count=pick(finds_m, 0, settings.width))
 
     def summarize(cut: _Cut) -> None:
         def chunk_at(distance: Array) -> Chunk:
@@ -133,7 +134,7 @@ def _delta_rule_summarize(
         retained = jnp.cumsum(operands.prepared.retention[slots, head])
         needed = jnp.min(jnp.where(retained <= FORGOTTEN, distances + 1, chunks + 1))
         forgets = needed <= chunks
-        steps = jnp.where(forgets, jnp.where(finds_m, 0, needed), chunks)
+        steps = pick(forgets, pick(finds_m, 0, needed), chunks)
 
         def body(i: Array, state: Array) -> Array:
             step = Step(operands, chunk_at(steps - 1 - i), head, columns)

@@ -63,6 +63,7 @@ def scan(
         starts,
         written,
         programs=settings.value_blocks * settings.value_heads * split.stretches * batch,
+        warps=settings.scan_warps,
         stages=settings.scan_stages,
     )
     return written

@@ -36,6 +36,9 @@ class Settings:
     gradient_width: int  # Value columns in a step of the gradient kernel.
     scan_stages: int
     gradient_stages: int
+    scan_warps: int = 4
+    gradient_warps: int = 4
+    resident: int = 2
 
     @property
     def group(self) -> int:
@@ -105,7 +108,7 @@ def choose_split(settings: Settings, card: Card, rows: int, length: int, count: 
     """Splits rows of `length` tokens and `count` packed sequences so that they fill the card."""
     programs = rows * settings.value_heads * settings.value_blocks
     chunks = ceil_div(length, settings.chunk)
-    pieces = min(2 * card.multiprocessors // programs, chunks // _SHORTEST_PIECE)
+    pieces = min(settings.resident * card.multiprocessors // programs, chunks // _SHORTEST_PIECE)
     # Joining pieces that forget nothing more than doubles the work, and holds a K × K tile.
     join_bytes = settings.key_tile**2 * (8 if settings.product is Product.TF32X3 else 4)
     if pieces < 3 or join_bytes > 0.7 * card.shared_bytes:
