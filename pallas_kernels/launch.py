@@ -53,7 +53,7 @@ class Kernel:
 
     function: Callable[..., None]
     arguments: Any  # The tree structure of the arguments.
-    roles: tuple[Role, ...]  # One for each of its leaves.
+    leaves: tuple[Any, ...]  # For each leaf its `Role`, or the leaf itself if it is static.
     warps: int
     stages: int
 
@@ -63,7 +63,8 @@ class Kernel:
 
     def run(self, inputs: Sequence[Ref], outputs: Sequence[Ref], sizes: Sequence[Index]) -> None:
         supply = {Role.INPUT: iter(inputs), Role.OUTPUT: iter(outputs), Role.SIZE: iter(sizes)}
-        self.function(*self.arguments.unflatten(next(supply[role]) for role in self.roles))
+        leaves = (next(supply[x]) if isinstance(x, Role) else x for x in self.leaves)
+        self.function(*self.arguments.unflatten(leaves))
 
 
 def launch(
@@ -74,7 +75,7 @@ def launch(
     Args:
         function: The kernel, a module-level function.
         arguments: Pytrees. The kernel gets a ref for each array and each `Output`, and an `Index`
-            for each int. Settings go in classes under `jax.tree_util.register_static`.
+            for each int. Any other leaf, such as a bool or a frozen dataclass, is compiled in.
         programs: The size of the one-dimensional grid.
         warps: Warps in a program.
         stages: Depth of the software pipeline in the kernel's loops.
@@ -100,10 +101,12 @@ def launch(
     return tree.unflatten(next(written) if isinstance(x, Output) else x for x in leaves)
 
 
-def _role(leaf: object) -> Role:
+def _role(leaf: object) -> object:
     if isinstance(leaf, Output):
         return Role.OUTPUT
-    return Role.SIZE if isinstance(leaf, int) else Role.INPUT
+    if isinstance(leaf, jax.Array):
+        return Role.INPUT
+    return Role.SIZE if type(leaf) is int else leaf
 
 
 def pallas_call(

@@ -35,7 +35,7 @@ class Operand:
 
 def triton_ir(kernel: Kernel, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> str:
     """The kernel as a function of its sizes (int32), and then of its inputs' and outputs' pointers."""
-    count = kernel.roles.count(Role.SIZE)
+    count = kernel.leaves.count(Role.SIZE)
 
     def body(refs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         kernel.run(refs[count:], outputs, [ref[...] for ref in refs[:count]])

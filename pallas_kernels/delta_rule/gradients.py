@@ -24,7 +24,7 @@ from pallas_kernels.delta_rule.chunks import Chunk, Factor, States, decay_matrix
 from pallas_kernels.delta_rule.settings import FORGOTTEN, NORM_EPSILON, Settings
 from pallas_kernels.launch import Index, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import Product, Span, block, ceil_div, div, iota, load, program_index, store, tile_size
+from pallas_kernels.tiles import Product, Span, ceil_div, div, iota, load, program_index, store, tile_size
 
 _Carry = TypeVar("_Carry")
 
@@ -145,11 +145,11 @@ class _Group(NamedTuple):
 
     def fold(self, step: Callable[[_Block, _Carry], _Carry], carry: _Carry) -> _Carry:
         settings = self.chunk.settings
-        blocks = ceil_div(settings.value_size, settings.gradient_width)
+        blocks = settings.value_blocks
 
         def body(i: Array, carry: _Carry) -> _Carry:
             member = div(i, blocks)
-            columns = block(i - member * blocks, settings.gradient_width, settings.value_size)
+            columns = settings.values(i - member * blocks)
             head = self.heads.start + member
             return step(_Block(self.sources, self.chunk, member, head, columns), carry)
 

@@ -12,7 +12,7 @@ from jax import Array
 from pallas_kernels.card import Card
 from pallas_kernels.delta_rule.chunks import States
 from pallas_kernels.delta_rule.gradients import Gradients, Sources, gradients
-from pallas_kernels.delta_rule.pieces import Direction, piece_starts
+from pallas_kernels.delta_rule.pieces import piece_starts
 from pallas_kernels.delta_rule.prepare import prepare
 from pallas_kernels.delta_rule.scan import Written, Yield, scan
 from pallas_kernels.delta_rule.settings import Settings, Split, choose_settings, choose_split
@@ -38,7 +38,7 @@ def forward(
     batch = v.shape[0]
     q, k, v, g, beta, state = flatten(q, k, v, g, beta, state)
     operands = Operands(q, k, v, prepare(settings, rows, q, k, g, beta))
-    starts = piece_starts(Direction.FORWARD, *layout, operands, state)
+    starts = piece_starts(*layout, operands, state, reverse=False)
     state_shape = (batch * rows.count, v.shape[1], k.shape[2], v.shape[2])
     last = Output(state_shape, jnp.float32) if final_state else None
     written = scan(Yield.OUTPUT, *layout, operands, starts, Written(Output.like(v), last, None))
@@ -70,7 +70,7 @@ def backward(
         Yield.ERRORS,
         *layout,
         operands,
-        piece_starts(Direction.FORWARD, *layout, operands, state),
+        piece_starts(*layout, operands, state, reverse=False),
         Written(
             Output(v.shape, settings.product.dtype), None, States.outputs(settings, tokens, state)
         ),
@@ -80,7 +80,7 @@ def backward(
         Yield.VALUE_GRADIENT,
         *layout,
         operands,
-        piece_starts(Direction.REVERSE, *layout, operands, d_final),
+        piece_starts(*layout, operands, d_final, reverse=True),
         Written(
             Output.like(v),
             None if state is None else Output.like(state),

@@ -4,14 +4,13 @@ A piece maps the state that enters it affinely, `S ↦ M S + S₀`. One kernel f
 every piece at once: S₀ by scanning from 0, and M by scanning from the identity with no values. A
 second one chains the summaries. The state's gradient is affine too, in the other direction.
 
-Where the chunks before a cut forget whatever came earlier, only they are scanned, and M is 0.
+Where the chunks before a cut forget whatever came earlier, only they are scanned, M is not needed,
+and a new chain starts.
 """
 
-import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -22,66 +21,68 @@ from pallas_kernels.delta_rule.settings import FORGOTTEN, Settings, Split
 from pallas_kernels.delta_rule.steps import Operands, Step
 from pallas_kernels.launch import Index, Output, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence, next_boundary
-from pallas_kernels.tiles import Product, Span, ceil_div, div, iota, load, pick, program_index, store
+from pallas_kernels.tiles import (
+    Product,
+    Span,
+    ceil_div,
+    div,
+    iota,
+    load,
+    pick,
+    program_index,
+    store,
+)
 
 _HORIZON = 128  # Chunks next to a cut that are searched for the point of forgetting.
 
 
-@jax.tree_util.register_static
-class Direction(enum.Enum):
-    FORWARD = enum.auto()
-    REVERSE = enum.auto()
+class _Summaries(NamedTuple):
+    """For each cut, the piece that leads up to it. `position // piece` numbers the cuts."""
 
-
-class _Cut(NamedTuple):
-    sequence: Sequence
-    position: Index
+    offset: Ref  # S₀ᵀ: [cuts, Hv, V, K]
+    transition: Ref  # M: [cuts, Hv, K, K]
+    forgets: Ref  # 1 where M is 0, and was not written: [cuts, Hv]
 
 
 def piece_starts(
-    direction: Direction,
     settings: Settings,
     rows: Rows,
     split: Split,
     operands: Operands,
     given: Array | None,
+    *,
+    reverse: bool,
 ) -> Starts:
     """The states that a scan's pieces start from, given those that its sequences start from."""
     if split.piece >= rows.length:
         return Starts(given, None)
-    tokens, heads = operands.k.shape[0], settings.value_heads
-    # Cuts are at least a piece apart, so `position // piece` numbers them.
+    tokens, heads, key_size = operands.k.shape[0], settings.value_heads, settings.key_size
     cuts = tokens // split.piece + 1
     places = heads * _cuts_in_row(rows, split.piece) * (tokens // rows.length)
-    blocks = _summary_blocks(settings)
+    states = Output((cuts, heads, settings.value_size, key_size), jnp.float32)
+    transitions = Output((cuts, heads, key_size, key_size), jnp.float32)
+    common = reverse, settings, rows, split.piece
     *_, summaries = launch(
         _delta_rule_summarize,
-        direction,
-        settings,
-        rows,
-        split.piece,
+        *common,
         operands,
-        Output((cuts, heads, blocks * settings.width, settings.key_tile), jnp.float32),
-        programs=blocks * places,
-        warps=settings.scan_warps,
+        _Summaries(states, transitions, Output((cuts, heads), jnp.int32)),
+        programs=_summary_blocks(settings) * places,
         stages=settings.scan_stages,
     )
     *_, starts = launch(
         _delta_rule_join,
-        direction,
-        settings,
-        rows,
-        split.piece,
+        *common,
         summaries,
-        Starts(given, Output((cuts, heads, settings.value_size, settings.key_size), jnp.float32)),
+        Starts(given, states),
         programs=settings.value_blocks * places,
     )
     return starts
 
 
 def _summary_blocks(settings: Settings) -> int:
-    """A summary holds S₀ᵀ above Mᵀ, each in whole blocks of rows."""
-    return settings.value_blocks + ceil_div(settings.key_tile, settings.width)
+    """The blocks of columns of S₀, and then of M."""
+    return settings.value_blocks + ceil_div(settings.key_size, settings.width)
 
 
 def _cuts_in_row(rows: Rows, piece: Index) -> Index:
@@ -89,96 +90,111 @@ def _cuts_in_row(rows: Rows, piece: Index) -> Index:
 
 
 def _with_cut(
-    rows: Rows, row: Index, number: Index, piece: Index, visit: Callable[[_Cut], None]
+    rows: Rows, row: Index, number: Index, piece: Index, visit: Callable[[Sequence, Index], None]
 ) -> None:
-    """Visits the cut in the stretch of `piece` tokens after the row's first `number + 1`, if any."""
+    """Visits the cut in stretch `number + 1` of the row. Cuts are at least a piece apart."""
     low = row * rows.length + (number + 1) * piece
     first, last = rows.extent(row)
 
     @pl.when((first <= low) & (low < last))
     def _() -> None:
         sequence = rows.sequence_at(row, low)
-        position = next_boundary(sequence, low, piece)
-        inside = (sequence.start < position) & (position < sequence.end)
-        pl.when(inside)(lambda: visit(_Cut(sequence, position)))
+        cut = next_boundary(sequence, low, piece)
+        pl.when((sequence.start < cut) & (cut < sequence.end))(lambda: visit(sequence, cut))
 
 
 def _delta_rule_summarize(
-    direction: Direction,
-    settings: Settings,
-    rows: Rows,
-    piece: Index,
-    operands: Operands,
-    summaries: Ref,
+    reverse: bool, settings: Settings, rows: Rows, piece: Index, operands: Operands, out: _Summaries
 ) -> None:
     block, head, number, row = program_index(
         _summary_blocks(settings), settings.value_heads, _cuts_in_row(rows, piece)
     )
-    reverse = direction is Direction.REVERSE
-    start, shape = block * settings.width, (settings.width, settings.key_tile)
+    width, shape = settings.width, (settings.width, settings.key_tile)
     finds_m = block >= settings.value_blocks
     # The blocks of M lie past the last value column, where a load gives 0.
-    columns = Span(start, settings.width, settings.value_size - start)
-    if settings.value_size % settings.width == 0:
-        columns = columns._replace(count=pick(finds_m, 0, settings.width))
+    columns = Span(block * width, width, settings.value_size - block * width)
+    first_key = (block - settings.value_blocks) * width
 
-    def summarize(cut: _Cut) -> None:
+    def summarize(sequence: Sequence, cut: Index) -> None:
         def chunk_at(distance: Array) -> Chunk:
             offset = distance if reverse else -1 - distance
-            return Chunk(settings, cut.sequence, cut.position + offset * settings.chunk)
+            return Chunk(settings, sequence, cut + offset * settings.chunk)
 
-        tokens = jnp.minimum(piece, cut.sequence.end - cut.position) if reverse else piece
-        chunks = ceil_div(tokens, settings.chunk)
+        chunks = ceil_div(jnp.minimum(piece, sequence.end - cut) if reverse else piece, settings.chunk)
         distances = iota((_HORIZON,), 0)
         slots = chunk_at(jnp.minimum(distances, chunks - 1)).slot
         retained = jnp.cumsum(operands.prepared.retention[slots, head])
         needed = jnp.min(jnp.where(retained <= FORGOTTEN, distances + 1, chunks + 1))
-        forgets = needed <= chunks
-        steps = pick(forgets, pick(finds_m, 0, needed), chunks)
+        forgets, slot = needed <= chunks, div(cut, piece)
+        steps = pick(forgets, needed, chunks)
 
         def body(i: Array, state: Array) -> Array:
             step = Step(operands, chunk_at(steps - 1 - i), head, columns)
             return (step.retreat(state) if reverse else step.advance(state))[0]
 
-        key = start - settings.value_blocks * settings.width + iota(shape, 0)
-        identity = jnp.where((key == iota(shape, 1)) & ~forgets, 1.0, 0.0)
-        state = lax.fori_loop(0, steps, body, identity)
-        place = Span(start, settings.width), Span(0, settings.key_tile)
-        store(summaries, div(cut.position, piece), head, *place, value=state)
+        @pl.when(block == 0)
+        def _() -> None:
+            out.forgets[slot, head] = pick(forgets, 1, 0)
+
+        @pl.when(~(finds_m & forgets))
+        def _() -> None:
+            identity = (first_key + iota(shape, 0) == iota(shape, 1)).astype(jnp.float32)
+            state = lax.fori_loop(0, steps, body, identity)
+            m_columns = Span(first_key, width, settings.key_size - first_key)
+            lax.cond(
+                finds_m,
+                lambda: store(out.transition, slot, head, settings.keys, m_columns, value=state.T),
+                lambda: store(out.offset, slot, head, columns, settings.keys, value=state),
+            )
 
     _with_cut(rows, row, number, piece, summarize)
 
 
 def _delta_rule_join(
-    direction: Direction,
+    reverse: bool,
     settings: Settings,
     rows: Rows,
     piece: Index,
-    summaries: Ref,
+    summaries: _Summaries,
     starts: Starts,
 ) -> None:
     block, head, number, row = program_index(
         settings.value_blocks, settings.value_heads, _cuts_in_row(rows, piece)
     )
-    columns, keys = settings.values(block), Span(0, settings.key_tile)
-    m_rows = Span(settings.value_blocks * settings.width, settings.key_tile)
+    columns, keys, stride = settings.values(block), settings.keys, -1 if reverse else 1
     # In bfloat16 a state that is carried unchanged would be rounded at every cut.
     dot = Product.TF32 if settings.product is Product.BF16 else settings.product
 
-    def join(cut: _Cut) -> None:
-        sequence, first = cut.sequence, div(cut.position, piece)
-        cuts = ceil_div(sequence.end - sequence.start, piece) - 1
+    def join(sequence: Sequence, cut: Index) -> None:
+        earlier, later = div(cut - sequence.start, piece) - 1, div(sequence.end - 1 - cut, piece)
+        behind, ahead = (later, earlier) if reverse else (earlier, later)
+        first = div(cut, piece)
 
-        def body(i: Array, state: Array) -> Array:
-            slot = first + (cuts - 1 - i if direction is Direction.REVERSE else i)
-            state = dot(state, load(summaries, slot, head, m_rows, keys))
-            state += load(summaries, slot, head, columns, keys)
-            store(starts.joined, slot, head, columns, settings.keys, value=state)
+        def remembers(i: Index) -> Array:
+            return summaries.forgets[first + stride * jnp.minimum(i, ahead), head] == 0
+
+        def link(i: Array, state: Array) -> Array:
+            slot = first + stride * i
+            offset = load(summaries.offset, slot, head, columns, keys)
+            state = offset + dot(state, load(summaries.transition, slot, head, keys, keys).T)
+            store(starts.joined, slot, head, columns, keys, value=state)
             return state
 
-        @pl.when(cut.position == sequence.start + piece)  # The first cut's program takes them all.
+        def restart() -> Array:
+            state = load(summaries.offset, first, head, columns, keys)
+            store(starts.joined, first, head, columns, keys, value=state)
+            return state
+
+        @pl.when((behind == 0) | ~remembers(0))  # The first cut of a chain takes all of it.
         def _() -> None:
-            state = given_state(settings, starts.given, sequence.number, head, columns)
-            lax.fori_loop(0, cuts, body, state)
+            links = lax.while_loop(
+                lambda i: (i <= ahead) & remembers(i), lambda i: i + 1, jnp.int32(1)
+            )
+            state = lax.cond(
+                remembers(0),
+                lambda: given_state(settings, starts.given, sequence.number, head, columns),
+                restart,
+            )
+            lax.fori_loop(pick(remembers(0), 0, 1), links, link, state)
 
     _with_cut(rows, row, number, piece, join)

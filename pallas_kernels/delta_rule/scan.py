@@ -7,7 +7,6 @@ write the states with E, and the states' gradients with dV.
 import enum
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,7 +18,6 @@ from pallas_kernels.sequences import Rows, Sequence
 from pallas_kernels.tiles import Span, ceil_div, div, load, program_index, store
 
 
-@jax.tree_util.register_static
 class Yield(enum.Enum):
     """What a scan writes for each token."""
 
@@ -63,7 +61,6 @@ def scan(
         starts,
         written,
         programs=settings.value_blocks * settings.value_heads * split.stretches * batch,
-        warps=settings.scan_warps,
         stages=settings.scan_stages,
     )
     return written

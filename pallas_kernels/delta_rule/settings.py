@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from pallas_kernels.card import Card
@@ -19,7 +18,6 @@ g is clamped here, since one larger value would cost its running sum all precisi
 """
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Settings:
     """What the kernels are compiled for."""
@@ -32,13 +30,10 @@ class Settings:
     normalize: bool
     product: Product
     chunk: int  # Tokens in a chunk.
-    width: int  # Value columns that a program of a scan takes.
-    gradient_width: int  # Value columns in a step of the gradient kernel.
+    width: int  # Value columns that are taken at a time.
     scan_stages: int
     gradient_stages: int
-    scan_warps: int = 4
-    gradient_warps: int = 4
-    resident: int = 2
+    gradient_warps: int
 
     @property
     def group(self) -> int:
@@ -86,9 +81,9 @@ def choose_settings(
         product=product,
         chunk=chunk,
         width=width,
-        gradient_width=width,
         scan_stages=2 if roomy else 1,
-        gradient_stages=2 if roomy else 1,
+        gradient_stages=3 if roomy else 1,
+        gradient_warps=8 if chunk == 64 else 4,
     )
 
 
@@ -108,10 +103,9 @@ def choose_split(settings: Settings, card: Card, rows: int, length: int, count: 
     """Splits rows of `length` tokens and `count` packed sequences so that they fill the card."""
     programs = rows * settings.value_heads * settings.value_blocks
     chunks = ceil_div(length, settings.chunk)
-    pieces = min(settings.resident * card.multiprocessors // programs, chunks // _SHORTEST_PIECE)
+    pieces = min(2 * card.multiprocessors // programs, chunks // _SHORTEST_PIECE)
     # Joining pieces that forget nothing more than doubles the work, and holds a K × K tile.
-    join_bytes = settings.key_tile**2 * (8 if settings.product is Product.TF32X3 else 4)
-    if pieces < 3 or join_bytes > 0.7 * card.shared_bytes:
+    if pieces < 3 or settings.key_tile > 128:
         pieces = 1
     piece = ceil_div(chunks, pieces) * settings.chunk
     stretch = piece
