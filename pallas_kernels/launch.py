@@ -41,9 +41,17 @@ class Output:
         return cls(array.shape, array.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class InPlace:
+    """Stands for an output that starts as `array`, and takes its memory if nothing else needs it."""
+
+    array: jax.Array
+
+
 class Role(enum.Enum):
     INPUT = enum.auto()
     OUTPUT = enum.auto()
+    IN_PLACE = enum.auto()
     SIZE = enum.auto()
 
 
@@ -61,8 +69,18 @@ class Kernel:
     def name(self) -> str:
         return self.function.__name__.lstrip("_")
 
+    @property
+    def in_place(self) -> int:
+        """How many of a launch's last operands are also its last results."""
+        return self.leaves.count(Role.IN_PLACE)
+
     def run(self, inputs: Sequence[Ref], outputs: Sequence[Ref], sizes: Sequence[Index]) -> None:
-        supply = {Role.INPUT: iter(inputs), Role.OUTPUT: iter(outputs), Role.SIZE: iter(sizes)}
+        supply = {
+            Role.INPUT: iter(inputs),
+            Role.OUTPUT: iter(outputs),
+            Role.IN_PLACE: iter(outputs[len(outputs) - self.in_place :]),
+            Role.SIZE: iter(sizes),
+        }
         leaves = (next(supply[x]) if isinstance(x, Role) else x for x in self.leaves)
         self.function(*self.arguments.unflatten(leaves))
 
@@ -74,14 +92,15 @@ def launch(
 
     Args:
         function: The kernel, a module-level function.
-        arguments: Pytrees. The kernel gets a ref for each array and each `Output`, and an `Index`
-            for each int. Any other leaf, such as a bool or a frozen dataclass, is compiled in.
+        arguments: Pytrees. The kernel gets a ref for each array, `Output` and `InPlace`, and an
+            `Index` for each int. Any other leaf, such as a bool or a frozen dataclass, is compiled
+            in.
         programs: The size of the one-dimensional grid.
         warps: Warps in a program.
         stages: Depth of the software pipeline in the kernel's loops.
 
     Returns:
-        The arguments, with each `Output` replaced by the array that was written.
+        The arguments, with each `Output` and `InPlace` replaced by the array that was written.
     """
     leaves, tree = jax.tree.flatten(arguments)
     roles = tuple(map(_role, leaves))
@@ -89,21 +108,25 @@ def launch(
     def having(wanted: Role) -> tuple[Any, ...]:
         return tuple(leaf for leaf, role in zip(leaves, roles, strict=True) if role is wanted)
 
-    written = iter(
-        launch_p.bind(
-            *having(Role.INPUT),
-            kernel=Kernel(function, tree, roles, warps, stages),
-            outputs=having(Role.OUTPUT),
-            sizes=having(Role.SIZE),
-            programs=programs,
-        )
+    updated = [x.array for x in having(Role.IN_PLACE)]
+    fresh = having(Role.OUTPUT)
+    results = launch_p.bind(
+        *having(Role.INPUT),
+        *updated,
+        kernel=Kernel(function, tree, roles, warps, stages),
+        outputs=(*fresh, *map(Output.like, updated)),
+        sizes=having(Role.SIZE),
+        programs=programs,
     )
-    return tree.unflatten(next(written) if isinstance(x, Output) else x for x in leaves)
+    supply = {Output: iter(results), InPlace: iter(results[len(fresh) :])}
+    return tree.unflatten(next(supply[type(x)]) if type(x) in supply else x for x in leaves)
 
 
 def _role(leaf: object) -> object:
     if isinstance(leaf, Output):
         return Role.OUTPUT
+    if isinstance(leaf, InPlace):
+        return Role.IN_PLACE
     if isinstance(leaf, jax.Array):
         return Role.INPUT
     return Role.SIZE if type(leaf) is int else leaf
@@ -123,6 +146,9 @@ def pallas_call(
         lambda *refs: body(refs[: len(inputs)], refs[len(inputs) :]),
         out_shape=[jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs],
         grid=(programs,),
+        input_output_aliases={
+            len(inputs) - back: len(outputs) - back for back in range(1, kernel.in_place + 1)
+        },
         name=kernel.name,
         interpret=interpret,
         compiler_params=compat.triton().CompilerParams(

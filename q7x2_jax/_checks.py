@@ -52,7 +52,7 @@ class Sizes(dict[str, Any]):
             self.setdefault(axis, size)
 
     def packing(self, cu_seqlens: Any) -> None:
-        """Checks `cu_seqlens` against the batch size B, and sets the number of sequences."""
+        """Checks `cu_seqlens` against the sizes B and T, and sets the number of sequences."""
         count = 1
         if cu_seqlens is not None:
             _dtype("cu_seqlens", cu_seqlens)
@@ -65,6 +65,7 @@ class Sizes(dict[str, Any]):
             self.integers("cu_seqlens", cu_seqlens, "N+1" if flat else "B N+1")
             if self["N+1"] < 1:
                 raise ValueError("cu_seqlens must hold at least one offset in a row, got none")
+            _check_offsets(host_values(cu_seqlens), self["T"])
             count = self["N+1"] - 1
         self["sequences"] = self["B"] * count
 
@@ -106,7 +107,7 @@ def host_values(array: Any) -> np.ndarray | None:
     return np.asarray(array) if on_host else None
 
 
-def check_offsets(offsets: np.ndarray | None, length: int) -> None:
+def _check_offsets(offsets: np.ndarray | None, length: int) -> None:
     if offsets is None or offsets.size == 0:
         return
     if offsets.min() < 0 or offsets.max() > length:

@@ -16,8 +16,6 @@ from q7x2_jax._checks import (
     as_int32,
     check_choice,
     check_flag,
-    check_offsets,
-    host_values,
 )
 from q7x2_jax._dispatch import Implementation, Passes, check_implementation
 from q7x2_jax._primitive import Op
@@ -91,7 +89,6 @@ def chunk_gated_delta_rule(
         chunk_size=chunk_size,
         implementation=implementation,
     )
-    check_offsets(host_values(cu_seqlens), v.shape[1])
     offsets, state = by_row(v.shape[0], cu_seqlens, initial_state)
     static_scale, rescale = split_scale(scale, k.shape[3])
     out, state = chunk_rule(

@@ -1,0 +1,137 @@
+"""Pads calls to a few sizes, since XLA compiles for exact shapes.
+
+Each tensor of an op has a `Kind`, and a gradient or cotangent has the kind of its tensor. So one
+padding serves the forward and the backward pass.
+"""
+
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Kind(enum.Enum):
+    TOKENS = enum.auto()  # Leading axes that count tokens.
+    STATES = enum.auto()  # A row for each sequence.
+    OFFSETS = enum.auto()
+    SLOTS = enum.auto()  # An index into a pool for each sequence, negative for none.
+    FIXED = enum.auto()
+
+
+class Padding(Protocol):
+    """The padding of one call."""
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None: ...
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The kinds of an op's tensors by name (`FIXED` if left out), and of its results.
+
+    Attributes:
+        token_axes: How many leading axes of the first tensor count tokens. A negative number
+            counts the axes that do not.
+    """
+
+    inputs: Mapping[str, Kind]
+    results: Sequence[Kind]
+    token_axes: int = 2
+
+    def padding(self, tensors: Mapping[str, Tensor | None]) -> Padding:
+        first = next(iter(tensors.values()))
+        assert first is not None
+        if Kind.OFFSETS in self.inputs.values():
+            return _Packed(first, tensors["cu_seqlens"])
+        if Kind.STATES in self.inputs.values():
+            return _Stacked(first.shape[:1])
+        return _Stacked(first.shape[: self.token_axes])
+
+
+def _round_up(size: int, *, smallest: int, factor: int) -> int:
+    while smallest < size:
+        smallest *= factor
+    return smallest
+
+
+def _extend(tensor: Tensor, size: int, fill: int = 0) -> Tensor:
+    padded = tensor.new_empty((size, *tensor.shape[1:]))
+    padded[: len(tensor)] = tensor
+    padded[len(tensor) :] = fill
+    return padded
+
+
+class _Stacked:
+    """For ops whose rows are independent: the leading axes become one, of a power of two."""
+
+    def __init__(self, leading: Sequence[int]) -> None:
+        self.leading, self.rows = tuple(leading), math.prod(leading)
+        # Single tokens are cheap, and whole sequences are not.
+        self.size = _round_up(self.rows, smallest=1 if len(leading) == 1 else 64, factor=2)
+        self.ones = (1,) * max(len(leading) - 1, 0)
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or kind is Kind.FIXED:
+            return tensor
+        rest = tensor.shape[len(self.leading) :]
+        padded = _extend(tensor.reshape(self.rows, *rest), self.size, -(kind is Kind.SLOTS))
+        return padded.view(*self.ones, self.size, *rest)
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
+        if kind is Kind.FIXED:
+            return tensor
+        rows = tensor.flatten(0, len(self.ones))[: self.rows]
+        return rows.reshape((*self.leading, *rows.shape[1:]))
+
+
+class _Packed:
+    """For ops over sequences: all rows become one packed row, with padding after it.
+
+    Offsets cannot say that there is padding between two rows. It becomes a sequence of its own,
+    whose tokens are cleared on the way in and out and whose state is dropped.
+    """
+
+    def __init__(self, first: Tensor, cu_seqlens: Tensor | None) -> None:
+        self.batch, self.length = batch, length = first.shape[:2]
+        row_starts = torch.arange(batch + 1, device=first.device) * length
+        self.offsets, self.places = row_starts, torch.arange(batch, device=first.device)
+        self.outside: Tensor | None = None
+        if cu_seqlens is not None:
+            offsets = cu_seqlens.reshape(batch, -1).long().clamp(0, length)
+            self.offsets = (offsets + row_starts[:-1, None]).flatten()
+            places = torch.arange(offsets.numel(), device=first.device)
+            self.places = places.view(batch, -1)[:, :-1].flatten()
+            if batch > 1:
+                tokens = torch.arange(length, device=first.device)
+                self.outside = (tokens < offsets[:, :1]) | (tokens >= offsets[:, -1:])
+        # Coarser steps where two sizes vary, so that their pairs stay few.
+        self.count = _round_up(len(self.offsets) - 1, smallest=1, factor=4)
+        smallest, factor = (64, 2) if self.count == 1 else (256, 4)
+        self.size = _round_up(batch * length, smallest=smallest, factor=factor)
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
+        if kind is Kind.OFFSETS:
+            repeats = self.offsets[-1:].expand(self.count + 1 - len(self.offsets))
+            return torch.cat([self.offsets, repeats])
+        if tensor is None or kind is Kind.FIXED:
+            return tensor
+        if kind is Kind.TOKENS:
+            return _extend(self._cleared(tensor).flatten(0, 1), self.size)[None]
+        padded = tensor.new_full((self.count, *tensor.shape[1:]), -(kind is Kind.SLOTS))
+        return padded.index_copy_(0, self.places, tensor)
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
+        if kind is Kind.TOKENS:
+            tokens = tensor[0, : self.batch * self.length]
+            return self._cleared(tokens.unflatten(0, (self.batch, self.length)))
+        return tensor if kind is Kind.FIXED else tensor[self.places]
+
+    def _cleared(self, tokens: Tensor) -> Tensor:
+        if self.outside is None:
+            return tokens
+        return tokens.masked_fill(self.outside.view(*self.outside.shape, *[1] * (tokens.ndim - 2)), 0)

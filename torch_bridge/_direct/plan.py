@@ -1,0 +1,166 @@
+"""Replays a job's steps in torch, for one set of shapes."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from pallas_kernels.card import Card
+from pallas_kernels.launch import Kernel, launch_p
+from pallas_kernels.standalone import Operand, triton_ir
+from q7x2_jax._dispatch import warn_once
+from torch_bridge._definition import Job
+from torch_bridge._direct.driver import Context, Function, Launcher
+from torch_bridge._direct.steps import Program, Step, Value, buffers_of, flatten
+from torch_bridge._direct.triton_compiler import Binary, compile_ir
+from torch_bridge._dtypes import jax_dtype, torch_dtype
+from torch_bridge._exchange import dense
+from torch_bridge._runtime import start_jax
+from torch_bridge._torch_internals import raw_stream
+
+Action = Callable[[list[Any], int], None]
+"""Runs a step on the buffers, and on the stream with the given handle."""
+
+_INT32 = torch.iinfo(torch.int32)
+
+# All that may stand between an op's kernels, besides reshapes.
+_SMALL_OPS: dict[str, Callable[..., Tensor]] = {
+    "convert_element_type": lambda x, new_dtype, **_: x.to(torch_dtype(new_dtype)),
+    "reduce_sum": lambda x, axes, **_: x.sum(axes),
+}
+
+
+def make_plan(job: Job, tensors: Sequence[Tensor | None], device: torch.device) -> "Plan | None":
+    """The plan for tensors like these, or None if they have to take the general path."""
+    start_jax()
+    properties = torch.cuda.get_device_properties(device)
+    card = Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+    with jax.enable_x64(False):
+        program = flatten(job, [x if x is None else _spec(x) for x in tensors], card)
+    if not any(step.primitive is launch_p for step in program.steps):
+        return None  # The op chose "xla", and has said why unless it was asked to.
+    pool = job.definition.pool_position if job.definition.updates_pool(tensors) else None
+    try:
+        return Plan(program, len(tensors), pool, device, card)
+    except (ImportError, NotImplementedError, RuntimeError) as error:
+        warn_once(
+            f"{job.definition.name} cannot launch its kernels directly, and goes through XLA, "
+            f"which takes more host time and cannot be captured in a CUDA graph: {error}"
+        )
+        return None
+
+
+def _spec(tensor: Tensor) -> jax.ShapeDtypeStruct:
+    dtype = torch.int32 if _is_index(tensor) else tensor.dtype
+    return jax.ShapeDtypeStruct(tensor.shape, jax_dtype(dtype))
+
+
+def _is_index(tensor: Tensor) -> bool:
+    return not (tensor.dtype.is_floating_point or tensor.dtype is torch.bool)
+
+
+def _ready(tensor: Tensor) -> Tensor:
+    if tensor.dtype is not torch.int32 and _is_index(tensor):
+        # Saturated, an index stays out of range; and the host does not wait for the GPU.
+        return dense(tensor.long().clamp(_INT32.min, _INT32.max).int())
+    return dense(tensor)
+
+
+class Plan:
+    """Takes a job's tensors and returns its results. A pool is updated instead of returned."""
+
+    def __init__(
+        self, program: Program, arguments: int, pool: int | None, device: torch.device, card: Card
+    ) -> None:
+        results = program.results if pool is None else program.results[:-1]
+        self._results, self._pool = [value.buffer for value in results], pool
+        made = {value.buffer for step in program.steps for value in step.outputs}
+        if len(made & set(self._results)) != len(results):
+            raise NotImplementedError("a result is an argument, or another result")
+        self._device, self._card, self._context = device, card, Context(device.index)
+        self._blanks = [None] * (program.buffers - arguments)
+        self._shapes = {value.buffer: value.shape for value in results}
+
+        # From the end, since a buffer is given up after the last step that reads it.
+        self._actions: list[tuple[Action, set[int]]] = []
+        needed = buffers_of(program.results)
+        with self._context:
+            for step in reversed(program.steps):
+                dead = buffers_of(step.inputs + step.outputs) - needed
+                spare = {buffer for buffer in dead if buffer >= arguments or buffer == pool}
+                action = self._launch(step, spare) if step.primitive is launch_p else self._small(step)
+                self._actions.insert(0, (action, dead))
+                needed |= dead
+
+    def __call__(self, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+        buffers: list[Any] = [x if x is None else _ready(x) for x in tensors]
+        updated = None if self._pool is None else buffers[self._pool]
+        buffers += self._blanks
+        stream = raw_stream(self._device.index)
+        with self._context:
+            for action, dead in self._actions:
+                action(buffers, stream)
+                for buffer in dead:
+                    buffers[buffer] = None
+        if self._pool is not None and (pool := tensors[self._pool]) is not updated:
+            assert pool is not None and updated is not None
+            pool.copy_(updated)
+        return [buffers[buffer] for buffer in self._results]
+
+    def _launch(self, step: Step, spare: set[int]) -> Action:
+        kernel, device = step.params["kernel"], self._device
+        if not all(isinstance(x, Value) for x in step.inputs):
+            raise NotImplementedError(f"{kernel.name} takes a constant array")
+        operands = (tuple(map(Operand.of, values)) for values in (step.inputs, step.outputs))
+        function = _function(_binary(kernel, *operands, self._card.capability), device.index)
+        arguments = [value.buffer for value in step.inputs + step.outputs]
+        launcher = Launcher(function, step.params["programs"], step.params["sizes"], len(arguments))
+        split = len(step.outputs) - kernel.in_place
+        fresh = [
+            (value.buffer, self._shapes.get(value.buffer, value.shape), torch_dtype(value.dtype))
+            for value in step.outputs[:split]
+        ]
+        sources = step.inputs[len(step.inputs) - kernel.in_place :]
+        reused = [(new.buffer, old.buffer) for new, old in zip(step.outputs[split:], sources, strict=True)]
+
+        def action(buffers: list[Any], stream: int) -> None:
+            for buffer, shape, dtype in fresh:
+                buffers[buffer] = torch.empty(shape, dtype=dtype, device=device)
+            for new, old in reused:
+                buffers[new] = buffers[old] if old in spare else buffers[old].clone()
+            launcher([buffers[buffer].data_ptr() for buffer in arguments], stream)
+
+        return action
+
+    def _small(self, step: Step) -> Action:
+        name, (result, *_) = step.primitive.name, step.outputs
+        if name not in _SMALL_OPS or not isinstance(source := step.inputs[0], Value):
+            raise NotImplementedError(f"it has the operation {name} outside its kernels")
+        shape = self._shapes.get(result.buffer, result.shape)
+
+        def action(buffers: list[Any], stream: int) -> None:
+            value = _SMALL_OPS[name](buffers[source.buffer].view(source.shape), **step.params)
+            buffers[result.buffer] = value.view(shape)
+
+        return action
+
+
+@lru_cache(maxsize=512)
+def _binary(
+    kernel: Kernel, inputs: tuple[Operand, ...], outputs: tuple[Operand, ...], capability: int
+) -> Binary:
+    return compile_ir(
+        triton_ir(kernel, inputs, outputs),
+        name=kernel.name,
+        capability=capability,
+        warps=kernel.warps,
+        stages=kernel.stages,
+    )
+
+
+@lru_cache(maxsize=512)
+def _function(binary: Binary, device_index: int) -> Function:
+    return Function(binary)

@@ -1,0 +1,95 @@
+"""Flattens the jaxpr of a job into steps on numbered buffers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Literal
+
+from pallas_kernels.card import Card
+from q7x2_jax._primitive import Pass
+
+_CALLS = {"jit": "jaxpr", "custom_vjp_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+_VIEWS = ("reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "stop_gradient")
+
+
+class Value(NamedTuple):
+    """A dense array in a buffer. Values that differ only in shape share one."""
+
+    buffer: int
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+class Step(NamedTuple):
+    primitive: Any
+    params: dict[str, Any]
+    inputs: list[Any]  # A `Value`, or a constant.
+    outputs: list[Value]
+
+
+class Program(NamedTuple):
+    """Steps in order. The arguments are in the buffers that have their positions as numbers."""
+
+    steps: list[Step]
+    results: list[Any]
+    buffers: int
+
+
+def flatten(function: Any, specs: Sequence[Any], card: Card) -> Program:
+    """The steps that `function`'s results depend on, with q7x2's ops opened up as on `card`."""
+    steps: list[Step] = []
+    count = len(specs)
+
+    def inline(closed: Any, arguments: Sequence[Any]) -> list[Any]:
+        jaxpr = closed.jaxpr
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arguments), strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
+
+        for equation in jaxpr.eqns:
+            values.update(zip(equation.outvars, evaluate(equation, read(equation.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def evaluate(equation: Any, inputs: list[Any]) -> list[Any]:
+        nonlocal count
+        primitive, params = equation.primitive, equation.params
+        if primitive.name in _CALLS:
+            return inline(params[_CALLS[primitive.name]], inputs)
+        if isinstance(primitive, Pass):
+            expand = partial(primitive.expand, card=card, **params)
+            return inline(jax.make_jaxpr(expand)(*(x.aval for x in equation.invars)), inputs)
+        outputs = [Value(count + i, x.aval.shape, x.aval.dtype) for i, x in enumerate(equation.outvars)]
+        if primitive.name in _VIEWS and _same_memory(inputs[0], outputs[0], params):
+            return [outputs[0]._replace(buffer=inputs[0].buffer)]
+        count += len(outputs)
+        steps.append(Step(primitive, params, inputs, outputs))
+        return outputs
+
+    arguments = [Value(i, x.shape, x.dtype) for i, x in enumerate(specs) if x is not None]
+    results = inline(jax.make_jaxpr(function)(*specs), arguments)
+    return Program(list(_needed(steps, results))[::-1], results, count)
+
+
+def _same_memory(source: Any, result: Value, params: dict[str, Any]) -> bool:
+    return (
+        isinstance(source, Value)
+        and source.dtype == result.dtype
+        and math.prod(source.shape) == math.prod(result.shape)
+        and (params.get("dimensions") is None or "new_sizes" not in params)
+    )
+
+
+def _needed(steps: Sequence[Step], results: Sequence[Any]) -> Iterator[Step]:
+    live = buffers_of(results)
+    for step in reversed(steps):
+        if live & buffers_of(step.outputs):
+            live |= buffers_of(step.inputs)
+            yield step
+
+
+def buffers_of(values: Sequence[Any]) -> set[int]:
+    return {x.buffer for x in values if isinstance(x, Value)}

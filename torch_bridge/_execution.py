@@ -1,0 +1,66 @@
+"""Runs a job on real tensors: checks them, and takes the direct path or the general one."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_bridge import _general
+from torch_bridge._definition import Job
+from torch_bridge._direct.plan import make_plan
+from torch_bridge._dtypes import spec
+from torch_bridge._exchange import check_storage
+from torch_bridge._runtime import start_jax
+
+
+class Route(NamedTuple):
+    """How a job runs on tensors of certain shapes, dtypes and device."""
+
+    run: Callable[[Sequence[Tensor | None]], list[Tensor]]
+    tree: Any  # The forward results' structure.
+
+
+def route(job: Job, tensors: Sequence[Tensor | None]) -> Route:
+    """Raises on bad input. For CUDA tensors it does its work once, and is then a lookup."""
+    return _route(job, tuple([x if x is None else (x.shape, x.dtype, x.device) for x in tensors]))
+
+
+@lru_cache(maxsize=4096)
+def _route(job: Job, kinds: tuple[Any, ...]) -> Route:
+    start_jax()
+    devices = [None if kind is None else kind[2] for kind in kinds]
+    device = common_device(job.names, devices)
+    tensors = [x if x is None else torch.empty(x[0], dtype=x[1], device="meta") for x in kinds]
+    _, tree = job.definition.results([spec(x) for x in tensors[: len(job.names)]], job.options)
+    if job.definition.built_in and device.type == "cuda":
+        if plan := make_plan(job, tensors, device):
+            return Route(plan, tree)
+    return Route(partial(_run_generally, job), tree)
+
+
+def _run_generally(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    inputs = tensors[: len(job.names)]
+    for name, tensor in zip(job.names, inputs, strict=True):
+        if tensor is not None:
+            check_storage(name, tensor)
+    if job.definition.built_in and job.wanted is None and any(map(_is_readable, inputs)):
+        job.definition.results([x.numpy() if _is_readable(x) else spec(x) for x in inputs], job.options)
+    return _general.run(job, tensors)
+
+
+def _is_readable(tensor: Any) -> bool:
+    """Whether the tensor holds indices that the op's checks can read without a wait."""
+    return tensor is not None and tensor.is_cpu and not tensor.is_floating_point()
+
+
+def common_device(names: Sequence[str], devices: Sequence[torch.device | None]) -> torch.device:
+    given = [(name, x) for name, x in zip(names, devices, strict=False) if x is not None]
+    if not given:
+        raise TypeError(f"at least one of {', '.join(names)} must be a tensor")
+    first, device = given[0]
+    for name, other in given:
+        if other != device:
+            raise ValueError(f"{name} must be on {first}'s device, {device}, got {other}")
+    return device

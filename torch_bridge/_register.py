@@ -1,0 +1,162 @@
+"""Registers a `Definition` with torch.
+
+`torch.library` gives a custom gradient only to an op that takes its tensors by position, returns no
+None and writes to nothing. So the public op is a composite with the function's own signature, over
+private ones: `_name`, `_name_backward`, and `_name_in_pool` for a call that updates a pool.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_bridge import _torch_internals as internals
+from torch_bridge._definition import Definition, Job, static
+from torch_bridge._dtypes import spec, torch_dtype
+from torch_bridge._execution import common_device, route
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_libraries: dict[str, torch.library.Library] = {}
+
+
+def register(definition: Definition) -> Callable[..., Any]:
+    """Registers the op, in place of any that this made under its name. Returns a caller for it."""
+    namespace, name = definition.name.split("::")
+    signature = definition.signature
+    if previous := _libraries.pop(definition.name, None):
+        internals.unregister(previous)
+    library = _libraries[definition.name] = torch.library.Library(namespace, "FRAGMENT")
+    tags = () if definition.built_in else (torch.Tag.cudagraph_unsafe,)
+    count = len(signature.tensors)
+
+    def define(name: str, arguments: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+        library.define(f"{name}({arguments}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, *tags))
+        library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
+        return getattr(getattr(torch.ops, namespace), name).default
+
+    def run_forward(*arguments: Any) -> list[Tensor]:
+        tensors = arguments[:count]
+        return route(Job(definition, static(arguments[count:])), tensors).run(tensors)
+
+    def fake_forward(*arguments: Any) -> list[Tensor]:
+        tensors = arguments[:count]
+        results, _ = definition.results([spec(x) for x in tensors], static(arguments[count:]))
+        like = next(x for x in tensors if x is not None)
+        made = results[: len(results) - definition.updates_pool(tensors)]
+        return [like.new_empty(x.shape, dtype=torch_dtype(x.dtype)) for x in made]
+
+    def run_backward(cotangents: list[Any], wanted: list[bool], *arguments: Any) -> list[Tensor]:
+        tensors = (*arguments[:count], *cotangents)
+        return route(Job(definition, static(arguments[count:]), tuple(wanted)), tensors).run(tensors)
+
+    def fake_backward(cotangents: list[Any], wanted: list[bool], *arguments: Any) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x, want in zip(arguments, wanted, strict=False) if want]
+
+    arguments = signature.private_arguments()
+    forward = define(f"_{name}", arguments, run_forward, fake_forward)
+    backward = define(
+        f"_{name}_backward", f"Tensor?[] _cotangents, bool[] _wanted, {arguments}", run_backward, fake_backward
+    )
+    _register_gradient(definition, library, forward, backward)
+    in_pool = None
+    if definition.pool is not None:
+        arguments = signature.private_arguments(written=definition.pool)
+        in_pool = define(f"_{name}_in_pool", arguments, run_forward, fake_forward)
+
+    # What comes back depends on the options, so the schema leaves it open.
+    schema = f"{name}({signature.public_arguments(written=definition.pool)}) -> Any"
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    body = functools.partial(_call, definition, forward, in_pool)
+    library.impl(name, body, "CompositeImplicitAutograd")
+    return _caller(definition, getattr(getattr(torch.ops, namespace), name).default)
+
+
+def _call(definition: Definition, forward: Any, in_pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The public op."""
+    tensors, options = definition.signature.split(args, kwargs)
+    if internals.any_autocast():
+        _autocast(definition, tensors)
+    given = [x for x in tensors if x is not None]
+    if internals.in_forward_mode() and any(map(internals.has_tangent, given)):
+        raise NotImplementedError(f"{definition.name} has no forward-mode derivative")
+    needs_gradient = torch.is_grad_enabled() and any([x.requires_grad for x in given])
+    updates_pool = definition.updates_pool(tensors)
+    if updates_pool and needs_gradient:
+        raise NotImplementedError(
+            f"{definition.name} has no gradient with state_indices: call it under torch.no_grad()"
+        )
+
+    real = all([type(x) in _PLAIN and not x.is_meta for x in given]) and not internals.is_observed()
+    if real:
+        run, tree = route(Job(definition, static(options)), tensors)
+    else:
+        common_device(definition.signature.tensor_names, [x if x is None else x.device for x in tensors])
+        _, tree = definition.results([spec(x) for x in tensors], static(options))
+    if real and not needs_gradient:
+        results = run(tensors)  # A second trip through the dispatcher would double a decode's cost.
+    else:
+        results = (in_pool if updates_pool else forward)(*tensors, *options)
+    if updates_pool:
+        pool = tensors[definition.pool_position]
+        torch.autograd.graph.increment_version(pool)
+        results = [*results, pool]
+    return tree.unflatten(results)
+
+
+def _autocast(definition: Definition, tensors: list[Any]) -> None:
+    for index, name in enumerate(definition.signature.tensor_names):
+        tensor = tensors[index]
+        if name in definition.activations and tensor is not None and not tensor.is_meta:
+            eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+            if eligible and torch.is_autocast_enabled(tensor.device.type):
+                tensors[index] = tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def _register_gradient(
+    definition: Definition, library: torch.library.Library, forward: Any, backward: Any
+) -> None:
+    count = len(definition.signature.tensors)
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.save_for_backward(*inputs[:count])
+        ctx.options, ctx.floats = inputs[count:], [x.is_floating_point() for x in output]
+
+    def differentiate(ctx: Any, cotangents: Sequence[Tensor]) -> tuple[Any, ...]:
+        wanted = [bool(x) for x in ctx.needs_input_grad[:count]]
+        given = [x if is_float else None for x, is_float in zip(cotangents, ctx.floats, strict=True)]
+        supply = iter(backward(given, wanted, *ctx.saved_tensors, *ctx.options))
+        # torch takes a list among the options for a list of inputs.
+        nothing = [[None] * len(x) if isinstance(x, list) else None for x in ctx.needs_input_grad[count:]]
+        return (*(next(supply) if want else None for want in wanted), *nothing)
+
+    def refuse(ctx: Any, *_: Any) -> NoReturn:
+        raise NotImplementedError(f"{definition.name} has no second derivative")
+
+    torch.library.register_autograd(forward, differentiate, setup_context=save, lib=library)
+    torch.library.register_autograd(backward, refuse, lib=library)
+
+
+def _caller(definition: Definition, op: Any) -> Callable[..., Any]:
+    """A plain function over the op, with the JAX function's signature and documentation."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return op(*args, **kwargs)
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError:
+            definition.signature.check_types(args, kwargs)  # The dispatcher has no TypeError.
+            raise
+
+    function, python = definition.function, definition.signature.python
+    call.__name__ = call.__qualname__ = function.__name__
+    call.__doc__ = function.__doc__
+    tensors = {p.name: Tensor | None if p.type.endswith("?") else Tensor for p in definition.signature.tensors}
+    call.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [p.replace(annotation=tensors.get(p.name, p.annotation)) for p in python.parameters.values()]
+    )
+    return call

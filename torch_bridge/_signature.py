@@ -1,0 +1,156 @@
+"""Reads a torch schema off the signature of a JAX function."""
+
+import inspect
+import numbers
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+from jaxtyping import AbstractArray
+from torch import Tensor
+
+_SCALARS = {bool: "bool", int: "int", float: "float", str: "str"}
+_PYTHON_TYPES: dict[str, Any] = {
+    "Tensor": Tensor,
+    "bool": bool,
+    "int": numbers.Integral,
+    "float": numbers.Real,
+    "str": str,
+}
+_EMPTY = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str  # As a schema spells it: "Tensor", "float?", "int[]".
+    default: Any
+    keyword_only: bool
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type.startswith("Tensor")
+
+    def accepts(self, value: Any) -> bool:
+        if value is None:
+            return self.type.endswith("?")
+        kind = self.type.removesuffix("?")
+        return isinstance(value, (tuple, list) if kind.endswith("[]") else _PYTHON_TYPES[kind])
+
+    def declare(self, *, written: bool = False, default: bool = False) -> str:
+        text = f"{self.type.replace('Tensor', 'Tensor(a!)') if written else self.type} {self.name}"
+        return f"{text}={_literal(self.default)}" if default and self.default is not _EMPTY else text
+
+
+class Signature:
+    """A function's parameters, split into tensors and static options.
+
+    A parameter is a tensor if its annotation is an array type. Without a known annotation, a
+    positional one is a tensor, and a keyword-only one is an option of its default's type.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.python = inspect.signature(function)
+        self.parameters = [_read(function, p) for p in self.python.parameters.values()]
+        self.tensors = [p for p in self.parameters if p.is_tensor]
+        self.options = [p for p in self.parameters if not p.is_tensor]
+        self.tensor_names = [p.name for p in self.tensors]
+        self.option_names = [p.name for p in self.options]
+        self._positional = [p.name for p in self.parameters if not p.keyword_only]
+        self._defaults = {p.name: p.default for p in self.parameters if p.default is not _EMPTY}
+        if not self.tensors:
+            raise TypeError(f"{function.__name__} must take at least one array")
+
+    def public_arguments(self, written: str | None) -> str:
+        """The arguments of a schema that is called just as the function is."""
+        parts = [p.declare(written=p.name == written, default=True) for p in self.parameters]
+        if len(self._positional) < len(parts):
+            parts.insert(len(self._positional), "*")
+        return ", ".join(parts)
+
+    def private_arguments(self, written: str | None = None) -> str:
+        """Tensors and then options, all by position, as torch needs for a custom gradient."""
+        return ", ".join(p.declare(written=p.name == written) for p in self.tensors + self.options)
+
+    def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+        """The tensors and options of a call that matches the signature."""
+        values = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+        return [values[n] for n in self.tensor_names], [values[n] for n in self.option_names]
+
+    def check_types(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Raises a TypeError for a call that does not match the schema."""
+        given = self.python.bind(*args, **kwargs).arguments
+        for parameter in self.parameters:
+            if parameter.name in given and not parameter.accepts(given[parameter.name]):
+                wanted = parameter.type.replace("?", " or None")
+                raise TypeError(
+                    f"{parameter.name} must be of type {wanted}, got "
+                    f"{type(given[parameter.name]).__name__}"
+                ) from None
+
+    def call(self, function: Callable[..., Any], tensors: Sequence[Any], options: Sequence[Any]) -> Any:
+        values = dict(zip(self.tensor_names + self.option_names, (*tensors, *options), strict=True))
+        positional = [values.pop(name) for name in self._positional]
+        return function(*positional, **values)
+
+
+def _read(function: Callable[..., Any], parameter: inspect.Parameter) -> Parameter:
+    where = f"{function.__name__}'s parameter {parameter.name}"
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise TypeError(f"{where} must be a single argument: a torch op has a fixed signature")
+    keyword_only, default = parameter.kind is parameter.KEYWORD_ONLY, parameter.default
+    annotation, optional = _without_none(_annotation(function, parameter))
+    kind = _schema_type(annotation)
+    if kind is None:
+        kind = _type_of_value(default) if keyword_only else "Tensor"
+    if kind is None:
+        raise TypeError(
+            f"{where} is a static option, so it needs an annotation or a default that is a bool, "
+            "int, float or str, or a tuple of one of those"
+        )
+    if kind == "Tensor" and default is not None and default is not _EMPTY:
+        raise TypeError(f"{where} is an array, whose only default is None. Is it meant to follow *?")
+    return Parameter(parameter.name, kind + "?" * (optional or default is None), default, keyword_only)
+
+
+def _annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    if not isinstance(parameter.annotation, str):
+        return parameter.annotation
+    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+    try:
+        return typing.get_type_hints(holder, inspect.unwrap(function).__globals__)["it"]
+    except NameError:  # It was imported for type checkers only.
+        return _EMPTY
+
+
+def _without_none(annotation: Any) -> tuple[Any, bool]:
+    if typing.get_origin(annotation) not in (typing.Union, types.UnionType):
+        return annotation, False
+    members = typing.get_args(annotation)
+    return next(x for x in members if x is not types.NoneType), types.NoneType in members
+
+
+def _schema_type(annotation: Any) -> str | None:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return _type_of_value(arguments[0])
+    if origin in (tuple, list, Sequence) and arguments and arguments[0] in _SCALARS:
+        return f"{_SCALARS[arguments[0]]}[]"
+    if isinstance(annotation, type) and issubclass(annotation, (jax.Array, AbstractArray)):
+        return "Tensor"
+    return _SCALARS.get(annotation)
+
+
+def _type_of_value(value: Any) -> str | None:
+    if isinstance(value, tuple | list) and value and type(value[0]) in _SCALARS:
+        return f"{_SCALARS[type(value[0])]}[]"
+    return _SCALARS.get(type(value))
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return repr(value)
