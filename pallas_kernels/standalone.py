@@ -26,7 +26,9 @@ class Operand:
     @classmethod
     def of(cls, array: Any) -> "Operand":
         dtype = jnp.dtype(array.dtype)
-        return cls(tuple(array.shape[1:]), dtype, math.prod(array.shape) * dtype.itemsize > _NARROW_BYTES)
+        return cls(
+            tuple(array.shape[1:]), dtype, math.prod(array.shape) * dtype.itemsize > _NARROW_BYTES
+        )
 
     def example(self) -> Output:
         row_bytes = math.prod(self.trailing) * self.dtype.itemsize

@@ -168,7 +168,9 @@ class Pass(Primitive):
                     jnp.broadcast_to(x, (size, *x.shape)) if dim is None and has_rows else x
                     for x, dim, has_rows in triples
                 ),
-                call=Call(call.op, call.implementation, call.options, call.present, call.mapped + 1),
+                call=Call(
+                    call.op, call.implementation, call.options, call.present, call.mapped + 1
+                ),
             )
         return results, [0] * len(results)
 

@@ -134,4 +134,6 @@ class _Packed:
     def _cleared(self, tokens: Tensor) -> Tensor:
         if self.outside is None:
             return tokens
-        return tokens.masked_fill(self.outside.view(*self.outside.shape, *[1] * (tokens.ndim - 2)), 0)
+        return tokens.masked_fill(
+            self.outside.view(*self.outside.shape, *[1] * (tokens.ndim - 2)), 0
+        )

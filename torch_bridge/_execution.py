@@ -46,7 +46,9 @@ def _run_generally(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
         if tensor is not None:
             check_storage(name, tensor)
     if job.definition.built_in and job.wanted is None and any(map(_is_readable, inputs)):
-        job.definition.results([x.numpy() if _is_readable(x) else spec(x) for x in inputs], job.options)
+        job.definition.results(
+            [x.numpy() if _is_readable(x) else spec(x) for x in inputs], job.options
+        )
     return _general.run(job, tensors)
 
 

@@ -33,7 +33,9 @@ def register(definition: Definition) -> Callable[..., Any]:
     count = len(signature.tensors)
 
     def define(name: str, arguments: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-        library.define(f"{name}({arguments}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, *tags))
+        library.define(
+            f"{name}({arguments}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, *tags)
+        )
         library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
         return getattr(getattr(torch.ops, namespace), name).default
@@ -51,7 +53,9 @@ def register(definition: Definition) -> Callable[..., Any]:
 
     def run_backward(cotangents: list[Any], wanted: list[bool], *arguments: Any) -> list[Tensor]:
         tensors = (*arguments[:count], *cotangents)
-        return route(Job(definition, static(arguments[count:]), tuple(wanted)), tensors).run(tensors)
+        return route(Job(definition, static(arguments[count:]), tuple(wanted)), tensors).run(
+            tensors
+        )
 
     def fake_backward(cotangents: list[Any], wanted: list[bool], *arguments: Any) -> list[Tensor]:
         return [x.new_empty(x.shape) for x, want in zip(arguments, wanted, strict=False) if want]
@@ -59,7 +63,10 @@ def register(definition: Definition) -> Callable[..., Any]:
     arguments = signature.private_arguments()
     forward = define(f"_{name}", arguments, run_forward, fake_forward)
     backward = define(
-        f"_{name}_backward", f"Tensor?[] _cotangents, bool[] _wanted, {arguments}", run_backward, fake_backward
+        f"_{name}_backward",
+        f"Tensor?[] _cotangents, bool[] _wanted, {arguments}",
+        run_backward,
+        fake_backward,
     )
     _register_gradient(definition, library, forward, backward)
     in_pool = None
@@ -94,7 +101,9 @@ def _call(definition: Definition, forward: Any, in_pool: Any, /, *args: Any, **k
     if real:
         run, tree = route(Job(definition, static(options)), tensors)
     else:
-        common_device(definition.signature.tensor_names, [x if x is None else x.device for x in tensors])
+        common_device(
+            definition.signature.tensor_names, [x if x is None else x.device for x in tensors]
+        )
         _, tree = definition.results([spec(x) for x in tensors], static(options))
     if real and not needs_gradient:
         results = run(tensors)  # A second trip through the dispatcher would double a decode's cost.
@@ -127,10 +136,14 @@ def _register_gradient(
 
     def differentiate(ctx: Any, cotangents: Sequence[Tensor]) -> tuple[Any, ...]:
         wanted = [bool(x) for x in ctx.needs_input_grad[:count]]
-        given = [x if is_float else None for x, is_float in zip(cotangents, ctx.floats, strict=True)]
+        given = [
+            x if is_float else None for x, is_float in zip(cotangents, ctx.floats, strict=True)
+        ]
         supply = iter(backward(given, wanted, *ctx.saved_tensors, *ctx.options))
         # torch takes a list among the options for a list of inputs.
-        nothing = [[None] * len(x) if isinstance(x, list) else None for x in ctx.needs_input_grad[count:]]
+        nothing = [
+            [None] * len(x) if isinstance(x, list) else None for x in ctx.needs_input_grad[count:]
+        ]
         return (*(next(supply) if want else None for want in wanted), *nothing)
 
     def refuse(ctx: Any, *_: Any) -> NoReturn:
@@ -155,8 +168,14 @@ def _caller(definition: Definition, op: Any) -> Callable[..., Any]:
     function, python = definition.function, definition.signature.python
     call.__name__ = call.__qualname__ = function.__name__
     call.__doc__ = function.__doc__
-    tensors = {p.name: Tensor | None if p.type.endswith("?") else Tensor for p in definition.signature.tensors}
+    tensors = {
+        p.name: Tensor | None if p.type.endswith("?") else Tensor
+        for p in definition.signature.tensors
+    }
     call.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [p.replace(annotation=tensors.get(p.name, p.annotation)) for p in python.parameters.values()]
+        [
+            p.replace(annotation=tensors.get(p.name, p.annotation))
+            for p in python.parameters.values()
+        ]
     )
     return call

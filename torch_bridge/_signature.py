@@ -42,7 +42,9 @@ class Parameter:
 
     def declare(self, *, written: bool = False, default: bool = False) -> str:
         text = f"{self.type.replace('Tensor', 'Tensor(a!)') if written else self.type} {self.name}"
-        return f"{text}={_literal(self.default)}" if default and self.default is not _EMPTY else text
+        return (
+            f"{text}={_literal(self.default)}" if default and self.default is not _EMPTY else text
+        )
 
 
 class Signature:
@@ -91,7 +93,9 @@ class Signature:
                     f"{type(given[parameter.name]).__name__}"
                 ) from None
 
-    def call(self, function: Callable[..., Any], tensors: Sequence[Any], options: Sequence[Any]) -> Any:
+    def call(
+        self, function: Callable[..., Any], tensors: Sequence[Any], options: Sequence[Any]
+    ) -> Any:
         values = dict(zip(self.tensor_names + self.option_names, (*tensors, *options), strict=True))
         positional = [values.pop(name) for name in self._positional]
         return function(*positional, **values)
@@ -112,8 +116,12 @@ def _read(function: Callable[..., Any], parameter: inspect.Parameter) -> Paramet
             "int, float or str, or a tuple of one of those"
         )
     if kind == "Tensor" and default is not None and default is not _EMPTY:
-        raise TypeError(f"{where} is an array, whose only default is None. Is it meant to follow *?")
-    return Parameter(parameter.name, kind + "?" * (optional or default is None), default, keyword_only)
+        raise TypeError(
+            f"{where} is an array, whose only default is None. Is it meant to follow *?"
+        )
+    return Parameter(
+        parameter.name, kind + "?" * (optional or default is None), default, keyword_only
+    )
 
 
 def _annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:

@@ -48,7 +48,9 @@ def jax_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return decorate
 
 
-def _describe(function: Callable[..., Any], signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
+def _describe(
+    function: Callable[..., Any], signature: Signature, /, *args: Any, **kwargs: Any
+) -> Any:
     """The results' specs. As few of torch's symbolic sizes as JAX allows are fixed on the way."""
     start_jax()
     given, options = signature.split(args, kwargs)
@@ -58,7 +60,11 @@ def _describe(function: Callable[..., Any], signature: Signature, /, *args: Any,
     ]
     trace = partial(_trace, function, signature, tuple(options))
     if any(x and isinstance(size, torch.SymInt) for x in specs for size in (x.shape if x else ())):
-        for attempt in (_Symbols(merge=False), _Symbols(merge=True), _Symbols(merge=True, fix_last=True)):
+        for attempt in (
+            _Symbols(merge=False),
+            _Symbols(merge=True),
+            _Symbols(merge=True, fix_last=True),
+        ):
             try:
                 return attempt.evaluate(trace(attempt.name(specs)))
             except Exception:  # JAX has no one error for a size that it needs to know.
@@ -68,7 +74,10 @@ def _describe(function: Callable[..., Any], signature: Signature, /, *args: Any,
 
 @lru_cache(maxsize=1024)
 def _trace(
-    function: Callable[..., Any], signature: Signature, options: tuple[Any, ...], specs: tuple[Any, ...]
+    function: Callable[..., Any],
+    signature: Signature,
+    options: tuple[Any, ...],
+    specs: tuple[Any, ...],
 ) -> Any:
     """The results' specs, where a size is an int or the text of an expression."""
     scope = jax.export.SymbolicScope()
@@ -78,10 +87,12 @@ def _trace(
         return jax.ShapeDtypeStruct(shape, spec.dtype)
 
     results = jax.eval_shape(
-        lambda *arrays: signature.call(function, arrays, options), *(x and abstract(x) for x in specs)
+        lambda *arrays: signature.call(function, arrays, options),
+        *(x and abstract(x) for x in specs),
     )
     return jax.tree.map(
-        lambda x: Spec(tuple(n if isinstance(n, int) else str(n) for n in x.shape), x.dtype), results
+        lambda x: Spec(tuple(n if isinstance(n, int) else str(n) for n in x.shape), x.dtype),
+        results,
     )
 
 
@@ -126,7 +137,11 @@ class _Symbols:
 
         def size(value: int | str) -> Any:
             # The text is JAX's own print of a polynomial in the names given above.
-            return value if isinstance(value, int) else eval(value.replace("^", "**"), names, self.sizes)
+            return (
+                value
+                if isinstance(value, int)
+                else eval(value.replace("^", "**"), names, self.sizes)
+            )
 
         return jax.tree.map(
             lambda x: Spec(tuple(map(size, x.shape)), x.dtype),

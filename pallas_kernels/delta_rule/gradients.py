@@ -24,7 +24,17 @@ from pallas_kernels.delta_rule.chunks import Chunk, Factor, States, decay_matrix
 from pallas_kernels.delta_rule.settings import FORGOTTEN, NORM_EPSILON, Settings
 from pallas_kernels.launch import Index, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import Product, Span, ceil_div, div, iota, load, program_index, store, tile_size
+from pallas_kernels.tiles import (
+    Product,
+    Span,
+    ceil_div,
+    div,
+    iota,
+    load,
+    program_index,
+    store,
+    tile_size,
+)
 
 _Carry = TypeVar("_Carry")
 
@@ -111,7 +121,9 @@ class _Sums(NamedTuple):
         def added(table: Array, column: Array) -> Array:
             return table + jnp.where(iota(table.shape, 1) == member, column[:, None], 0.0)
 
-        return _Sums(added(self.dc, dc), self.d_beta if d_beta is None else added(self.d_beta, d_beta))
+        return _Sums(
+            added(self.dc, dc), self.d_beta if d_beta is None else added(self.d_beta, d_beta)
+        )
 
 
 class _Block(NamedTuple):
@@ -179,7 +191,10 @@ def _within_chunk(group: _Group, q: Array, k: Array) -> tuple[Array, Array, _Sum
         sums = sums.add(at.member, jnp.sum(w * beta[None, :], axis=1) - beta * d_beta, d_beta)
         return d_scores + m * beta[None, :], d_gram + n * beta[None, :], sums
 
-    zeros, table = jnp.zeros(shape, jnp.float32), jnp.zeros((shape[0], group.heads.size), jnp.float32)
+    zeros, table = (
+        jnp.zeros(shape, jnp.float32),
+        jnp.zeros((shape[0], group.heads.size), jnp.float32),
+    )
     d_scores, d_gram, sums = group.fold(step, (zeros, zeros, _Sums(table, table)))
     d_gram = d_gram.astype(dot.dtype)
     return d_scores.astype(dot.dtype), d_gram + d_gram.T, sums
@@ -207,16 +222,17 @@ def _key_gradient(group: _Group, k: Array, dk: Array, sums: _Sums) -> tuple[Arra
     def step(at: _Block, carry: tuple[Array, _Sums]) -> tuple[Array, _Sums]:
         dk, sums = carry
         state, d_state = at.state(gradient=False), at.state(gradient=True)
-        read, factor = settings.product(at.tile(sources.d_values), state), at.factor(Factor.KEY_READ)
+        read, factor = (
+            settings.product(at.tile(sources.d_values), state),
+            at.factor(Factor.KEY_READ),
+        )
         dc = -factor * _row_dots(read, k)
         dk -= read * factor[:, None]
 
         written = settings.product(at.tile(sources.errors), d_state)
         dk += written * at.factor(Factor.KEY_WRITE)[:, None]
         c, beta = at.factor(Factor.LOG_DECAY), at.factor(Factor.BETA)
-        c_last = sources.factors[
-            at.chunk.slot, at.head, int(Factor.LOG_DECAY), settings.chunk - 1
-        ]
+        c_last = sources.factors[at.chunk.slot, at.head, int(Factor.LOG_DECAY), settings.chunk - 1]
         d_beta = jnp.exp(c_last - c) * at.factor(Factor.KEY_SCALE) * _row_dots(written, k)
         carried = jnp.exp(c_last) * jnp.sum(state.astype(jnp.float32) * d_state.astype(jnp.float32))
         dc += jnp.where(last, carried + jnp.sum(beta * d_beta), 0.0) - beta * d_beta

@@ -120,7 +120,9 @@ def _delta_rule_summarize(
             offset = distance if reverse else -1 - distance
             return Chunk(settings, sequence, cut + offset * settings.chunk)
 
-        chunks = ceil_div(jnp.minimum(piece, sequence.end - cut) if reverse else piece, settings.chunk)
+        chunks = ceil_div(
+            jnp.minimum(piece, sequence.end - cut) if reverse else piece, settings.chunk
+        )
         distances = iota((_HORIZON,), 0)
         slots = chunk_at(jnp.minimum(distances, chunks - 1)).slot
         retained = jnp.cumsum(operands.prepared.retention[slots, head])

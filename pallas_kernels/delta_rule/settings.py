@@ -99,7 +99,9 @@ _SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
 _MOST_PROGRAMS = 32  # For each multiprocessor, since those that find no sequence are not free.
 
 
-def choose_split(settings: Settings, card: Card, rows: int, length: int, count: int | None) -> Split:
+def choose_split(
+    settings: Settings, card: Card, rows: int, length: int, count: int | None
+) -> Split:
     """Splits rows of `length` tokens and `count` packed sequences so that they fill the card."""
     programs = rows * settings.value_heads * settings.value_blocks
     chunks = ceil_div(length, settings.chunk)

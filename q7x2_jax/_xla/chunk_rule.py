@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from pallas_kernels.delta_rule.settings import NORM_EPSILON
 from q7x2_jax._xla.sequences import Window, flat_bounds
+from q7x2_jax._xla.triangular import solve_unit_lower
 
 _LOWEST_GATE = -1e4  # exp() of it is 0, as of −inf, but it may be multiplied by 0.
 
@@ -43,13 +44,7 @@ def _step(
     weights = jnp.exp(between) * lower * beta[..., None, :]
 
     residual = v - from_start * einsum("bhik,bhrkv->bhriv", k, state)
-    errors = lax.linalg.triangular_solve(
-        einsum("bhik,bhjk->bhij", k, k)[:, :, None] * weights,
-        residual,
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
+    errors = solve_unit_lower(einsum("bhik,bhjk->bhij", k, k)[:, :, None] * weights, residual)
     scores = einsum("bhik,bhjk->bhij", q, k)[:, :, None] * weights
     out = from_start * einsum("bhik,bhrkv->bhriv", q, state)
     out += einsum("bhrij,bhrjv->bhriv", scores, errors)
@@ -186,7 +181,9 @@ def backward(
         return gradients, d_initial, states
 
     if not walk.is_empty:
-        states = jnp.zeros((-(-walk.length // walk.size), walk.rows, *walk.state_shape), jnp.float32)
+        states = jnp.zeros(
+            (-(-walk.length // walk.size), walk.rows, *walk.state_shape), jnp.float32
+        )
         gradients, d_initial, _ = lax.fori_loop(
             0, walk.starts.size, sequence, (gradients, d_initial, states)
         )

@@ -54,7 +54,9 @@ class Function:
 class Launcher:
     """A kernel with its grid and sizes set, which takes pointers and a stream at each launch."""
 
-    def __init__(self, function: Function, programs: int, sizes: Sequence[int], pointers: int) -> None:
+    def __init__(
+        self, function: Function, programs: int, sizes: Sequence[int], pointers: int
+    ) -> None:
         count = len(sizes) + pointers + _HIDDEN_ARGUMENTS
         self._values = (ctypes.c_uint64 * count)(*sizes)
         start = ctypes.addressof(self._values)

@@ -91,7 +91,9 @@ class Plan:
             for step in reversed(program.steps):
                 dead = buffers_of(step.inputs + step.outputs) - needed
                 spare = {buffer for buffer in dead if buffer >= arguments or buffer == pool}
-                action = self._launch(step, spare) if step.primitive is launch_p else self._small(step)
+                action = (
+                    self._launch(step, spare) if step.primitive is launch_p else self._small(step)
+                )
                 self._actions.insert(0, (action, dead))
                 needed |= dead
 
@@ -124,7 +126,9 @@ class Plan:
             for value in step.outputs[:split]
         ]
         sources = step.inputs[len(step.inputs) - kernel.in_place :]
-        reused = [(new.buffer, old.buffer) for new, old in zip(step.outputs[split:], sources, strict=True)]
+        reused = [
+            (new.buffer, old.buffer) for new, old in zip(step.outputs[split:], sources, strict=True)
+        ]
 
         def action(buffers: list[Any], stream: int) -> None:
             for buffer, shape, dtype in fresh:

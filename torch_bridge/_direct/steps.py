@@ -45,13 +45,17 @@ def flatten(function: Any, specs: Sequence[Any], card: Card) -> Program:
 
     def inline(closed: Any, arguments: Sequence[Any]) -> list[Any]:
         jaxpr = closed.jaxpr
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arguments), strict=True))
+        values = dict(
+            zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arguments), strict=True)
+        )
 
         def read(atoms: Sequence[Any]) -> list[Any]:
             return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
 
         for equation in jaxpr.eqns:
-            values.update(zip(equation.outvars, evaluate(equation, read(equation.invars)), strict=True))
+            values.update(
+                zip(equation.outvars, evaluate(equation, read(equation.invars)), strict=True)
+            )
         return read(jaxpr.outvars)
 
     def evaluate(equation: Any, inputs: list[Any]) -> list[Any]:
@@ -62,7 +66,9 @@ def flatten(function: Any, specs: Sequence[Any], card: Card) -> Program:
         if isinstance(primitive, Pass):
             expand = partial(primitive.expand, card=card, **params)
             return inline(jax.make_jaxpr(expand)(*(x.aval for x in equation.invars)), inputs)
-        outputs = [Value(count + i, x.aval.shape, x.aval.dtype) for i, x in enumerate(equation.outvars)]
+        outputs = [
+            Value(count + i, x.aval.shape, x.aval.dtype) for i, x in enumerate(equation.outvars)
+        ]
         if primitive.name in _VIEWS and _same_memory(inputs[0], outputs[0], params):
             return [outputs[0]._replace(buffer=inputs[0].buffer)]
         count += len(outputs)

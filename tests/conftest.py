@@ -1,0 +1,28 @@
+"""One suite for every machine: without a GPU, the kernels run in the Pallas interpreter."""
+
+import os
+
+# Workers share the GPU with each other and with torch.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Most of the time on a CPU goes to compiling small programs.
+os.environ["XLA_FLAGS"] = "--xla_llvm_disable_expensive_passes=true " + os.getenv("XLA_FLAGS", "")
+
+import pytest
+
+from tests.support import HAS_GPU
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=["xla", "triton"])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,44 @@
+"""Inputs for the gated delta rule."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from tests.support import normal
+
+
+def rule_inputs(
+    batch=1,
+    length=200,
+    heads=(1, 2),
+    sizes=(128, 128),
+    dtype="float32",
+    *,
+    offsets=None,
+    state=True,
+    seed=0,
+):
+    """Unit keys and queries, and gates that forget over some twenty tokens."""
+    rng = np.random.default_rng(seed)
+    (key_heads, value_heads), (key_size, value_size) = heads, sizes
+    q, k = (unit(normal(rng, batch, length, key_heads, key_size), dtype) for _ in "qk")
+    arrays = {
+        "q": q,
+        "k": k,
+        "v": normal(rng, batch, length, value_heads, value_size, dtype=dtype),
+        "g": -np.logaddexp(0, normal(rng, batch, length, value_heads)) / 16,
+        "beta": 1 / (1 + np.exp(normal(rng, batch, length, value_heads))),
+    }
+    count = 1
+    if offsets is not None:
+        arrays["cu_seqlens"] = np.asarray(offsets, np.int32)
+        count = arrays["cu_seqlens"].shape[-1] - 1
+    if state:
+        arrays["initial_state"] = normal(rng, batch * count, value_heads, key_size, value_size)
+    return arrays
+
+
+def unit(x, dtype):
+    return (x / np.linalg.norm(x, axis=-1, keepdims=True)).astype(jnp.dtype(dtype))
+
+
+TOKENS = ("q", "k", "v", "g", "beta")
