@@ -43,7 +43,7 @@ class Output:
 
 @dataclass(frozen=True, eq=False)
 class InPlace:
-    """Stands for an output that starts as `array`, and takes its memory if nothing else needs it."""
+    """Stands for an output that starts as `array`, and takes its memory if that is spare."""
 
     array: jax.Array
 
@@ -102,6 +102,7 @@ def launch(
     Returns:
         The arguments, with each `Output` and `InPlace` replaced by the array that was written.
     """
+    tree: Any
     leaves, tree = jax.tree.flatten(arguments)
     roles = tuple(map(_role, leaves))
 

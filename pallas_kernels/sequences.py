@@ -10,7 +10,7 @@ this module lies inside its row.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,6 +18,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Index, Ref
 from pallas_kernels.tiles import Span, ceil_div, div
+
+_Carry = TypeVar("_Carry")
 
 
 class Sequence(NamedTuple):
@@ -35,7 +37,7 @@ class Rows(NamedTuple):
     """A launch argument: the rows' length, and `count + 1` offsets for each row if packed."""
 
     length: Index
-    count: Index  # type: ignore[assignment]
+    count: Index
     offsets: Ref | None
 
     def extent(self, row: Index) -> tuple[Index, Index]:
@@ -88,6 +90,30 @@ class Rows(NamedTuple):
 
         lax.while_loop(lambda position: position < high, step, jnp.maximum(low, first))
 
+    def fold_overlaps(
+        self,
+        row: Index,
+        stretch: Index,
+        stretch_size: Index,
+        step: Callable[[Sequence, Index, Index, _Carry], _Carry],
+        carry: _Carry,
+    ) -> _Carry:
+        """Runs `step(sequence, start, end, carry)` over the sequences' parts within a stretch."""
+        first, last = self.extent(row)
+        low = row * self.length + stretch * stretch_size
+        high = jnp.minimum(low + stretch_size, last)
+        if self.offsets is None:
+            return step(self.sequence_at(row, low), low, high, carry)
+
+        def body(state: tuple[Array, _Carry]) -> tuple[Array, _Carry]:
+            sequence = self.sequence_at(row, state[0])
+            end = jnp.minimum(sequence.end, high)
+            return end, step(sequence, state[0], end, state[1])
+
+        return lax.while_loop(
+            lambda state: state[0] < high, body, (jnp.maximum(low, first), carry)
+        )[1]
+
     def for_each_padding(
         self,
         row: Index,
@@ -96,7 +122,7 @@ class Rows(NamedTuple):
         size: int,
         visit: Callable[[Span], None],
     ) -> None:
-        """Calls `visit(tokens)` for the padding in a stretch of the row, `size` tokens at a time."""
+        """Calls `visit(tokens)` for the padding in a stretch, `size` tokens at a time."""
         if self.offsets is None:
             return
         first, last = self.extent(row)
@@ -112,16 +138,16 @@ class Rows(NamedTuple):
         cover(jnp.maximum(last, low), high)
 
     def for_each_empty(
-        self, row: Index, share: Index, shares: Index, visit: Callable[[Index], None]
+        self, row: Index, share: Index, shares: Index, visit: Callable[[Sequence], None]
     ) -> None:
-        """Calls `visit(number)` for the empty ones in this program's share of a row's sequences."""
+        """Calls `visit(sequence)` for the empty ones in a program's share of the sequences."""
         if self.offsets is None:
             return
 
         @pl.loop(0, ceil_div(self.count - share + shares, shares) - 1)
         def _(i: Array) -> None:
             sequence = self.sequence(row, share + i * shares)
-            pl.when(sequence.end <= sequence.start)(lambda: visit(sequence.number))
+            pl.when(sequence.end <= sequence.start)(lambda: visit(sequence))
 
     def _offset(self, row: Index, number: Index) -> Index:
         if self.offsets is None:

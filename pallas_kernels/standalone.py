@@ -36,7 +36,7 @@ class Operand:
 
 
 def triton_ir(kernel: Kernel, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> str:
-    """The kernel as a function of its sizes (int32), and then of its inputs' and outputs' pointers."""
+    """The kernel as a function of its sizes (int32), its input pointers and its output ones."""
     count = kernel.leaves.count(Role.SIZE)
 
     def body(refs: Sequence[Ref], outputs: Sequence[Ref]) -> None:

@@ -21,6 +21,9 @@ class Span(NamedTuple):
     size: int
     count: Index | None = None  # type: ignore[assignment]
 
+    def exists(self) -> Array:
+        return iota((self.size,), 0) < (self.size if self.count is None else self.count)
+
 
 def block(index: Index, size: int, extent: int) -> Span:
     """Block number `index` of an axis of `extent` elements."""
@@ -32,6 +35,10 @@ def load(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
     """Reads a tile. What does not exist is 0, as is everything if the scalar `where` is false."""
     view, mask = _masked_view(ref, index, where)
     return compat.triton().load(view, mask=mask, other=None if mask is None else 0)
+
+
+def load_float(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
+    return load(ref, *index, where=where).astype(jnp.float32)
 
 
 def store(ref: Ref, *index: Span | Index, value: Array, where: Array | None = None) -> None:
@@ -47,7 +54,7 @@ def _masked_view(ref: Ref, index: tuple[Any, ...], where: Array | None) -> tuple
     for axis, span in enumerate(spans):
         if span.count is not None:
             masks.append(iota(shape, axis) < span.count)
-    # Pallas refuses a static block that is larger than its axis, and cannot interpret a static index.
+    # Pallas refuses a static block that overruns its axis, and cannot interpret a static index.
     view = ref.at[
         tuple(
             pl.ds(_traced(item.start), item.size) if isinstance(item, Span) else _traced(item)

@@ -3,5 +3,22 @@
 from q7x2_jax import reference
 from q7x2_jax._dispatch import FallbackWarning
 from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
+from q7x2_jax._ops.conv import causal_conv1d, causal_conv1d_update
+from q7x2_jax._ops.gated_norm import gated_rmsnorm
+from q7x2_jax._ops.gating import fused_gdn_gating
+from q7x2_jax._ops.padding_mask import apply_padding_mask
+from q7x2_jax._ops.recurrent_rule import recurrent_gated_delta_rule
+from q7x2_jax._ops.segments import cu_seqlens_from_segment_ids
 
-__all__ = ["FallbackWarning", "chunk_gated_delta_rule", "reference"]
+__all__ = [
+    "FallbackWarning",
+    "apply_padding_mask",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "cu_seqlens_from_segment_ids",
+    "fused_gdn_gating",
+    "gated_rmsnorm",
+    "recurrent_gated_delta_rule",
+    "reference",
+]

@@ -4,6 +4,7 @@ They read only `shape` and `dtype`, and compare sizes without converting them. S
 runs the same checks on its tensors, with symbolic sizes too.
 """
 
+import numbers
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class Sizes(dict[str, Any]):
 
     def floats(self, name: str, array: Any, axes: str, *, like: Any = None) -> None:
         """Checks a float array against `axes`, such as `"B T Hv"`, and against `like`'s dtype."""
-        dtype = _dtype(name, array)
+        dtype = dtype_of(name, array)
         if dtype not in _FLOATS:
             raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
         if like is not None and dtype != like.dtype:
@@ -36,7 +37,7 @@ class Sizes(dict[str, Any]):
         self.match(name, array, axes)
 
     def integers(self, name: str, array: Any, axes: str) -> None:
-        if not jnp.issubdtype(_dtype(name, array), jnp.integer):
+        if not jnp.issubdtype(dtype_of(name, array), jnp.integer):
             raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
         self.match(name, array, axes)
 
@@ -55,7 +56,7 @@ class Sizes(dict[str, Any]):
         """Checks `cu_seqlens` against the sizes B and T, and sets the number of sequences."""
         count = 1
         if cu_seqlens is not None:
-            _dtype("cu_seqlens", cu_seqlens)
+            dtype_of("cu_seqlens", cu_seqlens)
             flat = len(cu_seqlens.shape) == 1
             if flat and self["B"] != 1:
                 raise ValueError(
@@ -69,8 +70,21 @@ class Sizes(dict[str, Any]):
             count = self["N+1"] - 1
         self["sequences"] = self["B"] * count
 
+    def pool(self, name: str, pool: Any, axes: str, state_indices: Any) -> None:
+        """Checks a pool of states, whose axes after the first are `axes`, and the slots in use."""
+        self.floats(name, pool, f"P {axes}")
+        self.integers("state_indices", state_indices, "sequences")
+        slots = host_values(state_indices)
+        if slots is not None and slots.size and slots.max() >= self["P"]:
+            raise ValueError(
+                f"state_indices must be below the pool's size, P={self['P']}, got {slots.max()}"
+            )
 
-def _dtype(name: str, array: Any) -> Any:
+    def shape(self, axes: str) -> tuple[Any, ...]:
+        return tuple(self[axis] for axis in axes.split())
+
+
+def dtype_of(name: str, array: Any) -> Any:
     if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)):
         raise TypeError(f"{name} must be an array, got {type(array).__name__}")
     return array.dtype
@@ -85,6 +99,14 @@ def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool | np.bool_):
         hint = " (under jit, make it a static argument)" if isinstance(value, jax.Array) else ""
         raise TypeError(f"{name} must be True or False, got {value!r}{hint}")
+
+
+def check_epsilon(eps: Any) -> None:
+    if not isinstance(eps, numbers.Real):
+        hint = " (under jit, make it a static argument)" if isinstance(eps, jax.Array) else ""
+        raise TypeError(f"eps must be a number, got {eps!r}{hint}")
+    if not float(eps) >= 0:
+        raise ValueError(f"eps must not be negative, got {eps}")
 
 
 def as_arrays(*values: Any) -> tuple[Any, ...]:
@@ -127,3 +149,16 @@ def as_int32(indices: Any) -> Any:
     own, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
     bounds = np.array([max(own.min, wanted.min), min(own.max, wanted.max)], indices.dtype)
     return indices.clip(*bounds).astype(jnp.int32)
+
+
+def by_row(batch: int, cu_seqlens: Any, *per_sequence: Any) -> tuple[Any, ...]:
+    """Offsets as `[B, N + 1]` and other arrays as `[B, N, ...]`, as the primitives take them."""
+    count = 1 if cu_seqlens is None else cu_seqlens.shape[-1] - 1
+    return (
+        None if cu_seqlens is None else as_int32(cu_seqlens).reshape(batch, count + 1),
+        *(x if x is None else x.reshape(batch, count, *x.shape[1:]) for x in per_sequence),
+    )
+
+
+def sequences_in_row(offsets: Any) -> int:
+    return 1 if offsets is None else offsets.shape[1] - 1

@@ -42,12 +42,12 @@ class Passes:
     Attributes:
         forward: Takes the op's inputs and options, and returns a tuple of outputs.
         backward: Takes the inputs, the outputs' cotangents and the options, and returns a gradient
-            for each input that can have one.
+            for each input that can have one. If None, the `"xla"` forward pass is differentiated.
         obstacle: Takes the inputs and options, and says why they cannot be served, if so.
     """
 
     forward: Callable[..., Sequence[Any]]
-    backward: Callable[..., Sequence[Any]] | None
+    backward: Callable[..., Sequence[Any]] | None = None
     obstacle: Callable[..., str | None] = _serves_all
 
 

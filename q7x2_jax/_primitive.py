@@ -43,7 +43,7 @@ class Op:
         name: Names the primitives.
         inputs: The axes of each input, such as `"b t h d"`. The batch axis is `b`, and comes first
             in all that have it. Any input may be None. Those that can have a gradient come first.
-        outputs: The axes of each output, all with a batch axis.
+        outputs: The axes of each output. Only a pool of states has no batch axis.
         differentiable: How many of the inputs can have a gradient. For one without a batch axis,
             the backward pass returns a gradient for each row, and they are summed outside.
         specs: Takes the inputs and options, and gives each output's `Spec`, or None.
@@ -96,21 +96,29 @@ class Pass(Primitive):
     def expand(self, *operands: Array, call: Call, card: Card | None) -> list[Array]:
         """What the primitive computes on `card`, or off an NVIDIA GPU if that is None."""
         op, options = self.op, dict(call.options)
-        arguments = _spread(operands, call.present)
+        arguments: Sequence[Any] = _spread(operands, call.present)
         leading = self._leading(call, arguments)
         arguments = self._over_batched(
             lambda x: x.reshape(math.prod(leading), *x.shape[len(leading) :]), arguments
         )
         inputs = arguments[: len(op.inputs)]
         name = choose(op.name, op.implementations, call.implementation, card, inputs, options)
-        if any(x.size == 0 for x in operands):
+        if any(x is not None and _is_void(x, a) for x, a in zip(arguments, self.axes, strict=True)):
             name = "xla"  # There is nothing to launch a kernel on.
         if name != "xla":
             options["card"] = card or H100
         passes = op.implementations[name]
-        function = passes.backward if self.is_backward else passes.forward
-        assert function is not None
-        return [x.reshape(*leading, *x.shape[1:]) for x in _given(function(*arguments, **options))]
+        if self.is_backward:
+            results = (passes.backward or partial(_differentiate_rows, op))(*arguments, **options)
+        else:
+            results = passes.forward(*arguments, **options)
+        return [
+            x.reshape(*leading, *x.shape[1:])
+            if self.is_backward or _is_batched(op.outputs[i])
+            else x
+            for i, x in enumerate(results)
+            if x is not None
+        ]
 
     def _specs(self, call: Call, arguments: Sequence[Any]) -> Sequence[Spec | None]:
         op = self.op
@@ -154,8 +162,9 @@ class Pass(Primitive):
         moved = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
         batched = [_is_batched(a) for a, here in zip(self.axes, call.present, strict=True) if here]
         triples = list(zip(moved, dims, batched, strict=True))
-        if any(dim is not None and not has_rows for _, dim, has_rows in triples):
-            # Rows share the parameters, so examples with parameters of their own take turns.
+        shared = any(dim is not None and not has_rows for _, dim, has_rows in triples)
+        if shared or not all(map(_is_batched, self.op.outputs)):
+            # Rows share the parameters and the pool, so examples that have their own take turns.
             results = lax.map(
                 lambda i: self.bind(
                     *(x if dim is None else x[i] for x, dim, _ in triples), call=call
@@ -190,6 +199,29 @@ class Pass(Primitive):
 
 def _is_batched(axes: str) -> bool:
     return axes.split()[0] == "b"
+
+
+def _is_void(x: Array, axes: str) -> bool:
+    """Whether an argument has no elements, or is offsets of no sequence."""
+    return x.size == 0 or (axes == "b offsets" and x.shape[1] == 1)
+
+
+def _differentiate_rows(op: Op, *arguments: Any, **options: Any) -> tuple[Any, ...]:
+    """The backward pass of the `"xla"` version by autodiff, with parameters' gradients by row."""
+    batched = [_is_batched(axes) for axes in op.backward.axes]
+    forward, count = op.implementations["xla"].forward, op.differentiable
+
+    def one_row(*row: Any) -> tuple[Any, ...]:
+        row = tuple(
+            x if x is None else x[None] if has_rows else x.astype(jnp.float32)
+            for x, has_rows in zip(row, batched, strict=True)
+        )
+        rest, cotangents = row[count : len(op.inputs)], row[len(op.inputs) :]
+        _, pull_back = jax.vjp(lambda *xs: tuple(forward(*xs, *rest, **options)), *row[:count])
+        pairs = zip(pull_back(cotangents), batched, strict=False)
+        return tuple(dx[0] if dx is not None and has_rows else dx for dx, has_rows in pairs)
+
+    return jax.vmap(one_row, [0 if has_rows else None for has_rows in batched])(*arguments)
 
 
 def _given(values: Iterable[Any]) -> list[Any]:

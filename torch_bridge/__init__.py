@@ -11,7 +11,28 @@ except ModuleNotFoundError as error:
     ) from error
 
 from torch_bridge._exchange import to_jax, to_torch
-from torch_bridge._ops import chunk_gated_delta_rule
+from torch_bridge._ops import (
+    apply_padding_mask,
+    causal_conv1d,
+    causal_conv1d_update,
+    chunk_gated_delta_rule,
+    cu_seqlens_from_segment_ids,
+    fused_gdn_gating,
+    gated_rmsnorm,
+    recurrent_gated_delta_rule,
+)
 from torch_bridge._user_ops import jax_op
 
-__all__ = ["chunk_gated_delta_rule", "jax_op", "to_jax", "to_torch"]
+__all__ = [
+    "apply_padding_mask",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "cu_seqlens_from_segment_ids",
+    "fused_gdn_gating",
+    "gated_rmsnorm",
+    "jax_op",
+    "recurrent_gated_delta_rule",
+    "to_jax",
+    "to_torch",
+]

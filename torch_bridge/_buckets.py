@@ -19,6 +19,8 @@ class Kind(enum.Enum):
     STATES = enum.auto()  # A row for each sequence.
     OFFSETS = enum.auto()
     SLOTS = enum.auto()  # An index into a pool for each sequence, negative for none.
+    MASK = enum.auto()  # `[B, ..., S]`, of which the last columns belong to the tokens.
+    IDS = enum.auto()  # `[B, T]` segment ids, in which trailing 0s are padding.
     FIXED = enum.auto()
 
 
@@ -48,8 +50,6 @@ class Buckets:
         assert first is not None
         if Kind.OFFSETS in self.inputs.values():
             return _Packed(first, tensors["cu_seqlens"])
-        if Kind.STATES in self.inputs.values():
-            return _Stacked(first.shape[:1])
         return _Stacked(first.shape[: self.token_axes])
 
 
@@ -71,13 +71,16 @@ class _Stacked:
 
     def __init__(self, leading: Sequence[int]) -> None:
         self.leading, self.rows = tuple(leading), math.prod(leading)
-        # Single tokens are cheap, and whole sequences are not.
-        self.size = _round_up(self.rows, smallest=1 if len(leading) == 1 else 64, factor=2)
-        self.ones = (1,) * max(len(leading) - 1, 0)
+        self.size = _round_up(self.rows, smallest=1 if len(leading) == 1 else 16, factor=2)
+        self.ones = (1,) * (len(leading) - 1)
 
     def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
         if tensor is None or kind is Kind.FIXED:
             return tensor
+        if kind is Kind.MASK:
+            tensor = tensor.flatten(1)[:, -self.leading[1] :]
+        if kind is Kind.IDS:
+            tensor = _extend(tensor.T, _round_up(tensor.shape[1], smallest=256, factor=4)).T
         rest = tensor.shape[len(self.leading) :]
         padded = _extend(tensor.reshape(self.rows, *rest), self.size, -(kind is Kind.SLOTS))
         return padded.view(*self.ones, self.size, *rest)

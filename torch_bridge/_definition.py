@@ -21,8 +21,9 @@ class Definition:
         name: `"namespace::name"`.
         function: Returns an array or a tuple of them, in which some may be None.
         describe: Takes the function's arguments, with a `Spec` for each array. It checks them, and
-            returns a `Spec` in place of each result. Sizes may be torch's symbolic ones.
-        built_in: Whether the function consists of kernel launches on an NVIDIA GPU.
+            returns a `Spec` in place of each result. Sizes may be torch's symbolic ones. Indices
+            and masks on a CPU come as NumPy arrays, so that their values can be checked.
+        has_kernels: Whether the function consists of kernel launches on an NVIDIA GPU.
         activations: The tensors that `torch.autocast` casts to its dtype.
         buckets: How calls of different lengths come to share what XLA compiles.
         pool: The state that is updated in place whenever `state_indices` is given. The function
@@ -32,7 +33,7 @@ class Definition:
     name: str
     function: Callable[..., Any]
     describe: Callable[..., Any]
-    built_in: bool = True
+    has_kernels: bool = True
     activations: tuple[str, ...] = ()
     buckets: Buckets | None = None
     pool: str | None = None

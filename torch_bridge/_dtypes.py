@@ -54,7 +54,7 @@ def narrow(name: str, tensor: Tensor, *, wait: bool = False) -> Tensor:
         clamped = tensor.clamp(limits.min, limits.max)
     if (wait or not tensor.is_cuda) and not torch.equal(clamped, tensor):
         raise ValueError(
-            f"{name} holds {tensor[clamped != tensor][0].item()}, which does not fit the {dtype} of "
-            "JAX's 32-bit mode"
+            f"{name} holds {tensor[clamped != tensor][0].item()}, which does not fit the {dtype} "
+            "of JAX's 32-bit mode"
         )
     return clamped.to(dtype)

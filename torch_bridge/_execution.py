@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +35,7 @@ def _route(job: Job, kinds: tuple[Any, ...]) -> Route:
     device = common_device(job.names, devices)
     tensors = [x if x is None else torch.empty(x[0], dtype=x[1], device="meta") for x in kinds]
     _, tree = job.definition.results([spec(x) for x in tensors[: len(job.names)]], job.options)
-    if job.definition.built_in and device.type == "cuda":
+    if job.definition.has_kernels and device.type == "cuda":
         if plan := make_plan(job, tensors, device):
             return Route(plan, tree)
     return Route(partial(_run_generally, job), tree)
@@ -45,16 +46,19 @@ def _run_generally(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     for name, tensor in zip(job.names, inputs, strict=True):
         if tensor is not None:
             check_storage(name, tensor)
-    if job.definition.built_in and job.wanted is None and any(map(_is_readable, inputs)):
-        job.definition.results(
-            [x.numpy() if _is_readable(x) else spec(x) for x in inputs], job.options
-        )
+    arrays = list(map(_readable, job.names, inputs))
+    if job.wanted is None and any(isinstance(x, np.ndarray) for x in arrays):
+        job.definition.results(arrays, job.options)
     return _general.run(job, tensors)
 
 
-def _is_readable(tensor: Any) -> bool:
-    """Whether the tensor holds indices that the op's checks can read without a wait."""
-    return tensor is not None and tensor.is_cpu and not tensor.is_floating_point()
+def _readable(name: str, tensor: Tensor | None) -> Any:
+    """The values of indices and masks, where reading them needs no wait. Otherwise the spec."""
+    if tensor is None or not tensor.is_cpu:
+        return spec(tensor)
+    if name == "attention_mask" and tensor.is_floating_point():
+        return tensor.detach().float().numpy()
+    return spec(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor.numpy()
 
 
 def common_device(names: Sequence[str], devices: Sequence[torch.device | None]) -> torch.device:

@@ -55,7 +55,7 @@ def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
         return _run_exact(job, tensors)
     kinds = [buckets.inputs.get(name, Kind.FIXED) for name in job.names]
     padding = buckets.padding(dict(zip(job.names, tensors, strict=False)))
-    padded = list(map(padding.pad, (*kinds, *buckets.results), tensors))
+    padded: list[Any] = list(map(padding.pad, (*kinds, *buckets.results), tensors))
     if job.definition.updates_pool(tensors):  # The slots' rows have moved.
         at = job.names.index("state_indices")
         rows = torch.arange(len(padded[at]), device=padded[at].device)
@@ -89,7 +89,7 @@ def _run_exact(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _execute(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    """Results in JAX's memory. The current stream waits for them, so the inputs may then be reused."""
+    """Results in JAX's memory. The current stream waits for them, which guards the inputs."""
     names = job.names + ["a gradient"] * len(tensors)
     arrays = [
         None if x is None else lend(dense(narrow(name, x)))
@@ -118,7 +118,7 @@ def _compiled(job: Job, specs: tuple[Any, ...]) -> Any:
 
 
 def _keep(results: list[Tensor], borrowed: list[Tensor]) -> list[Tensor]:
-    """Copies that torch owns: it may then resize them, move them between streams or write to them."""
+    """Copies that torch owns, so that it may resize them, write to them or change streams."""
     copies = [x.clone(memory_format=torch.contiguous_format) for x in results]
     if borrowed and borrowed[0].is_cuda:
         release_finished()

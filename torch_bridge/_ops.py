@@ -3,15 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
-from q7x2_jax._ops import chunk_rule
+from q7x2_jax._ops import (
+    chunk_rule,
+    conv,
+    gated_norm,
+    gating,
+    padding_mask,
+    recurrent_rule,
+    segments,
+)
 from torch_bridge._buckets import Buckets, Kind
 from torch_bridge._definition import Definition
 from torch_bridge._register import register
 
 
-def _built_in(function: Callable[..., Any], describe: Callable[..., Any], **traits: Any) -> Any:
+def _built_in(
+    function: Callable[..., Any],
+    describe: Callable[..., Any],
+    *,
+    private: bool = False,
+    **traits: Any,
+) -> Any:
     name = function.__name__
-    op = register(Definition(f"q7x2::{name}", function, describe, **traits))
+    op = register(Definition(f"q7x2::{'_' * private}{name}", function, describe, **traits))
     op.__doc__ = f"`q7x2_jax.{name}` on tensors.\n\n    {(op.__doc__ or '').split('Example:')[0]}"
     return op
 
@@ -20,12 +34,66 @@ def _tokens(*names: str) -> dict[str, Kind]:
     return dict.fromkeys(names, Kind.TOKENS)
 
 
-_SEQUENCES = {"initial_state": Kind.STATES, "cu_seqlens": Kind.OFFSETS}
-_RULE = Buckets(_tokens("q", "k", "v", "g", "beta") | _SEQUENCES, (Kind.TOKENS, Kind.STATES))
+_TOKENS, _STATES = Kind.TOKENS, Kind.STATES
+_SEQUENCES = {"initial_state": _STATES, "cu_seqlens": Kind.OFFSETS, "state_indices": Kind.SLOTS}
+_RULE: dict[str, Any] = {
+    "activations": ("q", "k", "v"),
+    "buckets": Buckets(_tokens("q", "k", "v", "g", "beta") | _SEQUENCES, (_TOKENS, _STATES)),
+}
 
-chunk_gated_delta_rule = _built_in(
-    chunk_rule.chunk_gated_delta_rule,
-    chunk_rule.describe,
-    activations=("q", "k", "v"),
-    buckets=_RULE,
+chunk_gated_delta_rule = _built_in(chunk_rule.chunk_gated_delta_rule, chunk_rule.describe, **_RULE)
+recurrent_gated_delta_rule = _built_in(
+    recurrent_rule.recurrent_gated_delta_rule,
+    recurrent_rule.describe,
+    pool="initial_state",
+    **_RULE,
+)
+causal_conv1d = _built_in(
+    conv.causal_conv1d,
+    conv.describe,
+    activations=("x",),
+    buckets=Buckets(_tokens("x") | _SEQUENCES, (_TOKENS, _STATES)),
+)
+causal_conv1d_split = _built_in(
+    conv.causal_conv1d_split,
+    conv.describe_split,
+    private=True,
+    activations=("x",),
+    buckets=Buckets(_tokens("x") | _SEQUENCES, (_TOKENS, _TOKENS, _TOKENS, _STATES)),
+)
+causal_conv1d_update = _built_in(
+    conv.causal_conv1d_update,
+    conv.describe_update,
+    pool="state",
+    activations=("x",),
+    buckets=Buckets(
+        {"x": _TOKENS, "state": _STATES, "state_indices": Kind.SLOTS}, (_TOKENS, _STATES), 1
+    ),
+)
+fused_gdn_gating = _built_in(
+    gating.fused_gdn_gating,
+    gating.describe,
+    buckets=Buckets(_tokens("q", "k", "b", "a"), (_TOKENS,) * 4),
+)
+gdn_gates = _built_in(
+    gating.gdn_gates,
+    gating.describe_gates,
+    private=True,
+    buckets=Buckets(_tokens("b", "a"), (_TOKENS,) * 2),
+)
+gated_rmsnorm = _built_in(
+    gated_norm.gated_rmsnorm,
+    gated_norm.describe,
+    buckets=Buckets(_tokens("x", "z"), (_TOKENS,), -1),
+)
+apply_padding_mask = _built_in(
+    padding_mask.apply_padding_mask,
+    padding_mask.describe,
+    buckets=Buckets({"hidden_states": _TOKENS, "attention_mask": Kind.MASK}, (_TOKENS,)),
+)
+cu_seqlens_from_segment_ids = _built_in(
+    segments.cu_seqlens_from_segment_ids,
+    segments.describe,
+    has_kernels=False,
+    buckets=Buckets({"segment_ids": Kind.IDS}, (_STATES,), 1),
 )

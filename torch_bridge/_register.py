@@ -29,7 +29,7 @@ def register(definition: Definition) -> Callable[..., Any]:
     if previous := _libraries.pop(definition.name, None):
         internals.unregister(previous)
     library = _libraries[definition.name] = torch.library.Library(namespace, "FRAGMENT")
-    tags = () if definition.built_in else (torch.Tag.cudagraph_unsafe,)
+    tags = () if definition.has_kernels else (torch.Tag.cudagraph_unsafe,)
     count = len(signature.tensors)
 
     def define(name: str, arguments: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -43,7 +43,7 @@ def jax_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         describe = partial(_describe, function, Signature(function))
-        return register(Definition(name, function, describe, built_in=False))
+        return register(Definition(name, function, describe, has_kernels=False))
 
     return decorate
 
@@ -55,7 +55,7 @@ def _describe(
     start_jax()
     given, options = signature.split(args, kwargs)
     specs = [
-        x and Spec(x.shape, jax_dtype(narrowed_dtype(name, torch_dtype(x.dtype))))
+        None if x is None else Spec(x.shape, jax_dtype(narrowed_dtype(name, torch_dtype(x.dtype))))
         for name, x in zip(signature.tensor_names, given, strict=True)
     ]
     trace = partial(_trace, function, signature, tuple(options))

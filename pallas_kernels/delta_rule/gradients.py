@@ -8,7 +8,8 @@
     dc = row_sums(W ∘ βᵀ) − β ∘ dβ + exp(c) ∘ row_sums(Q ∘ dO Sᵀ − K ∘ dV Sᵀ)
 
 and dc's last element also gets `⟨dS', S'⟩`. dg is dc summed from the end, in which most of W
-cancels: so both of its sums come from the same float32 numbers.
+cancels: so both of its sums come from the same float32 numbers. The terms of dβ cancel too when
+keys repeat, so where β is not small the gradient is taken from `β ∘ dβ = row_sums(E ∘ dV)`.
 
 A program takes one chunk of one key head and sums over that head's value heads. It passes over them
 three times, for W, dQ and dK, since the accumulators of all three do not fit the registers.
@@ -37,6 +38,7 @@ from pallas_kernels.tiles import (
 )
 
 _Carry = TypeVar("_Carry")
+_SMALL_BETA = 0.125
 
 
 class Sources(NamedTuple):
@@ -181,14 +183,17 @@ def _within_chunk(group: _Group, q: Array, k: Array) -> tuple[Array, Array, _Sum
 
     def step(at: _Block, carry: tuple[Array, Array, _Sums]) -> tuple[Array, Array, _Sums]:
         d_scores, d_gram, sums = carry
-        errors, beta = at.tile(sources.errors), at.factor(Factor.BETA)
+        errors, d_values = at.tile(sources.errors), at.tile(sources.d_values)
+        beta = at.factor(Factor.BETA)
         weights = decay_matrix(at.factor(Factor.LOG_DECAY)) * key_scale[None, :]
         m = dot(at.tile(sources.d_out), errors.T) * weights * query_scale[:, None]
-        n = dot(at.tile(sources.d_values), errors.T) * weights * -key_scale[:, None]
+        n = dot(d_values, errors.T) * weights * -key_scale[:, None]
         n = jnp.where(iota(shape, 0) > iota(shape, 1), n, 0.0)
         w = m * qk + n * kk
         d_beta = jnp.sum(w, axis=0)
-        sums = sums.add(at.member, jnp.sum(w * beta[None, :], axis=1) - beta * d_beta, d_beta)
+        dc = jnp.sum(w * beta[None, :], axis=1) - beta * d_beta
+        d_beta = jnp.where(beta < _SMALL_BETA, d_beta, _row_dots(errors, d_values) / beta)
+        sums = sums.add(at.member, dc, d_beta)
         return d_scores + m * beta[None, :], d_gram + n * beta[None, :], sums
 
     zeros, table = (
@@ -236,7 +241,7 @@ def _key_gradient(group: _Group, k: Array, dk: Array, sums: _Sums) -> tuple[Arra
         d_beta = jnp.exp(c_last - c) * at.factor(Factor.KEY_SCALE) * _row_dots(written, k)
         carried = jnp.exp(c_last) * jnp.sum(state.astype(jnp.float32) * d_state.astype(jnp.float32))
         dc += jnp.where(last, carried + jnp.sum(beta * d_beta), 0.0) - beta * d_beta
-        return dk, sums.add(at.member, dc, d_beta)
+        return dk, sums.add(at.member, dc, jnp.where(beta < _SMALL_BETA, d_beta, 0.0))
 
     dk, sums = group.fold(step, (dk, sums))
     return _through_norm(settings, k, dk), sums

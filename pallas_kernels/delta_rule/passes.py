@@ -34,7 +34,7 @@ def forward(
     **options: Any,
 ) -> tuple[Array, Array | None]:
     """The output, and the final state if asked for."""
-    settings, rows, split = layout = _lay_out(k, v, offsets, **options)
+    settings, rows, _ = layout = _lay_out(k, v, offsets, **options)
     batch = v.shape[0]
     q, k, v, g, beta, state = flatten(q, k, v, g, beta, state)
     operands = Operands(q, k, v, prepare(settings, rows, q, k, g, beta))
@@ -60,7 +60,7 @@ def backward(
     **options: Any,
 ) -> tuple[Array | None, ...]:
     """The gradients of q, k, v, g, beta and the initial state."""
-    settings, rows, split = layout = _lay_out(k, v, offsets, **options)
+    settings, rows, _ = layout = _lay_out(k, v, offsets, **options)
     batch = v.shape[0]
     q, k, v, g, beta, state, d_out, d_final = flatten(q, k, v, g, beta, state, d_out, d_final)
     tokens, prepared = v.shape[0], prepare(settings, rows, q, k, g, beta)
@@ -87,6 +87,7 @@ def backward(
             States.outputs(settings, tokens, d_final),
         ),
     )
+    assert states is not None and d_states is not None
     dq, dk, dg, d_beta = gradients(
         settings,
         rows,

@@ -47,7 +47,11 @@ def _delta_rule_prepare(
         g = load(g_ref, chunk.tokens, head).astype(jnp.float32)
         g = jnp.where(g < FORGOTTEN, FORGOTTEN, g)  # Unlike `maximum`, this keeps a NaN.
         # A sum in another order would round differently, and the last token's decay must be 1.
-        c, token, last = jnp.cumsum(g), iota((size,), 0), jnp.minimum(chunk.tokens.count, size) - 1
+        c, token, last = (
+            jnp.cumsum(g),
+            iota((size,), 0),
+            jnp.minimum(sequence.end - position, size) - 1,
+        )
         c_last = jnp.sum(jnp.where(token == last, c, 0.0))
         c = jnp.where(token < last, c, c_last)
 

@@ -15,7 +15,7 @@ from pallas_kernels.delta_rule.settings import Settings, Split
 from pallas_kernels.delta_rule.steps import Operands, Step
 from pallas_kernels.launch import Index, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import Span, ceil_div, div, load, program_index, store
+from pallas_kernels.tiles import Span, ceil_div, div, load, load_float, program_index, store
 
 
 class Yield(enum.Enum):
@@ -112,9 +112,9 @@ def _delta_rule_scan(
     def clear(tokens: Span) -> None:
         store(written.tokens, tokens, head, columns, value=jnp.zeros((size, columns.size)))
 
-    def pass_through(number: Index) -> None:
-        state = given_state(settings, starts.given, number, head, columns)
-        store(written.last, number, head, keys, columns, value=state.T)
+    def pass_through(sequence: Sequence) -> None:
+        state = given_state(settings, starts.given, sequence.number, head, columns)
+        store(written.last, sequence.number, head, keys, columns, value=state.T)
 
     rows.for_each_segment(row, stretch, split.stretch, split.piece, scan_piece)
     rows.for_each_padding(row, stretch, split.stretch, size, clear)
@@ -133,4 +133,4 @@ def given_state(
     """Columns of the caller's state for a sequence, transposed and in float32."""
     if ref is None:
         return jnp.zeros((columns.size, settings.key_tile), jnp.float32)
-    return load(ref, number, head, settings.keys, columns, where=where).astype(jnp.float32).T
+    return load_float(ref, number, head, settings.keys, columns, where=where).T

@@ -1,27 +1,28 @@
 """The gated delta rule over whole sequences."""
 
-import math
-import numbers
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta_rule import passes as triton
 from q7x2_jax._checks import (
-    Sizes,
     Spec,
     as_arrays,
-    as_int32,
+    by_row,
     check_choice,
-    check_flag,
 )
-from q7x2_jax._dispatch import Implementation, Passes, check_implementation
+from q7x2_jax._dispatch import Implementation, Passes
+from q7x2_jax._ops.rule import (
+    TOKEN_AXES,
+    check_rule,
+    rescaled,
+    rule_specs,
+    split_scale,
+    triton_obstacle,
+)
 from q7x2_jax._primitive import Op
 from q7x2_jax._xla import chunk_rule as xla
-
-LARGEST_KEY = 256
 
 
 def chunk_gated_delta_rule(
@@ -99,9 +100,7 @@ def chunk_gated_delta_rule(
         chunk=int(chunk_size),
         final_state=final is not None,
     )
-    if rescale is not None:
-        out = (out.astype(jnp.float32) * rescale).astype(out.dtype)
-    return out, None if final is None else state.reshape(final.shape)
+    return rescaled(out, rescale), None if final is None else state.reshape(final.shape)
 
 
 def describe(
@@ -112,84 +111,18 @@ def describe(
     check_choice("chunk_size", chunk_size, (16, 32, 64))
     if initial_state is not None:
         sizes.floats("initial_state", initial_state, "sequences Hv K V")
-    state = Spec(tuple(sizes[axis] for axis in ("sequences", "Hv", "K", "V")), jnp.float32)
+    state = Spec(sizes.shape("sequences Hv K V"), jnp.float32)
     return Spec(v.shape, v.dtype), state if arguments["output_final_state"] else None
-
-
-def check_rule(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    g: Any,
-    beta: Any,
-    scale: Any,
-    output_final_state: bool,
-    cu_seqlens: Any,
-    normalize_qk: bool,
-    implementation: str | None,
-) -> Sizes:
-    """Checks the arguments that all forms of the rule share."""
-    sizes = Sizes()
-    sizes.floats("q", q, "B T Hk K")
-    sizes.floats("k", k, "B T Hk K", like=q)
-    sizes.floats("v", v, "B T Hv V", like=q)
-    sizes.floats("g", g, "B T Hv")
-    sizes.floats("beta", beta, "B T Hv")
-    if sizes["Hk"] == 0 or sizes["Hv"] % sizes["Hk"] != 0:
-        raise ValueError(
-            f"v's heads must be a multiple of k's, got Hv={sizes['Hv']} and Hk={sizes['Hk']}"
-        )
-    if sizes["K"] == 0:
-        raise ValueError("q and k must have a head size of at least 1, got 0")
-    sizes.packing(cu_seqlens)
-    if not (scale is None or isinstance(scale, numbers.Real) or getattr(scale, "shape", 0) == ()):
-        raise TypeError(f"scale must be a number, got {scale!r}")
-    check_flag("output_final_state", output_final_state)
-    check_flag("normalize_qk", normalize_qk)
-    check_implementation(implementation)
-    return sizes
-
-
-def by_row(batch: int, cu_seqlens: Any, states: Any) -> tuple[Any, Any]:
-    """Offsets as `[B, N + 1]` and states as `[B, N, ...]`, which is how the primitives take them."""
-    count = 1 if cu_seqlens is None else cu_seqlens.shape[-1] - 1
-    return (
-        None if cu_seqlens is None else as_int32(cu_seqlens).reshape(batch, count + 1),
-        None if states is None else states.reshape(batch, count, *states.shape[1:]),
-    )
-
-
-def split_scale(scale: Any, key_size: int) -> tuple[float, Any]:
-    """The scale that is compiled in, and what is left to multiply by if `scale` is traced."""
-    default = 1 / math.sqrt(key_size)
-    if isinstance(scale, jax.core.Tracer):
-        return default, jnp.asarray(scale, jnp.float32) / default
-    return default if scale is None else float(scale), None
-
-
-def _specs(
-    q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, offsets: Any, **options: Any
-) -> tuple[Spec, Spec | None]:
-    count = 1 if offsets is None else offsets.shape[1] - 1
-    final = Spec((v.shape[0], count, v.shape[2], k.shape[3], v.shape[3]), jnp.float32)
-    return Spec(v.shape, v.dtype), final if options["final_state"] else None
-
-
-def _triton_obstacle(q: Any, k: Any, v: Any, *rest: Any, **options: Any) -> str | None:
-    if k.shape[3] > LARGEST_KEY:
-        return f"the kernels take keys of up to {LARGEST_KEY} channels, got {k.shape[3]}"
-    return None
 
 
 chunk_rule = Op(
     "chunk_gated_delta_rule",
-    inputs=("b t h k", "b t h k", "b t h v", "b t h", "b t h", "b n h k v", "b offsets"),
+    inputs=(*TOKEN_AXES, "b n h k v", "b offsets"),
     outputs=("b t h v", "b n h k v"),
     differentiable=6,
-    specs=_specs,
+    specs=rule_specs,
     implementations={
         "xla": Passes(xla.forward, xla.backward),
-        "triton": Passes(triton.forward, triton.backward, _triton_obstacle),
+        "triton": Passes(triton.forward, triton.backward, triton_obstacle),
     },
 )

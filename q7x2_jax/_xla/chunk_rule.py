@@ -58,7 +58,12 @@ class _Walk:
     """A call's sequences and chunks. Rows go side by side, or end to end if they are packed."""
 
     def __init__(
-        self, inputs: Sequence[Array], offsets: Array | None, chunk: int, **options: Any
+        self,
+        inputs: Sequence[Array],
+        offsets: Array | None,
+        chunk: int,
+        step: Any = _step,
+        **options: Any,
     ) -> None:
         k, v = inputs[1:3]
         self.batch, self.length = v.shape[:2]
@@ -73,7 +78,7 @@ class _Walk:
         self.state_shape = (v.shape[2], k.shape[3], v.shape[3])
         exact = v.dtype == jnp.float32
         self.step = partial(
-            _step, precision=lax.Precision.HIGHEST if exact else lax.Precision.HIGH, **options
+            step, precision=lax.Precision.HIGHEST if exact else lax.Precision.HIGH, **options
         )
 
     def lay_out(self, x: Array) -> Array:
@@ -190,6 +195,6 @@ def backward(
     elif d_initial is not None and d_final is not None:
         d_initial = d_final.astype(d_initial.dtype)
     return tuple(
-        None if x is None else dx.reshape(x.shape)
+        None if x is None or dx is None else dx.reshape(x.shape)
         for dx, x in zip((*gradients, d_initial), (*inputs, state), strict=True)
     )

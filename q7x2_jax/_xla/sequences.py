@@ -13,6 +13,15 @@ def flat_bounds(offsets: Array, length: int) -> tuple[Array, Array]:
     return bounds[:, :-1].reshape(-1), bounds[:, 1:].reshape(-1)
 
 
+def sequence_numbers(offsets: Array, length: int) -> Array:
+    """Each token's sequence within its row: −1 before the first, and N after the last."""
+    rows = jnp.arange(len(offsets))[:, None]
+    starts = (
+        jnp.zeros((len(offsets), length + 1), jnp.int32).at[rows, offsets.clip(0, length)].add(1)
+    )
+    return jnp.cumsum(starts[:, :length], axis=1) - 1
+
+
 class Window(NamedTuple):
     """Consecutive tokens on axis 1 of an array, of which `inside` marks those that count."""
 

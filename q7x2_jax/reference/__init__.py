@@ -4,6 +4,16 @@ These are plain JAX functions that check nothing. They compute in float32, or in
 it, and have derivatives of every order and mode.
 """
 
-from q7x2_jax.reference._delta_rule import chunk_gated_delta_rule
+from q7x2_jax.reference._conv import causal_conv1d, causal_conv1d_update
+from q7x2_jax.reference._delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from q7x2_jax.reference._tokenwise import apply_padding_mask, fused_gdn_gating, gated_rmsnorm
 
-__all__ = ["chunk_gated_delta_rule"]
+__all__ = [
+    "apply_padding_mask",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "fused_gdn_gating",
+    "gated_rmsnorm",
+    "recurrent_gated_delta_rule",
+]

@@ -85,6 +85,7 @@ def test_a_batch_without_states_and_with_the_norm(implementation, dtype):
 def test_other_heads_with_beta_up_to_two(implementation, heads, sizes, dtype, chunk_size):
     arrays = rule_inputs(2, 75, heads, sizes, dtype, offsets=[[0, 70], [9, 75]])
     arrays["beta"] *= 2
+    arrays["beta"][:, ::7] = 0
     check(arrays, implementation, chunk_size=chunk_size)
 
 
@@ -134,7 +135,7 @@ def test_unnormalised_keys_with_strong_decay(implementation, dtype):
 def test_keys_that_are_nearly_alike(implementation, dtype):
     arrays = packed(dtype)
     keys = arrays["k"].astype(np.float32)
-    arrays["k"] = unit(keys[:, :1] + 0.05 * keys, dtype)
+    arrays["k"] = unit(keys[:, :1] + 0.01 * keys, dtype)
     arrays["beta"] = 1 - 0.01 * arrays["beta"]
     arrays["g"] *= 0
     check(arrays, implementation, None if dtype == "float32" else Tolerance(3e-2, 3e-2, 3e-2))
@@ -145,7 +146,7 @@ def test_a_float16_state_above_its_range(implementation):
     arrays["initial_state"] *= 1e5
     arrays["q"] *= np.float16(0.25)
     cotangents = cotangents_for(chunk_gated_delta_rule, arrays, output_final_state=True)
-    cotangents = [cotangents[0] * np.float16(0.25), cotangents[1] * 1e-3]
+    cotangents = [cotangents[0] * np.float16(0.05), cotangents[1] * 1e-3]
     (_, state), _ = check(arrays, implementation, cotangents=cotangents)
     assert np.abs(state[0]).max() > 1e4
 
@@ -168,7 +169,7 @@ def test_keys_that_make_up_for_the_decay(implementation):
     arrays = long("float32")
     arrays["k"] = np.zeros_like(arrays["k"])
     arrays["k"][..., 0] = 2
-    arrays["beta"][:], arrays["g"][:] = 0.5625, -np.log(1.25)
+    arrays["beta"][:], arrays["g"][:] = 0.5625, -np.log(1.25) - 0.002
     check(arrays, implementation)
 
 

@@ -65,7 +65,7 @@ class Launcher:
         self._head = function.handle, programs, 1, 1, function.threads, 1, 1, function.shared_bytes
         self._launch, self._lock = _cuda().cuLaunchKernel, threading.Lock()
 
-    def __call__(self, pointers: Sequence[int], stream: int) -> None:
+    def __call__(self, pointers: list[Any], stream: int) -> None:
         with self._lock:
             self._values[self._pointers] = pointers
             _checked(self._launch(*self._head, stream, ctypes.addressof(self._addresses), 0))

@@ -1,0 +1,144 @@
+"""The convolution's backward pass.
+
+    dp[t] = dy[t] · f'(p[t])          dx[u] = Σ_j weight[W−1−j] · dp[u + j]
+    d weight[w] = Σ_t dp[t] · x[t − (W−1) + w]
+
+A program walks forwards and finishes dx[t − (W−1)] at token t, so it goes W−1 tokens past its
+stretch. Before a sequence's start, that "dx" is the gradient of the initial state.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.activations import activate
+from pallas_kernels.card import Card
+from pallas_kernels.conv.walk import Filter, Place, Settings, at_own_place, choose_settings, history
+from pallas_kernels.launch import Index, Output, Ref, launch
+from pallas_kernels.row_tiles import row_sums
+from pallas_kernels.sequences import Rows, Sequence, flat_rows, flatten, unflatten
+from pallas_kernels.tiles import Span, ceil_div, load, load_float, store
+
+
+class _Arrays(NamedTuple):
+    """The inputs, or their gradients: those of the parameters as a sum for each stretch."""
+
+    x: Ref
+    weight: Ref
+    bias: Ref | None
+    state: Ref | None
+
+
+def backward(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    state: Array | None,
+    offsets: Array | None,
+    *cotangents: Array | None,
+    activation: str | None,
+    parts: tuple[int, ...],
+    final_state: bool,
+    card: Card,
+) -> tuple[Array | None, ...]:
+    batch, length, _ = x.shape
+    settings, stretch_size = choose_settings(parts, activation, x, card, backward=True)
+    stretches = batch * ceil_div(length, stretch_size)
+    x, state, *d_parts, d_final = flatten(x, state, *cotangents)
+    *_, out = launch(
+        _causal_conv_backward,
+        settings,
+        flat_rows(length, offsets),
+        stretch_size,
+        _Arrays(x, weight, bias, state),
+        d_parts,
+        d_final,
+        _Arrays(
+            Output.like(x),
+            Output((stretches, *weight.shape), jnp.float32),
+            None if bias is None else Output((stretches, *bias.shape), jnp.float32),
+            None if state is None else Output.like(state),
+        ),
+        programs=sum(settings.blocks) * stretches,
+        warps=settings.warps,
+    )
+    dx, d_state = unflatten(batch, out.x, out.state)
+    d_bias = None if bias is None else row_sums(out.bias, batch)
+    return dx, row_sums(out.weight, batch), d_bias, d_state
+
+
+def _causal_conv_backward(
+    settings: Settings,
+    rows: Rows,
+    stretch_size: Index,
+    inputs: _Arrays,
+    d_parts: list[Ref],
+    d_final: Ref | None,
+    out: _Arrays,
+) -> None:
+    memory, unroll = inputs.weight.shape[1] - 1, settings.unroll
+    zero = jnp.zeros(settings.width)
+
+    def work(place: Place) -> None:
+        channels, dy_ref = place.channels, d_parts[place.part]
+        convolve = Filter.read(inputs.weight, inputs.bias, channels)
+
+        def finish(sequence: Sequence, start: Index, end: Index, token: Index, dx: Array) -> None:
+            """Writes the gradient of a token, which may be one of the initial state."""
+            if d_final is not None:
+                row = token - sequence.end + memory
+                kept = (row >= 0) & (row < memory)
+                dx += load_float(
+                    d_final, sequence.number, jnp.maximum(row, 0), channels, where=kept
+                )
+            own = (start <= token) & (token < end)
+            store(out.x, jnp.maximum(token, 0), channels, value=dx, where=own)
+            if out.state is not None:
+                row, given = token - start + memory, (start == sequence.start) & (token < start)
+                store(out.state, sequence.number, row, channels, value=dx, where=given)
+
+        def walk(sequence: Sequence, start: Index, end: Index, sums: list[Array]) -> list[Array]:
+            last = jnp.minimum(end + memory, sequence.end)
+
+            def step(i: Array, carry: Any) -> Any:
+                window, slopes, sums = carry
+                tokens = [start + i * unroll + j for j in range(unroll)]
+                xs = [load(inputs.x, t, channels, where=t < last) for t in tokens]
+                dys = [load(dy_ref, t, place.columns, where=t < last) for t in tokens]
+                for token, x, dy in zip(tokens, xs, dys, strict=True):
+                    window = [*window[-memory:], x.astype(jnp.float32)]
+                    dp = dy.astype(jnp.float32) * activate(settings.activation, convolve(window))[1]
+                    slopes = [*slopes[-memory:], dp]
+                    dx = Filter(convolve.taps[::-1], 0.0)(slopes)
+                    finish(sequence, start, end, token - memory, dx)
+                    own = jnp.where(token < end, dp, 0.0)
+                    sums = [total + own * x for total, x in zip(sums, [*window, 1.0], strict=True)]
+                return window[-memory:], slopes[-memory:], sums
+
+            window = history(
+                inputs.x, inputs.state, sequence.number, sequence, start, channels, memory
+            )
+            steps = ceil_div(end - start + memory, unroll)
+            return lax.fori_loop(0, steps, step, (window, [zero] * memory, sums))[2]
+
+        def pass_through(sequence: Sequence) -> None:
+            for back in range(1, memory + 1):
+                finish(sequence, sequence.start, sequence.start, sequence.start - back, zero)
+
+        def clear(token: Span) -> None:
+            store(out.x, token.start, channels, value=zero)
+
+        *d_taps, d_bias = rows.fold_overlaps(
+            place.row, place.stretch, stretch_size, walk, [zero] * (memory + 2)
+        )
+        number = place.row * place.stretches + place.stretch
+        for tap, total in enumerate(d_taps):
+            store(out.weight, number, channels, tap, value=total)
+        if out.bias is not None:
+            store(out.bias, number, channels, value=d_bias)
+        rows.for_each_padding(place.row, place.stretch, stretch_size, 1, clear)
+        if out.state is not None:
+            rows.for_each_empty(place.row, place.stretch, place.stretches, pass_through)
+
+    at_own_place(settings, rows, stretch_size, work)

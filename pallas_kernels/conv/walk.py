@@ -1,0 +1,112 @@
+"""What the convolution's two kernels share: a program's channels and its view of the past."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels import sequences
+from pallas_kernels.card import Card
+from pallas_kernels.launch import Index, Ref
+from pallas_kernels.tiles import Span, block, ceil_div, load_float, pick, program_index
+
+TUNE = {"forward": (512, 4, 8, 64), "backward": (512, 4, 8, 256)}
+
+
+@dataclass(frozen=True)
+class Settings:
+    parts: tuple[int, ...]  # The channels of each output.
+    activation: str | None
+    width: int  # Channels that a program takes.
+    warps: int
+    unroll: int  # Tokens that are loaded at a time.
+
+    @property
+    def blocks(self) -> list[int]:
+        return [ceil_div(channels, self.width) for channels in self.parts]
+
+
+def choose_settings(
+    parts: tuple[int, ...], activation: str | None, x: Array, card: Card, *, backward: bool
+) -> tuple[Settings, int]:
+    """The settings, and the tokens in a program's stretch."""
+    batch, length, _ = x.shape
+    width, warps, unroll, longest = TUNE["backward" if backward else "forward"]
+    settings = Settings(parts, activation, width, warps, 1 if length == 1 else unroll)
+    # Each stretch reads its neighbours' edges again, so they are only as short as fills the card.
+    stretches = ceil_div(8 * card.multiprocessors, batch * sum(settings.blocks))
+    return settings, min(max(ceil_div(length, stretches * unroll) * unroll, 16), longest)
+
+
+class Place(NamedTuple):
+    """A program's work: a stretch of a row, for a block of channels."""
+
+    part: int
+    channels: Span  # In x and the parameters.
+    columns: Span  # In the part.
+    stretch: Index
+    stretches: Index
+    row: Index
+
+
+def at_own_place(
+    settings: Settings, rows: sequences.Rows, stretch_size: Index, work: Callable[[Place], None]
+) -> None:
+    stretches = ceil_div(rows.length, stretch_size)
+    number, stretch, row = program_index(sum(settings.blocks), stretches)
+    first_blocks, first_channels = (
+        list(accumulate(sizes, initial=0)) for sizes in (settings.blocks, settings.parts)
+    )
+
+    def work_on(part: int) -> None:
+        @pl.when((first_blocks[part] <= number) & (number < first_blocks[part + 1]))
+        def _() -> None:
+            columns = block(number - first_blocks[part], settings.width, settings.parts[part])
+            channels = columns._replace(start=first_channels[part] + columns.start)
+            work(Place(part, channels, columns, stretch, stretches, row))
+
+    for part in range(len(settings.parts)):
+        work_on(part)
+
+
+class Filter(NamedTuple):
+    taps: list[Array]
+    bias: Array | float
+
+    @classmethod
+    def read(cls, weight_ref: Ref, bias_ref: Ref | None, channels: Span) -> "Filter":
+        taps = [load_float(weight_ref, channels, tap) for tap in range(weight_ref.shape[1])]
+        return cls(taps, 0.0 if bias_ref is None else load_float(bias_ref, channels))
+
+    def __call__(self, window: Sequence[Array]) -> Array:
+        """p, from the last W tokens."""
+        return sum(
+            (tap * x for tap, x in zip(self.taps, window, strict=True)), jnp.float32(self.bias)
+        )
+
+
+def history(
+    x_ref: Ref,
+    state_ref: Ref | None,
+    slot: Index,
+    sequence: sequences.Sequence,
+    position: Index,
+    channels: Span,
+    count: int,
+) -> list[Array]:
+    """The `count` tokens before `position`, oldest first, reaching back into the state."""
+    tokens = []
+    for back in range(count, 0, -1):
+        missing = jnp.int32(sequence.start - position + back)
+        token = load_float(
+            x_ref, pick(missing > 0, 0, position - back), channels, where=missing <= 0
+        )
+        if state_ref is not None:
+            row = pick(missing > 0, count - missing, 0)
+            token += load_float(state_ref, slot, row, channels, where=missing > 0)
+        tokens.append(token)
+    return tokens

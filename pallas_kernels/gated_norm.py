@@ -1,0 +1,114 @@
+"""The gated RMS norm.
+
+    n = x · rsqrt(mean(x²) + eps)          y = weight · n · f(z)
+
+    dn = dy · weight · f(z)                dx = rsqrt(mean(x²) + eps) · (dn − n · mean(dn · n))
+
+A tile holds whole rows, so each array is read or written once. Arrays come as `[B, rows, D]`.
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.activations import activate
+from pallas_kernels.card import Card
+from pallas_kernels.launch import Index, Output, Ref, launch
+from pallas_kernels.row_tiles import RowTiles, own_rows, row_sums, tile_height, whole_row
+from pallas_kernels.sequences import flatten, unflatten
+from pallas_kernels.tiles import Span, ceil_div, load_float, store
+
+LARGEST_WIDTH = 16384
+TILE = {"forward": 2048, "backward": 2048}
+
+
+@dataclass(frozen=True)
+class _Settings:
+    width: int
+    height: int
+    eps: float
+    activation: str
+
+    @property
+    def warps(self) -> int:
+        return min(max(4, self.height * pl.next_power_of_2(self.width) // 1024), 16)
+
+
+def forward(
+    x: Array, z: Array, weight: Array | None, *, eps: float, activation: str, card: Card
+) -> tuple[Array]:
+    batch, rows, width = x.shape
+    settings = _Settings(width, tile_height(width, TILE["forward"]), eps, activation)
+    x, z = flatten(x, z)
+    *_, y = launch(
+        _gated_norm,
+        settings,
+        batch * rows,
+        (x, z, weight),
+        Output.like(x),
+        programs=ceil_div(batch * rows, settings.height),
+        warps=settings.warps,
+    )
+    return unflatten(batch, y)
+
+
+def backward(
+    x: Array, z: Array, weight: Array | None, dy: Array, *, eps: float, activation: str, card: Card
+) -> tuple[Array | None, ...]:
+    batch, rows, width = x.shape
+    settings = _Settings(width, tile_height(width, TILE["backward"]), eps, activation)
+    tiles = RowTiles.summing(batch, rows, settings.height, card)
+    x, z, dy = flatten(x, z, dy)
+    partial_sums = None if weight is None else Output((batch * tiles.programs, width), jnp.float32)
+    *_, (dx, dz, d_weight) = launch(
+        _gated_norm_backward,
+        settings,
+        tiles,
+        (x, z, weight),
+        dy,
+        (Output.like(x), Output.like(z), partial_sums),
+        programs=batch * tiles.programs,
+        warps=settings.warps,
+    )
+    return *unflatten(batch, dx, dz), None if weight is None else row_sums(d_weight, batch)
+
+
+def _gated_norm(settings: _Settings, count: Index, inputs: tuple[Ref, ...], y_ref: Ref) -> None:
+    x_ref, z_ref, weight_ref = inputs
+    rows, columns = own_rows(count, settings.height), whole_row(settings.width)
+    x, z = load_float(x_ref, rows, columns), load_float(z_ref, rows, columns)
+    y = x * _inverse_rms(settings, x) * _weight(weight_ref, columns)
+    store(y_ref, rows, columns, value=y * activate(settings.activation, z)[0])
+
+
+def _gated_norm_backward(
+    settings: _Settings, tiles: RowTiles, inputs: tuple[Ref, ...], dy_ref: Ref, out: tuple[Ref, ...]
+) -> None:
+    (x_ref, z_ref, weight_ref), (dx_ref, dz_ref, d_weight_ref) = inputs, out
+    columns = whole_row(settings.width)
+    weight = _weight(weight_ref, columns)
+
+    def step(rows: Span, d_weight: Array) -> Array:
+        x, z, dy = (load_float(ref, rows, columns) for ref in (x_ref, z_ref, dy_ref))
+        gate, slope = activate(settings.activation, z)
+        scale = _inverse_rms(settings, x)
+        n, dn = x * scale, dy * weight * gate
+        along = jnp.sum(dn * n, axis=1, keepdims=True) / settings.width
+        store(dx_ref, rows, columns, value=scale * (dn - n * along))
+        store(dz_ref, rows, columns, value=dy * weight * n * slope)
+        # With eps = 0, the rows past the end are NaN.
+        return d_weight + jnp.where(rows.exists()[:, None], dy * n * gate, 0.0)
+
+    d_weight = tiles.fold(settings.height, step, jnp.zeros((settings.height, columns.size)))
+    if d_weight_ref is not None:
+        store(d_weight_ref, pl.program_id(0), columns, value=jnp.sum(d_weight, axis=0))
+
+
+def _inverse_rms(settings: _Settings, x: Array) -> Array:
+    return lax.rsqrt(jnp.sum(x * x, axis=1, keepdims=True) / settings.width + settings.eps)
+
+
+def _weight(ref: Ref | None, columns: Span) -> Array | float:
+    return 1.0 if ref is None else load_float(ref, columns)[None, :]

@@ -1,0 +1,64 @@
+"""Offsets of packed sequences, from segment ids."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from q7x2_jax._checks import Sizes, Spec, host_values
+
+
+def cu_seqlens_from_segment_ids(
+    segment_ids: Int[Array, "B T"], max_segments: int
+) -> Int[Array, "B max_segments+1"]:
+    """The `cu_seqlens` of rows in which a sequence starts wherever the id changes.
+
+    Leading and trailing 0s are padding. A row with fewer sequences ends in empty ones.
+
+    Warning:
+        More than `max_segments` sequences in a row raise, unless the ids are traced or are CUDA
+        tensors. Then the extra sequences silently become padding.
+
+    Example:
+        >>> import jax.numpy as jnp, q7x2_jax
+        >>> q7x2_jax.cu_seqlens_from_segment_ids(jnp.array([[0, 7, 7, 3, 3, 3, 0]]), 3).tolist()
+        [[1, 3, 6, 6]]
+    """
+    if isinstance(segment_ids, jax.Array) and not isinstance(segment_ids, jax.core.Tracer):
+        # Silently dropping tokens would be worse than waiting for a GPU.
+        readable = segment_ids.is_fully_addressable
+        describe(np.asarray(segment_ids) if readable else segment_ids, max_segments)
+    else:
+        describe(segment_ids, max_segments)
+    starts, end = _starts(np if isinstance(segment_ids, np.ndarray) else jnp, segment_ids)
+    numbers = jnp.cumsum(starts, axis=1, dtype=jnp.int32)
+    wanted = jnp.arange(1, max_segments + 2, dtype=jnp.int32)
+    offsets = jax.vmap(jnp.searchsorted, (0, None))(numbers, wanted)
+    return jnp.minimum(offsets, end).astype(jnp.int32)
+
+
+def describe(segment_ids: Any, max_segments: Any) -> Spec:
+    """Checks the arguments of `cu_seqlens_from_segment_ids`, and gives its result's shape."""
+    Sizes().integers("segment_ids", segment_ids, "B T")
+    if not isinstance(max_segments, numbers.Integral):
+        raise TypeError(f"max_segments must be a static int, got {max_segments!r}")
+    if int(max_segments) < 0:
+        raise ValueError(f"max_segments must not be negative, got {max_segments}")
+    if (ids := host_values(segment_ids)) is not None:
+        most = _starts(np, ids)[0].sum(axis=1).max(initial=0)
+        if most > max_segments:
+            raise ValueError(
+                f"segment_ids has a row of {most} sequences, and max_segments is {max_segments}"
+            )
+    return Spec((segment_ids.shape[0], int(max_segments) + 1), jnp.int32)
+
+
+def _starts(xp: Any, ids: Any) -> tuple[Any, Any]:
+    """Which tokens start a sequence, and where each row's last sequence ends."""
+    positions = xp.arange(ids.shape[1])[None, :]
+    end = xp.max(xp.where(ids != 0, positions + 1, 0), axis=1, keepdims=True, initial=0)
+    previous = xp.pad(ids, ((0, 0), (1, 0)))[:, :-1]
+    return (ids != previous) & (positions < end), end

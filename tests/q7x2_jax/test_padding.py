@@ -1,0 +1,70 @@
+"""Masks and segment ids."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from q7x2_jax import apply_padding_mask, cu_seqlens_from_segment_ids, reference
+from tests.support import normal
+
+
+@pytest.mark.parametrize(
+    ("shape", "mask_dtype", "width", "dtype"),
+    [
+        ((2, 9), bool, 2500, "bfloat16"),
+        ((2, 1, 1, 14), np.int64, 5, "float32"),
+        ((2, 10), np.float32, 64, "float16"),
+    ],
+)
+def test_masked_rows_become_zero_whatever_they_held(
+    implementation, shape, mask_dtype, width, dtype
+):
+    rng = np.random.default_rng(0)
+    mask = (rng.random(shape) < 0.6).astype(mask_dtype)
+    kept = mask.reshape(2, -1)[:, -9:, None] != 0
+    x = normal(rng, 2, 9, width, dtype=dtype)
+    wanted, poisoned = np.where(kept, x, 0), np.where(kept, x, np.nan).astype(x.dtype)
+    y, pull_back = jax.vjp(
+        lambda x: apply_padding_mask(x, mask, implementation=implementation), poisoned
+    )
+    assert y.dtype == dtype
+    for got in (y, pull_back(poisoned)[0], reference.apply_padding_mask(poisoned, mask)):
+        assert np.array_equal(got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (np.ones((2, 3), bool), "S ≥ T=4"),
+        (np.ones((2, 1, 4, 4), bool), "attention_mask must have shape"),
+        (np.full((2, 4), -np.inf, np.float32), "only 0 and 1, got -inf"),
+    ],
+)
+def test_a_bad_mask_is_named(mask, message):
+    with pytest.raises(ValueError, match=message):
+        apply_padding_mask(np.zeros((2, 4, 8), np.float32), mask)
+
+
+IDS = [[0, 0, 5, 5, 2, 5, 0], [1, 1, 1, 1, 1, 1, 1], [0, 0, 0, 0, 0, 0, 0], [3, 0, 0, 3, 3, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "run", [cu_seqlens_from_segment_ids, jax.jit(cu_seqlens_from_segment_ids, static_argnums=1)]
+)
+def test_offsets_from_segment_ids(run):
+    assert run(jnp.array(IDS), 4).tolist() == [
+        [2, 4, 5, 6, 6],
+        [0, 7, 7, 7, 7],
+        [0] * 5,
+        [0, 1, 3, 5, 5],
+    ]
+    assert run(jnp.zeros((2, 0), int), 1).tolist() == [[0, 0], [0, 0]]
+
+
+def test_too_many_segments_raise_or_become_padding():
+    with pytest.raises(ValueError, match="a row of 3 sequences, and max_segments is 2"):
+        cu_seqlens_from_segment_ids(jnp.array(IDS), 2)
+    assert jax.jit(cu_seqlens_from_segment_ids, static_argnums=1)(jnp.array(IDS), 2)[
+        0
+    ].tolist() == [2, 4, 5]
