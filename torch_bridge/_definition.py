@@ -24,6 +24,7 @@ class Definition:
             returns a `Spec` in place of each result. Sizes may be torch's symbolic ones. Indices
             and masks on a CPU come as NumPy arrays, so that their values can be checked.
         has_kernels: Whether the function consists of kernel launches on an NVIDIA GPU.
+        differentiable: Whether it takes floats, and so has a backward pass.
         activations: The tensors that `torch.autocast` casts to its dtype.
         buckets: How calls of different lengths come to share what XLA compiles.
         pool: The state that is updated in place whenever `state_indices` is given. The function
@@ -34,6 +35,7 @@ class Definition:
     function: Callable[..., Any]
     describe: Callable[..., Any]
     has_kernels: bool = True
+    differentiable: bool = True
     activations: tuple[str, ...] = ()
     buckets: Buckets | None = None
     pool: str | None = None

@@ -35,10 +35,9 @@ def _route(job: Job, kinds: tuple[Any, ...]) -> Route:
     device = common_device(job.names, devices)
     tensors = [x if x is None else torch.empty(x[0], dtype=x[1], device="meta") for x in kinds]
     _, tree = job.definition.results([spec(x) for x in tensors[: len(job.names)]], job.options)
-    if job.definition.has_kernels and device.type == "cuda":
-        if plan := make_plan(job, tensors, device):
-            return Route(plan, tree)
-    return Route(partial(_run_generally, job), tree)
+    is_direct = job.definition.has_kernels and device.type == "cuda"
+    plan = make_plan(job, tensors, device) if is_direct else None
+    return Route(plan or partial(_run_generally, job), tree)
 
 
 def _run_generally(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:

@@ -95,5 +95,6 @@ cu_seqlens_from_segment_ids = _built_in(
     segments.cu_seqlens_from_segment_ids,
     segments.describe,
     has_kernels=False,
+    differentiable=False,
     buckets=Buckets({"segment_ids": Kind.IDS}, (_STATES,), 1),
 )

@@ -32,10 +32,8 @@ def register(definition: Definition) -> Callable[..., Any]:
     tags = () if definition.has_kernels else (torch.Tag.cudagraph_unsafe,)
     count = len(signature.tensors)
 
-    def define(name: str, arguments: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-        library.define(
-            f"{name}({arguments}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, *tags)
-        )
+    def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+        name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
         return getattr(getattr(torch.ops, namespace), name).default
@@ -61,21 +59,22 @@ def register(definition: Definition) -> Callable[..., Any]:
         return [x.new_empty(x.shape) for x, want in zip(arguments, wanted, strict=False) if want]
 
     arguments = signature.private_arguments()
-    forward = define(f"_{name}", arguments, run_forward, fake_forward)
-    backward = define(
-        f"_{name}_backward",
-        f"Tensor?[] _cotangents, bool[] _wanted, {arguments}",
-        run_backward,
-        fake_backward,
-    )
-    _register_gradient(definition, library, forward, backward)
+    forward = define(f"_{name}({arguments}) -> Tensor[]", run_forward, fake_forward)
+    if definition.differentiable:
+        arguments = f"Tensor?[] _cotangents, bool[] _wanted, {arguments}"
+        backward = define(f"_{name}_backward({arguments}) -> Tensor[]", run_backward, fake_backward)
+        _register_gradient(definition, library, forward, backward)
     in_pool = None
     if definition.pool is not None:
         arguments = signature.private_arguments(written=definition.pool)
-        in_pool = define(f"_{name}_in_pool", arguments, run_forward, fake_forward)
+        # torch cannot compile an op that both writes to a tensor and returns a list.
+        in_pool = define(
+            f"_{name}_in_pool({arguments}) -> Tensor",
+            lambda *arguments: run_forward(*arguments)[0],
+            lambda *arguments: fake_forward(*arguments)[0],
+        )
 
-    # What comes back depends on the options, so the schema leaves it open.
-    schema = f"{name}({signature.public_arguments(written=definition.pool)}) -> Any"
+    schema = f"{name}({signature.public_arguments(written=definition.pool)}) -> {signature.returns}"
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     body = functools.partial(_call, definition, forward, in_pool)
     library.impl(name, body, "CompositeImplicitAutograd")
@@ -107,13 +106,18 @@ def _call(definition: Definition, forward: Any, in_pool: Any, /, *args: Any, **k
         _, tree = definition.results([spec(x) for x in tensors], static(options))
     if real and not needs_gradient:
         results = run(tensors)  # A second trip through the dispatcher would double a decode's cost.
+    elif updates_pool:
+        results = [in_pool(*tensors, *options)]
     else:
-        results = (in_pool if updates_pool else forward)(*tensors, *options)
+        results = forward(*tensors, *options)
     if updates_pool:
         pool = tensors[definition.pool_position]
         torch.autograd.graph.increment_version(pool)
         results = [*results, pool]
-    return tree.unflatten(results)
+    results = tree.unflatten(results)
+    # To pass a tuple on as `Any`, the dispatcher would fix its tensors' symbolic sizes.
+    is_open = definition.signature.returns == "Any" and isinstance(results, tuple)
+    return list(results) if is_open else results
 
 
 def _autocast(definition: Definition, tensors: list[Any]) -> None:
@@ -158,12 +162,14 @@ def _caller(definition: Definition, op: Any) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return op(*args, **kwargs)
-        try:
-            return op(*args, **kwargs)
-        except RuntimeError:
-            definition.signature.check_types(args, kwargs)  # The dispatcher has no TypeError.
-            raise
+            results = op(*args, **kwargs)
+        else:
+            try:
+                results = op(*args, **kwargs)
+            except RuntimeError:
+                definition.signature.check_types(args, kwargs)  # The dispatcher has no TypeError.
+                raise
+        return tuple(results) if isinstance(results, list) else results
 
     function, python = definition.function, definition.signature.python
     call.__name__ = call.__qualname__ = function.__name__

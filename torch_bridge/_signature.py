@@ -63,6 +63,7 @@ class Signature:
         self.option_names = [p.name for p in self.options]
         self._positional = [p.name for p in self.parameters if not p.keyword_only]
         self._defaults = {p.name: p.default for p in self.parameters if p.default is not _EMPTY}
+        self.returns = _returns(_resolve(function, self.python.return_annotation))
         if not self.tensors:
             raise TypeError(f"{function.__name__} must take at least one array")
 
@@ -106,7 +107,7 @@ def _read(function: Callable[..., Any], parameter: inspect.Parameter) -> Paramet
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
         raise TypeError(f"{where} must be a single argument: a torch op has a fixed signature")
     keyword_only, default = parameter.kind is parameter.KEYWORD_ONLY, parameter.default
-    annotation, optional = _without_none(_annotation(function, parameter))
+    annotation, optional = _without_none(_resolve(function, parameter.annotation))
     kind = _schema_type(annotation)
     if kind is None:
         kind = _type_of_value(default) if keyword_only else "Tensor"
@@ -124,10 +125,21 @@ def _read(function: Callable[..., Any], parameter: inspect.Parameter) -> Paramet
     )
 
 
-def _annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    if not isinstance(parameter.annotation, str):
-        return parameter.annotation
-    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+def _returns(annotation: Any) -> str:
+    """The results in a schema; `Any` unless they are annotated as one array or a fixed tuple."""
+    if _schema_type(annotation) == "Tensor":
+        return "Tensor"
+    members = [_without_none(x) for x in typing.get_args(annotation)]
+    is_tuple = typing.get_origin(annotation) is tuple and len(members) > 1
+    if is_tuple and all(_schema_type(x) == "Tensor" for x, _ in members):
+        return f"({', '.join('Tensor' + '?' * optional for _, optional in members)})"
+    return "Any"
+
+
+def _resolve(function: Callable[..., Any], annotation: Any) -> Any:
+    if not isinstance(annotation, str):
+        return annotation
+    holder = types.SimpleNamespace(__annotations__={"it": annotation})
     try:
         return typing.get_type_hints(holder, inspect.unwrap(function).__globals__)["it"]
     except NameError:  # It was imported for type checkers only.

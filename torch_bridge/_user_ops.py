@@ -90,6 +90,9 @@ def _trace(
         lambda *arrays: signature.call(function, arrays, options),
         *(x and abstract(x) for x in specs),
     )
+    members = results if isinstance(results, tuple | list) else [results]
+    if not all(x is None or isinstance(x, jax.ShapeDtypeStruct) for x in members):
+        raise TypeError(f"{function.__name__} must return an array or a flat tuple of arrays")
     return jax.tree.map(
         lambda x: Spec(tuple(n if isinstance(n, int) else str(n) for n in x.shape), x.dtype),
         results,
@@ -106,7 +109,7 @@ class _Symbols:
     def name(self, specs: Sequence[Spec | None]) -> tuple[Spec | None, ...]:
         shapes = [list(x.shape) if x else [] for x in specs]
         for shape in shapes:
-            if self.fix_last and shape:
+            if self.fix_last and len(shape) > 1:  # A width, which functions often compute with.
                 shape[-1] = int(shape[-1])
         fixed = {size for shape in shapes for size in shape if isinstance(size, int)}
         return tuple(

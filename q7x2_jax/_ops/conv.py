@@ -79,7 +79,7 @@ def causal_conv1d_split(
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
     activation: Literal["silu"] | None = "silu",
     implementation: Implementation | None = None,
-) -> tuple[Any, ...]:
+) -> tuple[Array, Array, Array, Array | None]:
     """`causal_conv1d`, with the output written as three arrays of `parts` channels. Private."""
     options: dict[str, Any] = {"activation": activation, "implementation": implementation}
     *_, final = describe_split(

@@ -76,7 +76,7 @@ def flatten(function: Any, specs: Sequence[Any], card: Card) -> Program:
         return outputs
 
     arguments = [Value(i, x.shape, x.dtype) for i, x in enumerate(specs) if x is not None]
-    results = inline(jax.make_jaxpr(function)(*specs), arguments)
+    results = inline(jax.make_jaxpr(lambda *xs: function(*xs))(*specs), arguments)
     return Program(list(_needed(steps, results))[::-1], results, count)
 
 

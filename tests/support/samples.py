@@ -1,0 +1,101 @@
+"""Small calls of every built-in torch op."""
+
+import torch
+
+LAYER_ONLY = ("_causal_conv1d_split", "_gdn_gates")
+
+
+def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
+    """Lists of `(args, kwargs)` by the op's name. Float tensors require a gradient where they can."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape, dtype=dtype, grad=True):
+        return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_(grad)
+
+    def uniform(low, high, *shape, grad=True):
+        values = low + (high - low) * torch.rand(shape, generator=generator)
+        return values.to(device).requires_grad_(grad)
+
+    def rule(grad=True):
+        q, k = (normal(batch, length, 2, 16, grad=grad) for _ in "qk")
+        g, beta = (uniform(low, low + 1, batch, length, 4, grad=grad) for low in (-1, 0))
+        return (q, k, normal(batch, length, 4, 32, grad=grad)), {
+            "g": g,
+            "beta": beta,
+            "normalize_qk": True,
+        }
+
+    def packed(call, *state_shape):
+        state = normal(batch * count, *state_shape, dtype=torch.float32)
+        return call[0], call[1] | {
+            "initial_state": state,
+            "cu_seqlens": offsets,
+            "output_final_state": True,
+        }
+
+    def conv(grad=True):
+        return normal(batch, length, 24, grad=grad), normal(24, 4, grad=grad), normal(24, grad=grad)
+
+    def gates():
+        return normal(batch, length, 4), normal(batch, length, 4), normal(4), normal(4)
+
+    offsets = (
+        torch.randint(length + 1, (batch, count + 1), generator=generator).sort().values.to(device)
+    )
+    slots = torch.arange(batch, 0, -1, device=device).where(
+        torch.arange(batch, device=device) != 1, -1
+    )
+    step, pool = rule(grad=False), normal(batch + 2, 4, 16, 32, grad=False)
+    (x, *parameters), (still_x, *still_parameters) = conv(), conv(grad=False)
+    ids = (torch.arange(length, device=device) >= offsets[:, 1:2]).long() + 1
+    return {
+        "chunk_gated_delta_rule": [rule(), packed(rule(), 4, 16, 32)],
+        "recurrent_gated_delta_rule": [
+            packed(rule(), 4, 16, 32),
+            (step[0], step[1] | {"initial_state": pool, "state_indices": slots}),
+        ],
+        "causal_conv1d": [packed((conv(), {}), 3, 24)],
+        "_causal_conv1d_split": [(conv(), {"parts": (4, 4, 16)})],
+        "causal_conv1d_update": [
+            ((x, normal(batch, 3, 24), *parameters), {}),
+            (
+                (still_x, normal(batch + 2, 3, 24, grad=False), *still_parameters),
+                {"state_indices": slots},
+            ),
+        ],
+        "fused_gdn_gating": [
+            (rule()[0][:2], dict(zip(("b", "a", "a_log", "dt_bias"), gates(), strict=True)))
+        ],
+        "_gdn_gates": [(gates(), {"beta_scale": 2.0})],
+        "gated_rmsnorm": [
+            ((normal(batch, length, 4, 32), normal(batch, length, 4, 32), normal(32)), {})
+        ],
+        "apply_padding_mask": [
+            ((normal(batch, length, 24), (uniform(0, 1, batch, length + 3) > 0.3).long()), {})
+        ],
+        "cu_seqlens_from_segment_ids": [((ids, 2), {})],
+    }
+
+
+def sample_ids():
+    return [(name, index) for name, calls in samples("cpu").items() for index in range(len(calls))]
+
+
+def tensors_of(tree):
+    return [x for x in torch.utils._pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def map_tensors(function, tree):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
+
+
+def results_and_gradients(function, args, kwargs):
+    """All results, and then the gradients of a fixed, uneven weighting of them."""
+    results = tensors_of(function(*args, **kwargs))
+    inputs = [x for x in tensors_of((args, kwargs)) if x.requires_grad]
+    if not inputs:
+        return results
+    weights = [
+        torch.arange(x.numel(), device=x.device).sin().view(x.shape).to(x.dtype) for x in results
+    ]
+    return [x.detach() for x in (*results, *torch.autograd.grad(results, inputs, weights))]
