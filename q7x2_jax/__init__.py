@@ -1,5 +1,8 @@
 """Fused GPU kernels for hybrid linear-attention models, as JAX functions."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from q7x2_jax import reference
 from q7x2_jax._dispatch import FallbackWarning
 from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
@@ -22,3 +25,13 @@ __all__ = [
     "recurrent_gated_delta_rule",
     "reference",
 ]
+
+if TYPE_CHECKING:
+    from q7x2_jax import nn as nn
+else:
+
+    def __getattr__(name: str) -> object:
+        # The layers need Flax, which is optional and slow to import.
+        if name == "nn":
+            return importlib.import_module("q7x2_jax.nn")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

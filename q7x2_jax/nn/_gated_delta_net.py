@@ -1,0 +1,347 @@
+"""The Gated DeltaNet layer.
+
+q, k, v, z, b and a each have their own projection, and q, k and v their own convolution. A kernel's
+operands are dense, so cutting them out of one wide array would copy them.
+"""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, Shaped
+
+from q7x2_jax._checks import Sizes, as_arrays, check_choice, check_epsilon, check_flag
+from q7x2_jax._dispatch import Implementation, check_implementation
+from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
+from q7x2_jax._ops.conv import causal_conv1d
+from q7x2_jax._ops.gated_norm import gated_rmsnorm
+from q7x2_jax._ops.gating import gdn_gates
+from q7x2_jax._ops.recurrent_rule import recurrent_gated_delta_rule
+from q7x2_jax.nn import _padding, _parameters, _transformers
+from q7x2_jax.nn._parameters import Dims, MeshAxes
+
+_FEW_TOKENS = 8
+_LECUN_NORMAL = jax.nn.initializers.lecun_normal()
+
+
+class GatedDeltaNetCache(NamedTuple):
+    """What a `GatedDeltaNet` carries from one call to the next, with a row for each sequence.
+
+    Attributes:
+        conv: The convolutions' last W−1 inputs, oldest first. Each key head has its channels of q,
+            of k, and of its G = Hv / Hk value heads, in that order.
+        recurrent: The delta rule's states, in float32.
+    """
+
+    conv: Float[Array, "sequences W-1 Hk 2*K+G*V"]
+    recurrent: Float[Array, "sequences Hv K V"]
+
+
+class GatedDeltaNet(nnx.Module):
+    """The linear-attention layer of Qwen3-Next, Qwen3.5, Qwen4 and OLMo-Hybrid.
+
+    Args:
+        hidden_size: The width of the input and the output.
+        num_k_heads: The number of query and key heads.
+        num_v_heads: The number of value heads, a multiple of `num_k_heads`.
+        head_k_dim: The size of a query or key head.
+        head_v_dim: The size of a value head.
+        conv_kernel_size: The taps of the short convolution, from 2 to 8.
+        eps: The epsilon of the output's RMS norm, above 0.
+        gate_activation: The output gate's, `"silu"` or `"sigmoid"`.
+        allow_neg_eigval: Whether to double beta, so that a token can flip a part of the state.
+        dtype: The activations' dtype. By default, what the input's and the parameters' promote to.
+        param_dtype: The parameters' dtype.
+        kernel_init: Initialises each projection as an `[inputs, outputs]` matrix.
+        sharding: Maps `"embed"` and `"heads"` to mesh axes, which become the parameters' metadata.
+        implementation: `"triton"` or `"xla"` for every op, `"mosaic"` for the chunked rule alone,
+            or None for the fastest that fit.
+        rngs: The source of the first values.
+
+    Example:
+        >>> import jax.numpy as jnp, q7x2_jax
+        >>> from flax import nnx
+        >>> layer = q7x2_jax.nn.GatedDeltaNet(
+        ...     32, num_k_heads=2, num_v_heads=4, head_k_dim=16, head_v_dim=8, rngs=nnx.Rngs(0)
+        ... )
+        >>> y, cache = layer(jnp.ones((3, 1, 32)), cache=layer.init_cache(3))
+        >>> y.shape, cache.recurrent.shape
+        ((3, 1, 32), (3, 4, 16, 8))
+    """
+
+    q_kernel: nnx.Param
+    k_kernel: nnx.Param
+    v_kernel: nnx.Param
+    z_kernel: nnx.Param
+    b_kernel: nnx.Param
+    a_kernel: nnx.Param
+    q_conv: nnx.Param
+    k_conv: nnx.Param
+    v_conv: nnx.Param
+    a_log: nnx.Param
+    dt_bias: nnx.Param
+    norm_scale: nnx.Param
+    out_kernel: nnx.Param
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        num_k_heads: int,
+        num_v_heads: int,
+        head_k_dim: int,
+        head_v_dim: int,
+        conv_kernel_size: int = 4,
+        eps: float = 1e-6,
+        gate_activation: Literal["silu", "sigmoid"] = "silu",
+        allow_neg_eigval: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = _LECUN_NORMAL,
+        sharding: Mapping[str, MeshAxes] | None = None,
+        implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.hidden_size = _size("hidden_size", hidden_size)
+        self.num_k_heads = _size("num_k_heads", num_k_heads)
+        self.num_v_heads = _size("num_v_heads", num_v_heads)
+        self.head_k_dim = _size("head_k_dim", head_k_dim)
+        self.head_v_dim = _size("head_v_dim", head_v_dim)
+        self.conv_kernel_size = _size("conv_kernel_size", conv_kernel_size)
+        if num_v_heads % num_k_heads:
+            raise ValueError(
+                f"num_v_heads must be a multiple of num_k_heads={num_k_heads}, got {num_v_heads}"
+            )
+        if not 2 <= conv_kernel_size <= 8:
+            raise ValueError(f"conv_kernel_size must be from 2 to 8, got {conv_kernel_size}")
+        check_epsilon(eps)
+        if eps == 0:
+            raise ValueError("eps must be above 0, or padding would be normalised to NaN, got 0")
+        check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
+        check_flag("allow_neg_eigval", allow_neg_eigval)
+        check_implementation(implementation)
+        _parameters.check_sharding(sharding)
+        self.eps = float(eps)
+        self.gate_activation = gate_activation
+        self.allow_neg_eigval = bool(allow_neg_eigval)
+        self.dtype = None if dtype is None else _float_dtype("dtype", dtype)
+        self.param_dtype = _float_dtype("param_dtype", param_dtype)
+        self.implementation = implementation
+
+        for name in _parameters.AXES:
+            key = rngs.params()
+            value = _parameters.initial_value(name, self._dims, key, self.param_dtype, kernel_init)
+            setattr(self, name, _parameters.as_param(name, value, sharding))
+
+    @classmethod
+    def from_transformers(
+        cls,
+        config: Mapping[str, Any],
+        weights: Mapping[str, Any],
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        sharding: Mapping[str, MeshAxes] | None = None,
+        implementation: Implementation | None = None,
+    ) -> Self:
+        """A copy of a layer of Qwen3-Next, Qwen3.5, Qwen4 or OLMo-Hybrid.
+
+        The options are the constructor's.
+
+        Args:
+            config: The model's `config.json` as a dict.
+            weights: One layer's NumPy arrays, JAX arrays or torch tensors, under the names that
+                follow `linear_attn.` in the checkpoint or the `state_dict`.
+        """
+        family, arguments = _transformers.read_config(config)
+        _parameters.check_sharding(sharding)
+        arguments |= {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
+        layer = nnx.eval_shape(lambda: cls(**arguments, rngs=nnx.Rngs(0)))
+        for name, value in _transformers.read_weights(family, weights, layer._dims).items():
+            copy = jnp.array(value, layer.param_dtype)
+            setattr(layer, name, _parameters.as_param(name, copy, sharding))
+        return layer
+
+    def to_transformers(self) -> dict[str, Array]:
+        """The weights, named and shaped as in the `state_dict` of `Qwen3_5GatedDeltaNet`.
+
+        They do not record `eps`, `gate_activation` or `allow_neg_eigval`.
+        """
+        parameters = {name: getattr(self, name)[...] for name in _parameters.AXES}
+        return _transformers.write_weights(parameters, self._dims)
+
+    def init_cache(self, batch_size: int) -> GatedDeltaNetCache:
+        """The cache of `batch_size` sequences that have no tokens yet."""
+        rows, dims = _size("batch_size", batch_size, least=0), self._dims
+        # Without a `dtype` the activations' is not known yet, and float32 holds any of them.
+        conv_dtype = jnp.float32 if self.dtype is None else self.dtype
+        return GatedDeltaNetCache(
+            jnp.zeros((rows, dims.W - 1, dims.Hk, 2 * dims.K + dims.G * dims.V), conv_dtype),
+            jnp.zeros((rows, self.num_v_heads, dims.K, dims.V), jnp.float32),
+        )
+
+    def __call__(
+        self,
+        x: Float[Array, "B T D"],
+        *,
+        attention_mask: Shaped[Array, "B *ones S"] | None = None,
+        cu_seqlens: Int[Array, "*B offsets"] | None = None,
+        cache: GatedDeltaNetCache | None = None,
+        axis_name: str | None = None,
+    ) -> tuple[Float[Array, "B T D"], GatedDeltaNetCache | None]:
+        """Runs the layer over whole sequences, or over their next tokens if there is a cache.
+
+        Args:
+            x: The tokens. Padding may hold anything, and gets 0 as output and gradient.
+            attention_mask: `[B, S]` or `[B, 1, 1, S]`, with 1 for a real token. The last T columns
+                count. Masked tokens leave the cache as the real ones alone would. A hole between
+                this call's real tokens is an error, or a run of zero inputs if the mask is traced
+                or on a GPU.
+            cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`, in place of a
+                mask. The cache then has B·N rows.
+            cache: From `init_cache` or from the call before.
+            axis_name: Must be None: the layer cannot cut a sequence across devices.
+
+        Returns:
+            The output, and the cache after these tokens, or None if none was given.
+        """
+        (x,) = as_arrays(x)
+        sequences = self._check(x, attention_mask, cu_seqlens, cache, axis_name)
+        (batch, length, _), dims = x.shape, self._dims
+        real, offsets = None, cu_seqlens
+        if attention_mask is not None:
+            real, offsets = _padding.read_mask(attention_mask, batch, length)
+        elif cu_seqlens is not None:
+            real = _padding.tokens_within(cu_seqlens, length)
+
+        dtype = self.dtype
+        x = jnp.asarray(x, jnp.promote_types(x.dtype, self.param_dtype) if dtype is None else dtype)
+        if real is not None:
+            # The kernels skip padding, but a NaN there would reach the projections' gradients.
+            x = jnp.where(real[..., None], x, 0)
+        kernels = self.q_kernel, self.k_kernel, self.v_kernel, self.z_kernel
+        q, k, v, z, b, a = (
+            x @ kernel[...].astype(x.dtype).reshape(dims.D, -1)
+            for kernel in (*kernels, self.b_kernel, self.a_kernel)
+        )
+        (q, k, v), conv = self._convolve((q, k, v), offsets, None if cache is None else cache.conv)
+        beta, g = gdn_gates(
+            b,
+            a,
+            self.a_log[...].reshape(-1),
+            self.dt_bias[...].reshape(-1),
+            beta_scale=2.0 if self.allow_neg_eigval else 1.0,
+            implementation=self._unless_mosaic,
+        )
+        # A row is decoded if it has a few tokens, or one for each sequence that is packed in it.
+        decoding = cache is not None and (length <= _FEW_TOKENS or batch * length <= sequences)
+        o, recurrent = (recurrent_gated_delta_rule if decoding else chunk_gated_delta_rule)(
+            q.reshape(batch, length, dims.Hk, dims.K),
+            k.reshape(batch, length, dims.Hk, dims.K),
+            v.reshape(batch, length, self.num_v_heads, dims.V),
+            g=g,
+            beta=beta,
+            initial_state=None if cache is None else cache.recurrent,
+            output_final_state=cache is not None,
+            cu_seqlens=offsets,
+            normalize_qk=True,
+            implementation=self._unless_mosaic if decoding else self.implementation,
+        )
+        o = gated_rmsnorm(
+            o,
+            z.reshape(o.shape),
+            self.norm_scale[...],
+            eps=self.eps,
+            activation=self.gate_activation,
+            implementation=self._unless_mosaic,
+        )
+        y = o.reshape(z.shape) @ self.out_kernel[...].astype(x.dtype).reshape(-1, dims.D)
+        if attention_mask is not None and real is not None and self.gate_activation == "sigmoid":
+            y = jnp.where(real[..., None], y, 0)  # In a hole z is 0, which shuts only a SiLU gate.
+        return y, None if conv is None or recurrent is None else GatedDeltaNetCache(conv, recurrent)
+
+    @property
+    def _dims(self) -> Dims:
+        return Dims(
+            D=self.hidden_size,
+            Hk=self.num_k_heads,
+            G=self.num_v_heads // self.num_k_heads,
+            K=self.head_k_dim,
+            V=self.head_v_dim,
+            W=self.conv_kernel_size,
+        )
+
+    @property
+    def _unless_mosaic(self) -> Implementation | None:
+        """The implementation of the ops that have no Mosaic kernel."""
+        return None if self.implementation == "mosaic" else self.implementation
+
+    def _convolve(
+        self, qkv: tuple[Array, ...], offsets: Any, past: Array | None
+    ) -> tuple[list[Array], Array | None]:
+        """The convolved q, k and v, and the cache's next `conv` in the dtype of this one."""
+        dims, outputs, states = self._dims, [], []
+        parts: Any = [None] * 3 if past is None else jnp.split(past, [dims.K, 2 * dims.K], axis=3)
+        for x, taps, part in zip(qkv, (self.q_conv, self.k_conv, self.v_conv), parts, strict=True):
+            y, state = causal_conv1d(
+                x,
+                taps[...].reshape(-1, dims.W),
+                initial_state=None if part is None else part.reshape(*part.shape[:2], x.shape[2]),
+                output_final_state=part is not None,
+                cu_seqlens=offsets,
+                implementation=self._unless_mosaic,
+            )
+            outputs.append(y)
+            if state is not None:
+                states.append(state.reshape(part.shape).astype(part.dtype))
+        return outputs, jnp.concatenate(states, axis=3) if states else None
+
+    def _check(self, x: Any, mask: Any, cu_seqlens: Any, cache: Any, axis_name: Any) -> int:
+        """Checks a call's arguments, and gives the number of sequences."""
+        if axis_name is not None:
+            raise NotImplementedError(
+                f"GatedDeltaNet cannot cut a sequence across devices, so axis_name must be None, "
+                f"got {axis_name!r}"
+            )
+        if mask is not None and cu_seqlens is not None:
+            raise ValueError(
+                "attention_mask and cu_seqlens cannot both be given. Tokens outside the offsets "
+                "are padding, so cu_seqlens is enough."
+            )
+        dims = self._dims
+        sizes = Sizes(dims._asdict(), Hv=self.num_v_heads)
+        sizes.update({"W-1": dims.W - 1, "2K+GV": 2 * dims.K + dims.G * dims.V})
+        sizes.floats("x", x, "B T D")
+        sizes.packing(cu_seqlens)
+        if cache is not None:
+            if not isinstance(cache, GatedDeltaNetCache):
+                raise TypeError(
+                    f"cache must be a GatedDeltaNetCache, as from init_cache, got "
+                    f"{type(cache).__name__}"
+                )
+            sizes.floats("cache.conv", cache.conv, "sequences W-1 Hk 2K+GV")
+            sizes.floats("cache.recurrent", cache.recurrent, "sequences Hv K V")
+        return sizes["sequences"]
+
+
+def _size(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def _float_dtype(name: str, value: Any) -> Any:
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype.name not in ("float32", "bfloat16", "float16"):
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {value!r}")
+    return dtype

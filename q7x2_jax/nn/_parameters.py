@@ -1,0 +1,95 @@
+"""The parameters of a Gated DeltaNet layer: their names, shapes, first values and sharding.
+
+Names and shapes are a stored format. Value heads are laid out as `[Hk, G]`, the G of them that read
+each key head, so that cutting any parameter along Hk leaves a device with whole groups.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.nn.initializers import Initializer
+
+MeshAxes = str | tuple[str, ...] | None
+
+AXES = {
+    "q_kernel": "D Hk K",
+    "k_kernel": "D Hk K",
+    "v_kernel": "D Hk G V",
+    "z_kernel": "D Hk G V",
+    "b_kernel": "D Hk G",
+    "a_kernel": "D Hk G",
+    "q_conv": "Hk K W",
+    "k_conv": "Hk K W",
+    "v_conv": "Hk G V W",
+    "a_log": "Hk G",
+    "dt_bias": "Hk G",
+    "norm_scale": "V",
+    "out_kernel": "Hk G V D",
+}
+_SHARDED_AXES = {"embed": "D", "heads": "Hk"}
+
+
+class Dims(NamedTuple):
+    """The sizes of the axes in `AXES`."""
+
+    D: int
+    Hk: int
+    G: int
+    K: int
+    V: int
+    W: int
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(getattr(self, axis) for axis in AXES[name].split())
+
+
+def initial_value(name: str, dims: Dims, key: Array, dtype: Any, kernel_init: Initializer) -> Array:
+    shape = dims.shape(name)
+
+    def uniform(low: float, high: float) -> Array:
+        return jax.random.uniform(key, shape, jnp.float32, low, high)
+
+    if name.endswith("_kernel"):
+        # An initialiser reads the fans from a matrix's shape.
+        heads = math.prod(shape) // dims.D
+        matrix = (heads, dims.D) if name == "out_kernel" else (dims.D, heads)
+        value = kernel_init(key, matrix, dtype).reshape(shape)
+    elif name.endswith("_conv"):
+        value = uniform(-(dims.W**-0.5), dims.W**-0.5)
+    elif name == "a_log":
+        value = jnp.log(uniform(0.01, 16))
+    elif name == "dt_bias":
+        step = jnp.exp(uniform(math.log(1e-3), math.log(0.1)))
+        value = jnp.log(jnp.expm1(step))  # The inverse of softplus.
+    else:
+        value = jnp.ones(shape)
+    return value.astype(dtype)
+
+
+def as_param(name: str, value: Array, sharding: Mapping[str, MeshAxes] | None) -> nnx.Param:
+    if sharding is None:
+        return nnx.Param(value)
+    on_mesh = {axis: sharding.get(role) for role, axis in _SHARDED_AXES.items()}
+    spec: Any = tuple(on_mesh.get(axis) for axis in AXES[name].split())
+    # Flax has renamed this metadata more than once, and `with_partitioning` knows the name.
+    return nnx.Param(nnx.with_partitioning(lambda: value, spec)())
+
+
+def check_sharding(sharding: Any) -> None:
+    if sharding is None:
+        return
+    if not isinstance(sharding, Mapping):
+        raise TypeError(f'sharding must map "embed" and "heads" to mesh axes, got {sharding!r}')
+    for role, axes in sharding.items():
+        if role not in _SHARDED_AXES:
+            raise ValueError(f'sharding can have the keys "embed" and "heads", got {role!r}')
+        names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(
+                f"sharding[{role!r}] must name a mesh axis or a tuple of them, got {axes!r}"
+            )

@@ -1,0 +1,153 @@
+"""Translates transformers' configurations and weights for the Gated DeltaNet layer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from q7x2_jax._checks import check_choice, dtype_of
+from q7x2_jax.nn._parameters import Dims
+
+_FAMILIES = {
+    "qwen3_next": "qwen3_next",
+    "olmo_hybrid": "olmo_hybrid",
+    **{f"qwen3_5{kind}{part}": "qwen3_5" for kind in ("", "_moe") for part in ("", "_text")},
+    **{f"qwen4{kind}{part}": "qwen4" for kind in ("", "_moe", "_exp") for part in ("", "_text")},
+}
+_SIZES = {
+    "hidden_size": "hidden_size",
+    "num_k_heads": "linear_num_key_heads",
+    "num_v_heads": "linear_num_value_heads",
+    "head_k_dim": "linear_key_head_dim",
+    "head_v_dim": "linear_value_head_dim",
+    "conv_kernel_size": "linear_conv_kernel_dim",
+}
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
+_OLMO_EPSILON = 1e-5  # Its gated norm does not follow `rms_norm_eps`.
+
+
+def read_config(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The model's family, and the layer's constructor arguments."""
+    if not isinstance(config, Mapping):
+        raise TypeError(
+            f"config must be a dict, as in config.json or from to_dict(), got "
+            f"{type(config).__name__}"
+        )
+    check_choice("config's model_type", config.get("model_type"), tuple(_FAMILIES))
+    family, text = _FAMILIES[config["model_type"]], config.get("text_config") or config
+    if missing := [key for key in _SIZES.values() if text.get(key) is None]:
+        raise ValueError(f"config must give the layer's sizes, and lacks {', '.join(missing)}")
+    check_choice("config's hidden_act", text.get("hidden_act", "silu"), ("silu", "swish"))
+
+    arguments = {name: text[key] for name, key in _SIZES.items()}
+    arguments["eps"] = text.get("rms_norm_eps", 1e-6)
+    if family == "qwen4":
+        gate = text.get("output_gate_type") or "silu"
+        check_choice("config's output_gate_type", gate, tuple(_ACTIVATIONS))
+        arguments["gate_activation"] = _ACTIVATIONS[gate]
+    if family == "olmo_hybrid":
+        arguments["eps"] = _OLMO_EPSILON
+        arguments["allow_neg_eigval"] = text.get("linear_allow_neg_eigval", True)
+    return family, arguments
+
+
+def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[str, Any]:
+    """The layer's parameters by name. Those that come on the host are rearranged there."""
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must map names to arrays, got {type(weights).__name__}")
+    unread = dict(weights)
+
+    def pop(name: str) -> Any:
+        if name not in unread:
+            raise ValueError(
+                f"weights lacks {name!r}. It must hold one {family} layer's arrays, named without "
+                f"a prefix; got {_some(weights)}"
+            )
+        return _as_array(f"weights[{name!r}]", unread.pop(name))
+
+    def take(name: str, *shape: int) -> Any:
+        array = pop(name)
+        if array.shape != shape:
+            raise ValueError(
+                f"weights[{name!r}] must have shape {list(shape)} for this config, got "
+                f"{list(array.shape)}"
+            )
+        return array
+
+    # OLMo-Hybrid's files hold the convolution in three parts, and `save_pretrained` cuts it into
+    # thirds whatever the sizes of q, k and v.
+    if family == "olmo_hybrid" and "conv1d.weight" not in unread:
+        unread["conv1d.weight"] = jnp.concatenate([pop(f"{x}_conv1d.weight") for x in "qkv"])
+    keys, heads = dims.Hk * dims.K, dims.Hk * dims.G
+    convs = _split(take("conv1d.weight", 2 * keys + heads * dims.V, 1, dims.W), keys, keys)
+    norm, out = ("o_norm", "o_proj") if family == "olmo_hybrid" else ("norm", "out_proj")
+    projections = zip("qkvzba", _read_projections(family, take, dims), strict=True)
+    found = {
+        **{f"{x}_kernel": rows.reshape(-1, dims.D).T for x, rows in projections},
+        **{f"{x}_conv": taps for x, taps in zip("qkv", convs, strict=True)},
+        "a_log": take("A_log", heads),
+        "dt_bias": take("dt_bias", heads),
+        "norm_scale": take(f"{norm}.weight", dims.V),
+        "out_kernel": take(f"{out}.weight", dims.D, heads * dims.V).T,
+    }
+    if unread:
+        raise ValueError(f"weights has arrays that a {family} layer does not use: {_some(unread)}")
+    return {name: value.reshape(dims.shape(name)) for name, value in found.items()}
+
+
+def write_weights(parameters: Mapping[str, Array], dims: Dims) -> dict[str, Array]:
+    """The `state_dict` of a Qwen3.5 layer."""
+
+    def rows(x: str) -> Array:
+        return parameters[f"{x}_kernel"].reshape(dims.D, -1).T
+
+    taps = [parameters[f"{x}_conv"].reshape(-1, 1, dims.W) for x in "qkv"]
+    return {
+        "in_proj_qkv.weight": jnp.concatenate([rows(x) for x in "qkv"]),
+        **{f"in_proj_{x}.weight": rows(x) for x in "zba"},
+        "conv1d.weight": jnp.concatenate(taps),
+        "A_log": parameters["a_log"].reshape(-1),
+        "dt_bias": parameters["dt_bias"].reshape(-1),
+        "norm.weight": parameters["norm_scale"],
+        "out_proj.weight": parameters["out_kernel"].reshape(-1, dims.D).T,
+    }
+
+
+def _read_projections(family: str, take: Callable[..., Any], dims: Dims) -> list[Any]:
+    """The rows that give q, k, v, z, b and a."""
+    keys, heads = dims.Hk * dims.K, dims.Hk * dims.G
+    values = heads * dims.V
+    if family == "olmo_hybrid":
+        sizes = {"q": keys, "k": keys, "v": values, "g": values, "b": heads, "a": heads}
+        return [take(f"{x}_proj.weight", size, dims.D) for x, size in sizes.items()]
+    if family == "qwen3_next":
+        # Its rows go key head by key head: q, k, v, z of the first, then of the second.
+        qkvz = take("in_proj_qkvz.weight", 2 * (keys + values), dims.D).reshape(dims.Hk, -1, dims.D)
+        ba = take("in_proj_ba.weight", 2 * heads, dims.D).reshape(dims.Hk, -1, dims.D)
+        return _split(qkvz, dims.K, dims.K, dims.G * dims.V, axis=1) + _split(ba, dims.G, axis=1)
+    qkv = _split(take("in_proj_qkv.weight", 2 * keys + values, dims.D), keys, keys)
+    sizes = {"z": values, "b": heads, "a": heads}
+    return qkv + [take(f"in_proj_{x}.weight", size, dims.D) for x, size in sizes.items()]
+
+
+def _split(array: Any, *sizes: int, axis: int = 0) -> list[Any]:
+    """Pieces of the given sizes, and the rest."""
+    xp: Any = np if isinstance(array, np.ndarray) else jnp
+    return xp.split(array, np.cumsum(sizes).tolist(), axis)
+
+
+def _as_array(name: str, array: Any) -> Any:
+    if hasattr(array, "detach"):  # A torch tensor. NumPy cannot take its bfloat16.
+        widen = array.is_floating_point() and array.element_size() == 2
+        array = (array.float() if widen else array).numpy(force=True)
+    dtype = dtype_of(name, array)
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise TypeError(f"{name} must hold floats of 16 bits or more, not quantised, got {dtype}")
+    return array
+
+
+def _some(names: Mapping[str, Any], most: int = 12) -> str:
+    shown = ", ".join(map(repr, list(names)[:most])) or "none"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -1,0 +1,232 @@
+"""The Flax layer's ways of running give what one pass over each sequence gives."""
+
+import itertools
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from q7x2_jax.nn import GatedDeltaNet
+from tests.support import TRITON_CALL, assert_close, lower_for_cuda, normal
+
+SIZES = {"num_k_heads": 2, "num_v_heads": 4, "head_k_dim": 16, "head_v_dim": 8}
+LENGTH = 72
+X, COTANGENT = normal(np.random.default_rng(0), 2, 3, LENGTH, 24)
+POSITIONS = np.arange(LENGTH)
+
+
+@pytest.fixture(autouse=True)
+def float32_matmuls():
+    with jax.default_matmul_precision("float32"):
+        yield
+
+
+@cache
+def make_layer(**options):
+    """A layer that remembers for many tokens. Its sigmoid gate is half open on padding."""
+    rng, options = np.random.default_rng(1), {"gate_activation": "sigmoid"} | options
+    layer = nnx.eval_shape(lambda: GatedDeltaNet(24, **SIZES, **options, rngs=nnx.Rngs(0)))
+    layer = jax.tree.map(lambda x: normal(rng, *x.shape, dtype=x.dtype, scale=0.3), layer)
+    layer.dt_bias[...] -= 6
+    return layer
+
+
+@jax.jit
+def run(layer, x, **arguments):
+    y, cache = layer(x, **arguments)
+    return y, cache
+
+
+def spans_mask(spans, length=LENGTH):
+    return np.array(
+        [(start <= POSITIONS[:length]) & (POSITIONS[:length] < end) for start, end in spans]
+    )
+
+
+def alone(tokens):
+    """The outputs for one sequence by itself, and its cache.
+
+    The outputs are those of a plain pass, in which later tokens change nothing. The cache comes
+    from decoding. So neither needs a program for each length.
+    """
+    layer, x = make_layer(), np.zeros_like(X)
+    x[0, : len(tokens)] = tokens
+    state = layer.init_cache(3)
+    for t in range(len(tokens)):
+        _, state = run(layer, x[:, t : t + 1], cache=state)
+    return np.asarray(run(layer, x)[0])[0, : len(tokens)], row_of(state, 0)
+
+
+def row_of(state, row):
+    return [np.asarray(x)[row] for x in state]
+
+
+def assert_as_if_alone(tokens, y, state):
+    wanted, wanted_state = alone(tokens)
+    assert_close(y, wanted, 1e-4, "y")
+    for got, wanted in zip(state, wanted_state, strict=True):
+        assert_close(got, wanted, 1e-4, "cache")
+
+
+def test_prefill_in_pieces_then_decoding_equals_one_pass(implementation):
+    layer = make_layer(implementation=implementation)
+    state, outputs = layer.init_cache(3), []
+    for piece in np.split(X, [1, 2, 36, 70, 71], axis=1):
+        y, state = run(layer, piece, cache=state)
+        outputs.append(y)
+    y = np.concatenate(outputs, axis=1)
+    for row in range(3):
+        assert_as_if_alone(X[row], y[row], row_of(state, row))
+
+
+def test_no_tokens_leave_the_cache_as_it_was():
+    layer = make_layer()
+    _, before = run(layer, X[:, :1], cache=layer.init_cache(3))
+    y, after = run(layer, X[:, :0], cache=before, attention_mask=np.ones((3, 1), bool))
+    assert y.shape == (3, 0, 24)
+    jax.tree.map(np.testing.assert_array_equal, after, before)
+
+
+def test_padded_rows_equal_rows_run_alone_on_first_and_later_calls():
+    layer = make_layer()
+    calls = [
+        spans_mask([(9, 34), (33, 34), (0, 0)], 34),
+        spans_mask([(5, 20), (0, 2), (30, 34)], 34),
+        spans_mask([(0, 1), (0, 0), (0, 1)], 1),
+        spans_mask([(0, 0), (0, 1), (0, 1)], 1),
+    ]
+    mask = np.concatenate(calls, axis=1)
+    x = np.where(mask[..., None], X[:, :70], np.nan)
+    state, outputs = layer.init_cache(3), []
+    for start, end in itertools.pairwise([0, 34, 68, 69, 70]):
+        # Only the last columns count, whatever those of earlier calls hold.
+        so_far = np.pad(mask[:, :end], ((0, 0), (70 - end, 0)))
+        y, state = run(layer, x[:, start:end], attention_mask=so_far, cache=state)
+        outputs.append(y)
+    y = np.concatenate(outputs, axis=1)
+    np.testing.assert_array_equal(y[~mask], 0)
+    for row, real in enumerate(mask):
+        assert_as_if_alone(x[row, real], y[row, real], row_of(state, row))
+
+
+def test_a_hole_that_cannot_be_checked_is_a_run_of_zero_inputs():
+    layer, mask = make_layer(), np.ones((3, 70), bool)
+    mask[0, 46:50] = False
+    real = mask[:, -34:]
+    x = np.where(real[..., None], X[:, :34], np.nan)
+    y, state = run(layer, x, attention_mask=mask, cache=layer.init_cache(3))
+    wanted, wanted_state = alone(np.nan_to_num(x[0]))
+    np.testing.assert_array_equal(np.asarray(y)[~real], 0)
+    assert_close(y[0], np.where(real[0, :, None], wanted, 0), 1e-4)
+    assert_close(state.recurrent[0], wanted_state[1], 1e-4)
+
+
+def test_packed_sequences_equal_separate_ones_and_then_decode():
+    layer = make_layer()
+    offsets = np.array([2, 40, 40, 42, 70])
+    real = spans_mask([(2, 70)])
+    x = np.where(real[..., None], X[:1], np.nan)
+    y, state = run(layer, x, cu_seqlens=offsets, cache=layer.init_cache(4))
+    last, state = run(layer, X[1:2, :4], cu_seqlens=np.arange(5), cache=state)
+    y, last = np.asarray(y), np.asarray(last)
+    np.testing.assert_array_equal(y[~real], 0)
+    for i, (start, end) in enumerate(itertools.pairwise(offsets)):
+        tokens = np.concatenate([x[0, start:end], X[1, i : i + 1]])
+        outputs = np.concatenate([y[0, start:end], last[0, i : i + 1]])
+        assert_as_if_alone(tokens, outputs, row_of(state, i))
+
+
+@jax.jit
+def gradients(layer, x, cotangent, **arguments):
+    return jax.vjp(lambda layer, x: layer(x, **arguments)[0], layer, x)[1](cotangent)
+
+
+@pytest.mark.parametrize("by", ["attention_mask", "cu_seqlens"])
+def test_padding_that_holds_nan_changes_no_gradient(by):
+    spans = np.array([(7, 72), (0, 30), (20, 22)])
+    mask = spans_mask(spans)
+    padding = {"attention_mask": mask[:, None, None].astype(np.int32), "cu_seqlens": spans}[by]
+    x = np.where(mask[..., None], X, np.nan)
+    got, dx = gradients(make_layer(), x, COTANGENT, **{by: padding})
+
+    def to_the_front(x):
+        rows = np.where(mask[..., None], x, 0)
+        return np.stack(
+            [np.roll(row, -start, 0) for row, (start, _) in zip(rows, spans, strict=True)]
+        )
+
+    wanted, wanted_dx = gradients(make_layer(), to_the_front(X), to_the_front(COTANGENT))
+    np.testing.assert_array_equal(np.asarray(dx)[~mask], 0)
+    assert_close(to_the_front(dx), wanted_dx, 1e-3, "dx")
+    jax.tree.map(partial(assert_close, bound=1e-3), got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "wanted"),
+    [
+        ({}, "bfloat16", "float32"),
+        ({"dtype": "bfloat16"}, "float32", "bfloat16"),
+        ({"param_dtype": "float16"}, "float16", "float16"),
+        ({"param_dtype": "bfloat16"}, "float32", "float32"),
+    ],
+)
+def test_dtypes_and_a_cache_that_scan_can_carry(options, given, wanted):
+    layer = make_layer(**options)
+
+    def decode(tokens):
+        return jax.lax.scan(
+            lambda state, x: layer(x, cache=state)[::-1], layer.init_cache(3), tokens
+        )
+
+    state, y = jax.eval_shape(decode, jax.ShapeDtypeStruct((5, 3, 1, 24), given))
+    assert y.dtype == wanted
+    assert state.recurrent.dtype == "float32"
+    assert jnp.promote_types(state.conv.dtype, wanted) == state.conv.dtype
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        inner = [getattr(x, "jaxpr", x) for x in equation.params.values() if hasattr(x, "eqns")]
+        yield from itertools.chain(*map(equations, inner)) if inner else [equation]
+
+
+def test_a_training_step_has_no_copy_of_an_activation_and_none_in_float32():
+    x = X.astype(jnp.bfloat16)
+    jaxpr = jax.make_jaxpr(gradients)(make_layer(dtype="bfloat16"), x, x)
+    made = [
+        (equation.primitive.name, result.aval)
+        for equation in equations(jaxpr)
+        for result in equation.outvars
+        if LENGTH in result.aval.shape and result.aval.size >= x.size
+    ]
+    assert {str(aval.dtype) for _, aval in made} == {"bfloat16"}
+    plain = {name for name, _ in made if not name.startswith("q7x2_")}
+    assert plain == {"dot_general", "reshape", "add_any"}
+
+
+def ops_of(layer, x, **arguments):
+    """The implementation that a call asks of each op."""
+    jaxpr = jax.make_jaxpr(lambda x: layer(x, **arguments))(x)
+    calls = [equation.params["call"] for equation in equations(jaxpr) if "call" in equation.params]
+    return {call.op.name: call.implementation for call in calls}
+
+
+@pytest.mark.parametrize("name", ["xla", "triton", "mosaic", None])
+def test_which_ops_run_and_on_what(name):
+    layer, other = make_layer(implementation=name), None if name == "mosaic" else name
+    shared = dict.fromkeys(["causal_conv1d", "fused_gdn_gating", "gated_rmsnorm"], other)
+    chunked = shared | {"chunk_gated_delta_rule": name}
+    recurrent = shared | {"recurrent_gated_delta_rule": other}
+    assert ops_of(layer, X, cache=layer.init_cache(3)) == chunked
+    assert ops_of(layer, X[:, :3], cache=layer.init_cache(3)) == recurrent
+    one_each = {"cu_seqlens": np.arange(LENGTH + 1), "cache": layer.init_cache(LENGTH)}
+    assert ops_of(layer, X[:1], **one_each) == recurrent
+
+
+def test_a_gpu_gets_the_kernels():
+    layer = make_layer(dtype="bfloat16")
+    text = lower_for_cuda(lambda x, cache: layer(x, cache=cache), X[:, :1], layer.init_cache(3))
+    assert text.count(TRITON_CALL) >= 5
