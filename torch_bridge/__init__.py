@@ -10,6 +10,7 @@ except ModuleNotFoundError as error:
         'torch_bridge needs torch. Install it with: pip install "q7x2[torch]"', name="torch"
     ) from error
 
+from torch_bridge import _tensorcast, fla, nn  # noqa: F401
 from torch_bridge._exchange import to_jax, to_torch
 from torch_bridge._ops import (
     apply_padding_mask,
@@ -21,6 +22,7 @@ from torch_bridge._ops import (
     gated_rmsnorm,
     recurrent_gated_delta_rule,
 )
+from torch_bridge._transformers import patch_transformers
 from torch_bridge._user_ops import jax_op
 
 __all__ = [
@@ -29,9 +31,12 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "cu_seqlens_from_segment_ids",
+    "fla",
     "fused_gdn_gating",
     "gated_rmsnorm",
     "jax_op",
+    "nn",
+    "patch_transformers",
     "recurrent_gated_delta_rule",
     "to_jax",
     "to_torch",

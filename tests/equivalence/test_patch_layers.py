@@ -1,0 +1,295 @@
+"""Patched layers: packing, the cache's corners, options and errors."""
+
+import copy
+import io
+import subprocess
+import sys
+
+import accelerate
+import pytest
+import torch
+import transformers
+
+from tests.support import assert_close
+from tests.support.models import (
+    BATCH,
+    FAMILIES,
+    HIDDEN,
+    LENGTH,
+    OUTPUTS,
+    SIZES,
+    assert_same_gradients,
+    gradients,
+    hidden,
+    left_padding,
+    linear_layers,
+    ops_called,
+    small_model,
+    tokens,
+    weighted_sum,
+    without_tf32,
+)
+from torch_bridge import patch_transformers
+
+LAYOUTS = ["qwen3_5", "qwen3_next", "olmo_hybrid"]
+BOUNDS = [0, 41, 68, LENGTH]  # The last document is shorter than the convolution.
+
+
+@pytest.fixture(autouse=True)
+def float32_accuracy():
+    with without_tf32():
+        yield
+
+
+def layers(family="qwen3_5", device="cpu", **options):
+    """A patched layer, the same one unpatched, and a maker of empty caches."""
+    model = small_model(family, device)
+    stock = linear_layers(model)[0]
+    patched = patch_transformers(copy.deepcopy(stock), **options)
+    return patched, stock, lambda: transformers.DynamicCache(config=model.config)
+
+
+def packing(name, bounds, device, batch=1):
+    offsets = torch.tensor(bounds, dtype=torch.int32, device=device)
+    if name == "cu_seq_lens_q":
+        return {name: offsets}
+    return {name: torch.repeat_interleave(offsets.diff()).view(batch, -1)}
+
+
+def separately(layer, x, bounds):
+    pieces = x.flatten(0, 1)[None].tensor_split(bounds[1:-1], dim=1)
+    return torch.cat([layer(piece) for piece in pieces], dim=1).view(x.shape)
+
+
+@pytest.mark.parametrize("name", ["cu_seq_lens_q", "seq_idx"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_equals_separate(family, name, device):
+    (patched, stock, _), x = layers(family, device), hidden(device, batch=1)
+    got, wanted = patched(x, **packing(name, BOUNDS, device)), separately(stock, x, BOUNDS)
+    assert_close(got, wanted, OUTPUTS)
+    assert_same_gradients(
+        gradients(patched, weighted_sum(got)), gradients(stock, weighted_sum(wanted))
+    )
+
+
+@pytest.mark.parametrize("name", ["cu_seq_lens_q", "seq_idx"])
+@torch.no_grad()
+def test_packing_in_several_rows(name, device):
+    (patched, stock, _), x = layers(device=device), hidden(device)
+    bounds = [0, 20, LENGTH, LENGTH + 1, 2 * LENGTH]
+    got = patched(x, **packing(name, bounds, device, BATCH))
+    assert_close(got, separately(stock, x, bounds), OUTPUTS)
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+@torch.no_grad()
+def test_a_model_takes_a_flattening_collators_batch(family, device):
+    stock, ids = small_model(family, device), tokens(device, batch=1)
+    documents = ids.tensor_split(BOUNDS[1:-1], dim=1)
+    collate = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+    batch = collate([{"input_ids": x[0].tolist()} for x in documents])
+    batch = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
+    got = patch_transformers(copy.deepcopy(stock))(**batch, use_cache=False).logits
+    assert_close(got, torch.cat([stock(x).logits for x in documents], dim=1), OUTPUTS)
+
+
+@torch.no_grad()
+def test_after_packing_a_cache_continues_the_last_document(device):
+    (patched, stock, new_cache), x = layers(device=device), hidden(device, 1, LENGTH + 1)
+    cache, packed = new_cache(), packing("seq_idx", BOUNDS, device)
+    patched(x[:, :LENGTH], cache, **packed)
+    with pytest.raises(ValueError, match=r"packed sequences.*holds earlier tokens"):
+        patched(x[:, :LENGTH], cache, **packed)
+    assert_close(patched(x[:, LENGTH:], cache), stock(x[:, BOUNDS[-2] :])[:, -1:], OUTPUTS)
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+@torch.no_grad()
+def test_the_state_decays_over_padding_as_in_transformers(family, device):
+    (patched, stock, new_cache), x = layers(family, device), hidden(device)
+    results = []
+    for layer in (patched, stock):
+        cache = new_cache()
+        layer(x, cache)
+        results.append(layer(x, cache, left_padding(device)))
+    assert_close(*results, OUTPUTS)
+
+
+def test_gradients_pass_through_the_cache(device):
+    (patched, stock, new_cache), x = layers(device=device), hidden(device, length=2 * LENGTH)
+    cache = new_cache()
+    got = torch.cat([patched(piece, cache) for piece in x.split(LENGTH, dim=1)], dim=1)
+    assert_same_gradients(
+        gradients(patched, weighted_sum(got)), gradients(stock, weighted_sum(stock(x)))
+    )
+
+
+@torch.no_grad()
+def test_a_recording_cache_with_fewer_tokens_than_taps(device):
+    (patched, stock, new_cache), x = layers(device=device), hidden(device, length=4)
+    cache = new_cache()
+    cache.activate_past_recording()
+    got = [patched(piece, cache) for piece in x.split([1, 1, 0, 2], dim=1)]
+    assert_close(torch.cat(got, dim=1), stock(x), OUTPUTS)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_decoding_updates_the_state_where_it_lies(mode, device):
+    (patched, stock, new_cache), x = layers(device=device), hidden(device, length=LENGTH + 2)
+    with mode():
+        cache = new_cache()
+        patched(x[:, :LENGTH], cache)
+        with ops_called() as calls:
+            got = [patched(step, cache) for step in x[:, LENGTH:].split(1, dim=1)]
+        assert_close(torch.cat(got, dim=1), stock(x)[:, LENGTH:], OUTPUTS)
+    (q, *_), options = next(call for name, *call in calls if name.startswith("recurrent"))
+    assert options["initial_state"] is cache.layers[0].recurrent_states[0]
+    assert options["state_indices"] is not None
+    assert q.shape[2] == SIZES["num_k_heads"]
+
+
+@torch.no_grad()
+def test_a_decode_step_compiles_to_one_graph(device):
+    (patched, stock, new_cache), x = layers(device=device), hidden(device, length=LENGTH + 2)
+    cache = new_cache()
+    patched(x[:, :LENGTH], cache)
+    step = torch.compile(lambda x: patched(x, cache), fullgraph=True, backend="aot_eager")
+    got = [step(token) for token in x[:, LENGTH:].split(1, dim=1)]
+    assert_close(torch.cat(got, dim=1), stock(x)[:, LENGTH:], OUTPUTS)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_decode_step_replays_in_a_cuda_graph():
+    (patched, stock, new_cache), x = layers(device="cuda"), hidden("cuda", length=LENGTH + 4)
+    cache, token = new_cache(), x[:, LENGTH : LENGTH + 1].clone()
+    patched(x[:, :LENGTH], cache)
+    got, graph = [patched(token, cache)], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = patched(token, cache)
+    for following in x[:, LENGTH + 1 :].split(1, dim=1):
+        token.copy_(following)
+        graph.replay()
+        got.append(y.clone())
+    assert_close(torch.cat(got, dim=1), stock(x)[:, LENGTH:], OUTPUTS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"cache_implementation": "static"}, {"num_beams": 2}],
+    ids=["static cache", "beam search"],
+)
+def test_other_ways_to_generate(options, device):
+    stock = small_model("qwen3_5", device)
+    prompt = tokens(device, batch=BATCH // options.get("num_beams", 1))
+    got, wanted = (
+        model.generate(prompt, max_new_tokens=6, do_sample=False, **options)
+        for model in (patch_transformers(copy.deepcopy(stock)), stock)
+    )
+    assert torch.equal(got, wanted)
+
+
+def test_gradient_checkpointing(device):
+    stock = small_model("qwen3_5", device).train()
+    patched = patch_transformers(copy.deepcopy(stock))
+    patched.gradient_checkpointing_enable()
+    got, wanted = (
+        gradients(model, weighted_sum(model(tokens(device), use_cache=False).logits))
+        for model in (patched, stock)
+    )
+    assert_same_gradients(got, wanted)
+
+
+@torch.no_grad()
+def test_bfloat16_is_as_close_to_float32_as_transformers_is(device):
+    patched, stock, new_cache = layers(device=device)
+    x, results = hidden(device, length=LENGTH + 1).bfloat16(), []
+    for layer in (patched.bfloat16(), stock.bfloat16()):
+        cache = new_cache()
+        results.append(torch.cat([layer(piece, cache) for piece in x.split(LENGTH, 1)], dim=1))
+        assert cache.layers[0].conv_states[0].dtype == results[-1].dtype == torch.bfloat16
+    exact = stock.float()(x.float())
+    ours, theirs = ((y - exact).norm() for y in results)
+    assert ours <= 1.25 * theirs
+
+
+@pytest.mark.parametrize("name", ["xla", "triton", "mosaic"])
+def test_the_implementation_goes_to_each_op_that_has_it(name):
+    patched, _, new_cache = layers(device="meta", implementation="xla")
+    patch_transformers(patched, implementation=name)
+    cache = new_cache()
+    with ops_called() as calls:
+        patched(hidden("meta"), cache, left_padding("meta"))
+        patched(hidden("meta", length=1), cache)
+    found = {(op, options.get("implementation")) for op, _, options in calls}
+    others = "apply_padding_mask causal_conv1d_split gdn_gates gated_rmsnorm"
+    assert found == {("chunk_gated_delta_rule", name)} | {
+        (op, None if name == "mosaic" else name)
+        for op in [*others.split(), "recurrent_gated_delta_rule"]
+    }
+
+
+@torch.no_grad()
+def test_a_patched_layer_survives_pickling_and_the_removal_of_hooks():
+    stock = layers()[1]
+    layer = copy.deepcopy(stock)
+    accelerate.hooks.add_hook_to_module(layer, accelerate.hooks.ModelHook())
+    accelerate.hooks.remove_hook_from_module(layer)  # It leaves the old `forward` on the instance.
+    patched, file = patch_transformers(copy.deepcopy(stock)), io.BytesIO()
+    torch.save(patched, file)
+    file.seek(0)
+    for each in (torch.load(file, weights_only=False), patch_transformers(layer)):
+        with ops_called() as calls:
+            assert_close(each(hidden()), stock(hidden()), OUTPUTS)
+        assert len(calls) == 4
+        assert isinstance(each, type(stock))
+
+
+def test_a_model_without_such_layers_raises():
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    with pytest.raises(ValueError, match="got a llama model with none"):
+        patch_transformers(transformers.LlamaForCausalLM(config))
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
+        patch_transformers("Qwen/Qwen3.5-0.8B")
+    with pytest.raises(ValueError, match="implementation must be one of"):
+        patch_transformers(small_model("qwen3_5"), implementation="cuda")
+
+
+@pytest.mark.parametrize(
+    ("part", "attribute", "value", "message"),
+    [
+        ("", "activation", "gelu", "the activation 'silu', got 'gelu'"),
+        ("norm", "activation", "relu", "gate activation 'silu' or 'sigmoid', got 'relu'"),
+        ("", "conv_kernel_size", 9, "from 2 to 8 convolution taps, got 9"),
+        ("", "forward", lambda x: x, "transformers' own forward"),
+    ],
+)
+def test_a_layer_that_cannot_be_served_leaves_the_model_as_it_was(part, attribute, value, message):
+    model = small_model("qwen3_5")
+    setattr(linear_layers(model)[1].get_submodule(part), attribute, value)
+    classes = [type(x) for x in model.modules()]
+    with pytest.raises(ValueError, match=rf"model\.layers\.2\.linear_attn must .*{message}"):
+        patch_transformers(model)
+    assert [type(x) for x in model.modules()] == classes
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cu_seq_lens_q": torch.tensor([[0, LENGTH]])}, r"cu_seq_lens_q must have shape \[N\+1\]"),
+        ({"cu_seq_lens_q": torch.tensor([0, 41, 68, 71])}, "between 0 and T=70, got 71"),
+        ({"seq_idx": torch.zeros(1, 3)}, r"seq_idx must have shape \[B=1, T=70\]"),
+    ],
+)
+def test_bad_packing_raises(options, message):
+    with pytest.raises(ValueError, match=message):
+        layers()[0](hidden(batch=1), **options)
+
+
+def test_importing_the_bridge_does_not_import_transformers():
+    program = "import sys, torch_bridge; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

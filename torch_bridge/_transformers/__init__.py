@@ -1,0 +1,34 @@
+"""Runs the linear-attention layers of transformers' models on q7x2's ops."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from q7x2_jax._dispatch import Implementation, check_implementation
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def patch_transformers(model: _Model, *, implementation: Implementation | None = None) -> _Model:
+    """Makes this model's Gated DeltaNet layers run on q7x2's ops, and returns the model.
+
+    It serves Qwen3-Next, Qwen3.5, Qwen4 and OLMo-Hybrid. Parameters, their names and the cache's
+    format stay, projections are still called as modules, and other models are untouched. Packing by
+    `cu_seq_lens_q` or `seq_idx` is honoured in both the convolution and the rule.
+
+    Args:
+        model: A model, a wrapper of one, or a single layer.
+        implementation: For every op that has such a kernel; the others take None. Patch again to
+            change it.
+
+    Raises:
+        ValueError: If the model has no such layer, or one that cannot be served. It is then left
+            as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_implementation(implementation)
+    from torch_bridge._transformers.patch import patch  # This imports transformers.
+
+    patch(model, implementation)
+    return model

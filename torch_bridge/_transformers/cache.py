@@ -1,0 +1,64 @@
+"""One layer's part of a transformers cache, which nothing else in this package touches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class LayerCache:
+    """Serves one call of a layer.
+
+    transformers keeps the convolution's last W inputs as `[B, C, W]`, and overwrites its states in
+    place. While it records the past, to take tokens back later, it keeps any number of inputs.
+    """
+
+    def __init__(self, cache: Any, index: int, taps: int, packed: bool) -> None:
+        self._cache, self._index, self._taps = cache, index, taps
+        self._continued = cache.has_previous_state(index, state_idx=0)
+        self._layer = cache.layers[index]
+        if packed and (self._continued or self._layer.record_past):
+            raise ValueError(
+                "packed sequences (cu_seq_lens_q or seq_idx) need no cache or an empty one, got "
+                f"one that {'holds earlier tokens' if self._continued else 'records its past'}"
+            )
+
+    def past_tokens(self) -> Tensor | None:
+        """A copy of the convolution's last inputs, as `[B, W − 1, C]`."""
+        if not self._continued:
+            return None
+        past = self._layer.conv_states[0][..., 1 - self._taps :]
+        if missing := self._taps - 1 - past.shape[2]:
+            past = functional.pad(past, (missing, 0))
+        return past.transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+    def add_tokens(self, tokens: Tensor) -> None:
+        """Appends `[B, T, C]` inputs of the convolution."""
+        self._cache.update_conv_state(
+            tokens.transpose(1, 2), self._index, conv_kernel_size=self._taps
+        )
+
+    def set_past_tokens(self, tokens: Tensor) -> None:
+        """Overwrites what `past_tokens` will read."""
+        self._layer.conv_states[0][..., 1:] = tokens.transpose(1, 2)
+
+    def state(self) -> Tensor | None:
+        """The rule's state. A backward pass needs it after it is overwritten, so gets a copy."""
+        if not self._continued:
+            return None
+        state = self._layer.recurrent_states[0]
+        return state.clone() if torch.is_grad_enabled() else state
+
+    def allows_writing_in_place(self) -> bool:
+        """Whether writing to `state()` can stand for `set_states`."""
+        return self._continued and not (torch.is_grad_enabled() or self._layer.record_past)
+
+    def states_to_keep(self) -> int:
+        """How many of the last tokens may be taken back. transformers 5.17 takes back none."""
+        ask = getattr(self._cache, "get_recurrent_states_to_keep", None)
+        return 0 if ask is None else ask(self._index)
+
+    def set_states(self, states: list[Tensor]) -> None:
+        """Stores the last state. Those before it are the ones to go back to."""
+        self._cache.update_recurrent_state(states[0] if len(states) == 1 else states, self._index)

@@ -1,0 +1,108 @@
+"""Finds a model's layers, and gives each a subclass with another `forward`.
+
+transformers' kernel functions are module globals, so replacing those would change every model.
+"""
+
+from functools import cache
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from torch_bridge._transformers import layers
+
+_FAMILIES: dict[str, type[layers.Layer]] = {
+    "olmo_hybrid": layers.OlmoHybrid,
+    "qwen3_5": layers.Qwen,
+    "qwen3_5_moe": layers.Qwen,
+    "qwen3_next": layers.Qwen3Next,
+    "qwen4": layers.Qwen,
+    "qwen4_exp": layers.Qwen,
+    "qwen4_moe": layers.Qwen,
+}
+
+
+def patch(model: nn.Module, implementation: str | None) -> None:
+    changes: list[tuple[nn.Module, type]] = []
+    for name, layer in model.named_modules():
+        if family := _family(layer, "GatedDeltaNet"):
+            _check(name or type(layer).__name__, layer)
+            changes.append((layer, _FAMILIES[family]))
+            # A norm that something else has replaced goes on running as it does.
+            norms = [x for x in layer.modules() if _family(x, "RMSNormGated")]
+            changes += [(norm, layers.Norm) for norm in norms if _has_known_forward(norm)]
+    if not changes:
+        kind = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
+        raise ValueError(
+            f"model must have Gated DeltaNet layers of one of the types {', '.join(_FAMILIES)}, "
+            f"got a {kind} model with none"
+        )
+    for module, behaviour in changes:
+        _change(module, behaviour, implementation)
+
+
+def _stock_class(module: nn.Module) -> type | None:
+    """The nearest of the module's classes that transformers defines."""
+    own = (x for x in type(module).__mro__ if x.__module__.startswith("transformers.models."))
+    return next(own, None)
+
+
+def _family(module: nn.Module, ending: str) -> str | None:
+    stock = _stock_class(module)
+    if stock is None or not stock.__name__.endswith(ending):
+        return None
+    family = stock.__module__.split(".")[2]
+    return family if family in _FAMILIES else None
+
+
+def _check(name: str, layer: Any) -> None:
+    if not _has_known_forward(layer):
+        raise ValueError(
+            f"{name} must run transformers' own forward, got one that something else has replaced"
+        )
+    if layers.ACTIVATIONS.get(layer.activation) != "silu":
+        raise ValueError(f"{name} must have the activation 'silu', got {layer.activation!r}")
+    if not 2 <= layer.conv_kernel_size <= 8:
+        raise ValueError(
+            f"{name} must have from 2 to 8 convolution taps, got {layer.conv_kernel_size}"
+        )
+    for norm in layer.modules():
+        if _family(norm, "RMSNormGated") and norm.activation not in layers.ACTIVATIONS:
+            raise ValueError(
+                f"{name} must have the gate activation 'silu' or 'sigmoid', got {norm.activation!r}"
+            )
+
+
+def _forward_name(module: nn.Module) -> str:
+    """accelerate wraps `forward` on the instance, and holds the bound method under another name."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def _has_known_forward(module: nn.Module) -> bool:
+    function = getattr(getattr(module, _forward_name(module)), "__func__", None)
+    known = _stock_class(module), layers.Layer, layers.Norm
+    return any(function is x.forward for x in known)  # type: ignore[union-attr]
+
+
+def _change(module: Any, behaviour: type, implementation: str | None) -> None:
+    if not isinstance(module, behaviour):
+        module.__class__ = _subclass(behaviour, module.__class__)
+    module._q7x2_implementation = implementation
+    if (name := _forward_name(module)) in vars(module):
+        setattr(module, name, MethodType(type(module).forward, module))
+
+
+@cache
+def _subclass(behaviour: type, original: type) -> type:
+    """It keeps the name, by which device maps and FSDP's policies know a module."""
+
+    def reduce(self: Any, protocol: int) -> Any:
+        # pickle could not find the subclass by that name.
+        return _blank, (behaviour, original), self.__getstate__()
+
+    members = {"__module__": __name__, "__reduce_ex__": reduce}
+    return type(original.__name__, (behaviour, original), members)
+
+
+def _blank(behaviour: type, original: type) -> Any:
+    return object.__new__(_subclass(behaviour, original))
