@@ -14,7 +14,6 @@ from tests.support import assert_close
 from tests.support.models import (
     BATCH,
     FAMILIES,
-    HIDDEN,
     LENGTH,
     OUTPUTS,
     SIZES,
@@ -44,7 +43,7 @@ def float32_accuracy():
 def layers(family="qwen3_5", device="cpu", **options):
     """A patched layer, the same one unpatched, and a maker of empty caches."""
     model = small_model(family, device)
-    stock = linear_layers(model)[0]
+    stock = linear_layers(model)[-1]  # OLMo in transformers 5.17 asks for the last layer's state.
     patched = patch_transformers(copy.deepcopy(stock), **options)
     return patched, stock, lambda: transformers.DynamicCache(config=model.config)
 
@@ -145,7 +144,7 @@ def test_decoding_updates_the_state_where_it_lies(mode, device):
             got = [patched(step, cache) for step in x[:, LENGTH:].split(1, dim=1)]
         assert_close(torch.cat(got, dim=1), stock(x)[:, LENGTH:], OUTPUTS)
     (q, *_), options = next(call for name, *call in calls if name.startswith("recurrent"))
-    assert options["initial_state"] is cache.layers[0].recurrent_states[0]
+    assert options["initial_state"] is cache.layers[-1].recurrent_states[0]
     assert options["state_indices"] is not None
     assert q.shape[2] == SIZES["num_k_heads"]
 
@@ -209,7 +208,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_is(device):
     for layer in (patched.bfloat16(), stock.bfloat16()):
         cache = new_cache()
         results.append(torch.cat([layer(piece, cache) for piece in x.split(LENGTH, 1)], dim=1))
-        assert cache.layers[0].conv_states[0].dtype == results[-1].dtype == torch.bfloat16
+        assert cache.layers[-1].conv_states[0].dtype == results[-1].dtype == torch.bfloat16
     exact = stock.float()(x.float())
     ours, theirs = ((y - exact).norm() for y in results)
     assert ours <= 1.25 * theirs

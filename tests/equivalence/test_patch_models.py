@@ -83,7 +83,7 @@ def linear_caches(cache):
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_logits_and_gradients_with_left_padding(patched, stock, device, use_cache):
     found = assert_same_training(patched, stock, device, use_cache=use_cache)
-    assert sum(name.endswith(("A_log", "dt_bias", "conv1d.weight")) for name in found) == 6
+    assert {name for name, _ in stock.named_parameters() if ".linear_attn." in name} <= set(found)
 
 
 def test_greedy_tokens_with_left_padding(patched, stock, device):

@@ -51,6 +51,14 @@ _QWEN4 = _QWEN | {
     "indexer_budget": 128,
     "indexer_compress_ratio": 4,
 }
+# These keep two more states in the cache of the layer that they stand before.
+_NGRAMS = {
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 32,
+    "split_ngram_parts": 1,
+    "eos_token_id": 0,
+}
 _VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -67,25 +75,25 @@ FAMILIES = {
     "qwen3_5_multimodal": ("Qwen3_5", _QWEN | _DENSE),
     "qwen3_next": ("Qwen3Next", _QWEN | _DENSE | _EXPERTS),
     "qwen4": ("Qwen4", _QWEN4 | _DENSE | {"output_gate_type": "sigmoid"}),
-    "qwen4_moe": ("Qwen4Moe", _QWEN4 | _EXPERTS),
-    "qwen4_exp": ("Qwen4Exp", _QWEN4 | _EXPERTS | {"output_gate_type": "sigmoid"}),
+    "qwen4_moe": ("Qwen4Moe", _QWEN4 | _EXPERTS | {"output_gate_type": "sigmoid"}),
+    "qwen4_exp": ("Qwen4Exp", _QWEN4 | _EXPERTS | _NGRAMS),
     "olmo_hybrid": ("OlmoHybrid", _DENSE),
 }
 
 
-def small_model(family, device="cpu", **options):
+def small_model(family, device="cpu"):
     """A fresh copy of the family's model, in float32 and in evaluation mode."""
     if not hasattr(transformers, f"{FAMILIES[family][0]}ForCausalLM"):
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
-    return copy.deepcopy(_build(family, **options)).to(device)
+    return copy.deepcopy(_build(family)).to(device)
 
 
 @functools.cache
-def _build(family, **changes):
+def _build(family):
     prefix, options = FAMILIES[family]
     config_class = getattr(transformers, f"{prefix}TextConfig", None)
     config_class = config_class or getattr(transformers, f"{prefix}Config")
-    config, kind = config_class(**copy.deepcopy(_COMMON | options | changes)), "ForCausalLM"
+    config, kind = config_class(**copy.deepcopy(_COMMON | options)), "ForCausalLM"
     if family.endswith("multimodal"):
         config = getattr(transformers, f"{prefix}Config")(text_config=config, vision_config=_VISION)
         kind = "ForConditionalGeneration"

@@ -42,7 +42,8 @@ def test_the_parameters_are_in_flas_order():
     wanted = {
         "chunk": f"q k v g beta {shared} {switches} cu_seqlens_cpu chunk_indices cp_context "
         "return_intermediate_states disable_recompute use_graph max_num_seqs kwargs",
-        "recurrent": f"q k v g gk gv beta {shared} use_gate_in_kernel A_log dt_bias {switches} kwargs",
+        "recurrent": f"q k v g gk gv beta {shared} use_gate_in_kernel A_log dt_bias "
+        f"{switches} kwargs",
     }
     for name, rule in FORMS.items():
         assert list(inspect.signature(rule).parameters) == wanted[name].split()

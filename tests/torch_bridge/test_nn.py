@@ -53,8 +53,9 @@ def all_gradients(layer, x, y):
     return gradients(layer, weighted_sum(y), x=x)
 
 
-def test_equals_transformers_layer(device):
-    (ours, theirs), x = layers(device), hidden(device).requires_grad_()
+def test_equals_transformers_layer(implementation, device):
+    ours, theirs = layers(device, implementation=implementation)
+    x = hidden(device).requires_grad_()
     (got, cache), wanted = ours(x), theirs(x)
     assert cache is None
     assert_close(got, wanted, OUTPUTS)
@@ -250,9 +251,7 @@ def decoder(device):
 @torch.no_grad()
 def test_a_decode_step_compiles_to_one_graph(device):
     step, steps, wanted = decoder(device)
-    step = torch.compile(
-        step, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"
-    )
+    step = torch.compile(step, fullgraph=True)
     assert_close(torch.cat([step(token) for token in steps], dim=1), wanted, OUTPUTS)
 
 
@@ -262,10 +261,8 @@ def test_a_decode_step_under_reduce_overhead():
     step, steps, wanted = decoder("cuda")
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters["inductor"]
-    skips, step = (
-        counters["cudagraph_skips"],
-        torch.compile(step, fullgraph=True, mode="reduce-overhead"),
-    )
+    skips = counters["cudagraph_skips"]
+    step = torch.compile(step, fullgraph=True, mode="reduce-overhead")
     assert_close(torch.cat([step(token).clone() for token in steps], dim=1), wanted, OUTPUTS)
     assert counters["cudagraph_skips"] == skips
 
@@ -319,6 +316,7 @@ def test_a_hole_on_a_gpu_is_a_run_of_zero_inputs():
         ({"head_v_dim": 8.0}, TypeError, "head_v_dim must be an int, got 8.0"),
         ({"conv_kernel_size": 9}, ValueError, "conv_kernel_size must be from 2 to 8, got 9"),
         ({"eps": -1}, ValueError, "eps must not be negative"),
+        ({"eps": 0}, ValueError, "eps must be above 0"),
         ({"gate_activation": "relu"}, ValueError, "gate_activation must be one of"),
         ({"implementation": "cuda"}, ValueError, "implementation must be one of"),
     ],

@@ -36,7 +36,7 @@ class GatedDeltaNet(nn.Module):
         head_k_dim: The channels of a head of q or k.
         head_v_dim: The channels of a head of v.
         conv_kernel_size: The taps of the convolution, from 2 to 8.
-        eps: The output norm's epsilon.
+        eps: The output norm's epsilon, above 0.
         gate_activation: The activation of the output gate.
         allow_neg_eigval: Whether to double beta, so that a write can flip the state's sign.
         implementation: For every op that has such a kernel; the others take None.
@@ -79,6 +79,8 @@ class GatedDeltaNet(nn.Module):
             conv_kernel_size=conv_kernel_size,
         )
         check_epsilon(eps)
+        if eps == 0:
+            raise ValueError("eps must be above 0, or padding would be normalised to NaN, got 0")
         check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
         check_flag("allow_neg_eigval", allow_neg_eigval)
         check_implementation(implementation)
