@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import clock, contest
-from benchmarks.cases import CASES
+from benchmarks import clock, contest, layer, ops
 
+CASES = ops.CASES | layer.CASES
 _PACKAGES = ("jax", "torch", "triton", "transformers", "fla-core", "flash-qla")
 _ROW = "{:36} {:13} {:8} {:>10} {:>8} {:>9} {:>8} {:>8} {:>8}"
 

@@ -17,11 +17,15 @@ Tensors = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Contender:
-    """A function of a case's tensors by name, in JAX or in torch, that returns one array or more."""
+    """A function of a case's tensors by name, in JAX or in torch, that returns one array or more.
+
+    Its own `parameters` get gradients too. A JAX function takes them as positional arguments.
+    """
 
     name: str
     function: Callable[..., Any]
     in_jax: bool = False
+    parameters: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,42 +85,41 @@ def run(
 def _prepare(
     contender: Contender, inputs: Tensors, cotangent: Tensor | None
 ) -> tuple[Callable[[], Any], int | None]:
-    """A call that gives the results and then any gradients, and its peak bytes if XLA knows them."""
+    """A call that gives what is checked and other gradients, and its peak bytes under XLA."""
     floats = sorted(name for name, x in inputs.items() if x.is_floating_point())
     if not contender.in_jax:
-        tensors = {
-            k: x.detach().requires_grad_(cotangent is not None and k in floats)
-            for k, x in inputs.items()
-        }
+        tensors = {name: x.detach().requires_grad_(name in floats) for name, x in inputs.items()}
+        leaves = [*(tensors[name] for name in floats), *contender.parameters]
 
-        def call() -> list[Tensor]:
-            results = jax.tree.leaves(contender.function(**tensors))
+        def call() -> tuple[Any, Any]:
+            with torch.set_grad_enabled(cotangent is not None):
+                results = jax.tree.leaves(contender.function(**tensors))
             if cotangent is None:
-                return results
-            return [
-                results[0],
-                *torch.autograd.grad(results[0], [tensors[k] for k in floats], cotangent),
-            ]
+                return results, None
+            gradients = torch.autograd.grad(results[0], leaves, cotangent)
+            return [results[0], *gradients[: len(floats)]], gradients[len(floats) :]
 
         return call, None
 
-    def function(arrays: dict[str, jax.Array], cotangent: jax.Array | None) -> list[jax.Array]:
-        if cotangent is None:
-            return jax.tree.leaves(contender.function(**arrays))
-        out, pull_back = jax.vjp(
-            lambda chosen: jax.tree.leaves(contender.function(**arrays | chosen))[0],
-            {name: arrays[name] for name in floats},
-        )
-        return [out, *jax.tree.leaves(pull_back(cotangent))]
+    def function(arrays: dict[str, Any], cotangent: Any, parameters: Any) -> tuple[Any, Any]:
+        def results(chosen: dict[str, Any], parameters: Any) -> list[jax.Array]:
+            return jax.tree.leaves(contender.function(*parameters, **arrays | chosen))
 
-    arguments = jax.tree.map(to_jax, (dict(inputs), cotangent))
+        if cotangent is None:
+            return results({}, parameters), None
+        chosen = {name: arrays[name] for name in floats}
+        out, pull_back = jax.vjp(lambda *xs: results(*xs)[0], chosen, parameters)
+        gradients, of_parameters = pull_back(cotangent)
+        return [out, *jax.tree.leaves(gradients)], of_parameters
+
+    arguments = *jax.tree.map(to_jax, (dict(inputs), cotangent)), contender.parameters
     compiled = jax.jit(function).lower(*arguments).compile()
     memory: Any = compiled.memory_analysis()
     return lambda: compiled(*arguments), memory.temp_size_in_bytes + memory.output_size_in_bytes
 
 
-def _as_tensors(results: list[Any]) -> list[Tensor]:
-    return [x.detach() if isinstance(x, Tensor) else to_torch(x) for x in results]
+def _as_tensors(results: tuple[Any, Any]) -> list[Tensor]:
+    return [x.detach() if isinstance(x, Tensor) else to_torch(x) for x in results[0]]
 
 
 def _error(got: Tensor, right: Tensor) -> float:

@@ -21,7 +21,6 @@ from pallas_kernels.sequences import flatten, unflatten
 from pallas_kernels.tiles import Span, ceil_div, load_float, store
 
 LARGEST_WIDTH = 16384
-TILE = {"forward": 2048, "backward": 2048}
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def forward(
     x: Array, z: Array, weight: Array | None, *, eps: float, activation: str, card: Card
 ) -> tuple[Array]:
     batch, rows, width = x.shape
-    settings = _Settings(width, tile_height(width, TILE["forward"]), eps, activation)
+    settings = _Settings(width, tile_height(width, 2048), eps, activation)
     x, z = flatten(x, z)
     *_, y = launch(
         _gated_norm,
@@ -58,7 +57,7 @@ def backward(
     x: Array, z: Array, weight: Array | None, dy: Array, *, eps: float, activation: str, card: Card
 ) -> tuple[Array | None, ...]:
     batch, rows, width = x.shape
-    settings = _Settings(width, tile_height(width, TILE["backward"]), eps, activation)
+    settings = _Settings(width, tile_height(width, 1024), eps, activation)
     tiles = RowTiles.summing(batch, rows, settings.height, card)
     x, z, dy = flatten(x, z, dy)
     partial_sums = None if weight is None else Output((batch * tiles.programs, width), jnp.float32)

@@ -45,7 +45,7 @@ class Output:
 class InPlace:
     """Stands for an output that starts as `array`, and takes its memory if that is spare."""
 
-    array: jax.Array
+    array: Any
 
 
 class Role(enum.Enum):

@@ -14,7 +14,8 @@ class Slots(NamedTuple):
     """A launch argument. Without `indices`, sequence n reads and writes row n."""
 
     initial: Ref | None
-    final: Ref | None  # The pool, if there are indices.
+    final: Ref | None
+    in_place: bool = False  # Whether `final` starts as the initial states, as a pool does.
     indices: Ref | None = None
     size: Index | None = None
 
@@ -24,14 +25,14 @@ class Slots(NamedTuple):
         if indices is None:
             return cls(flatten(states)[0], final)
         assert states is not None
-        return cls(None, InPlace(states), indices.reshape(-1), len(states))
+        return cls(None, InPlace(states), True, indices.reshape(-1), len(states))
 
     def result(self, batch: int) -> Array | None:
         return self.final if self.indices is not None else unflatten(batch, self.final)[0]
 
     @property
     def source(self) -> Ref | None:
-        return self.initial if self.indices is None else self.final
+        return self.final if self.in_place else self.initial
 
     def find(self, number: Index) -> tuple[Index, Array | None]:
         """A sequence's row, and whether it has one where that is in doubt."""

@@ -5,7 +5,6 @@ import functools
 import operator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -106,7 +105,7 @@ def tile_size(extent: int) -> int:
 class Product(enum.Enum):
     """How the tensor cores multiply two tiles. Sums are always float32."""
 
-    BF16 = enum.auto()
+    BF16 = enum.auto()  # A right operand in float16 keeps its bits, and the left one is scaled.
     F16 = enum.auto()
     TF32 = enum.auto()
     TF32X3 = enum.auto()  # Three TF32 products, which come close to float32.
@@ -116,6 +115,8 @@ class Product(enum.Enum):
         return {Product.BF16: jnp.bfloat16, Product.F16: jnp.float16}.get(self, jnp.float32)
 
     def __call__(self, a: Array, b: Array) -> Array:
+        if self is Product.BF16 and b.dtype == jnp.float16:
+            return _dot(a, b) if a.dtype == b.dtype else _scaled_dot(a.astype(jnp.float32), b)
         a, b = a.astype(self.dtype), b.astype(self.dtype)
         if self is not Product.TF32X3:
             return _dot(a, b)
@@ -127,7 +128,15 @@ def _dot(a: Array, b: Array) -> Array:
     return jnp.dot(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
 
 
+def _scaled_dot(a: Array, b: Array) -> Array:
+    """A float16 product for any float32 `a`: powers of two bring each row's peak near 2¹⁴."""
+    peak = lax.bitcast_convert_type(jnp.max(jnp.abs(a), axis=1, keepdims=True), jnp.int32)
+    exponent = jnp.maximum(peak >> 23, 15) - 14  # With float32's bias of 127.
+    down, up = (lax.bitcast_convert_type(e << 23, jnp.float32) for e in (254 - exponent, exponent))
+    return _dot((a * down).astype(b.dtype), b) * up
+
+
 def _split_tf32(x: Array) -> tuple[Array, Array]:
-    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
-    high = jax.lax.bitcast_convert_type(bits & ~0x1FFF, jnp.float32)
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    high = lax.bitcast_convert_type(bits & ~0x1FFF, jnp.float32)
     return high, x - high

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from pallas_kernels.card import H100, Card
 from q7x2_jax._checks import Spec
 from q7x2_jax._dispatch import Passes, choose, target_card
-from q7x2_jax._jax_internals import apply_primitive
+from q7x2_jax._jax_internals import apply_primitive, is_donated
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,9 @@ class Pass(Primitive):
         results = self.bind(*_given(arguments), call=call)
         return _spread(results, (x is not None for x in self._specs(call, arguments)))
 
-    def expand(self, *operands: Array, call: Call, card: Card | None) -> list[Array]:
+    def expand(
+        self, *operands: Array, call: Call, card: Card | None, spare: Sequence[bool | None] = ()
+    ) -> list[Array]:
         """What the primitive computes on `card`, or off an NVIDIA GPU if that is None."""
         op, options = self.op, dict(call.options)
         arguments: Sequence[Any] = _spread(operands, call.present)
@@ -111,6 +113,8 @@ class Pass(Primitive):
         if self.is_backward:
             results = (passes.backward or partial(_differentiate_rows, op))(*arguments, **options)
         else:
+            if passes.recycles is not None and spare and spare[passes.recycles]:
+                options["state_is_spare"] = True
             results = passes.forward(*arguments, **options)
         return [
             x.reshape(*leading, *x.shape[1:])
@@ -186,8 +190,9 @@ class Pass(Primitive):
     def _lower(
         self, find_card: Callable[[], Card | None], context: Any, *operands: Any, call: Call
     ) -> Any:
+        spare = _spread((is_donated(context, x) for x in operands), call.present)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            expand = partial(self.expand, call=call, card=find_card())
+            expand = partial(self.expand, call=call, card=find_card(), spare=spare)
             return mlir.lower_fun(expand)(context, *operands)
 
     def _refuse_derivative(self, *_: Any, **__: Any) -> NoReturn:

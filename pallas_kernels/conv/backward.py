@@ -61,7 +61,6 @@ def backward(
             None if state is None else Output.like(state),
         ),
         programs=sum(settings.blocks) * stretches,
-        warps=settings.warps,
     )
     dx, d_state = unflatten(batch, out.x, out.state)
     d_bias = None if bias is None else row_sums(out.bias, batch)

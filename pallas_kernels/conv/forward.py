@@ -42,7 +42,6 @@ def forward(
         Slots.of(state, final if final_state else None, indices),
         [Output((batch * length, size), x.dtype) for size in parts],
         programs=sum(settings.blocks) * ceil_div(length, stretch_size) * batch,
-        warps=settings.warps,
     )
     return *unflatten(batch, *outputs), slots.result(batch)
 

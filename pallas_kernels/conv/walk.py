@@ -14,16 +14,13 @@ from pallas_kernels.card import Card
 from pallas_kernels.launch import Index, Ref
 from pallas_kernels.tiles import Span, block, ceil_div, load_float, pick, program_index
 
-TUNE = {"forward": (512, 4, 8, 64), "backward": (512, 4, 8, 256)}
-
 
 @dataclass(frozen=True)
 class Settings:
     parts: tuple[int, ...]  # The channels of each output.
     activation: str | None
-    width: int  # Channels that a program takes.
-    warps: int
     unroll: int  # Tokens that are loaded at a time.
+    width: int = 512  # Channels that a program takes: four for each thread.
 
     @property
     def blocks(self) -> list[int]:
@@ -35,8 +32,8 @@ def choose_settings(
 ) -> tuple[Settings, int]:
     """The settings, and the tokens in a program's stretch."""
     batch, length, _ = x.shape
-    width, warps, unroll, longest = TUNE["backward" if backward else "forward"]
-    settings = Settings(parts, activation, width, warps, 1 if length == 1 else unroll)
+    unroll, longest = (4, 256) if backward else (8, 64)
+    settings = Settings(parts, activation, 1 if length == 1 else unroll)
     # Each stretch reads its neighbours' edges again, so they are only as short as fills the card.
     stretches = ceil_div(8 * card.multiprocessors, batch * sum(settings.blocks))
     return settings, min(max(ceil_div(length, stretches * unroll) * unroll, 16), longest)

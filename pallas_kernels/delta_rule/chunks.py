@@ -47,8 +47,7 @@ class Chunk(NamedTuple):
 
     def keys(self, ref: Ref, key_head: Index) -> Array:
         """Its tile of q or k."""
-        tile = load(ref, self.tokens, key_head, self.settings.keys)
-        return tile.astype(self.settings.product.dtype)
+        return load(ref, self.tokens, key_head, self.settings.keys)
 
     def factor(self, factors: Ref, head: Index, factor: Factor) -> Array:
         return load(factors, self.slot, head, int(factor), self.whole)

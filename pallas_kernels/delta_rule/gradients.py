@@ -80,7 +80,7 @@ def gradients(settings: Settings, rows: Rows, sources: Sources, out: Gradients) 
 
 
 def _delta_rule_gradients(settings: Settings, rows: Rows, sources: Sources, out: Gradients) -> None:
-    size = settings.chunk
+    size, dot = settings.chunk, settings.product
     key_head, stretch, row = program_index(settings.key_heads, ceil_div(rows.length, size))
     heads = Span(key_head * settings.group, tile_size(settings.group), settings.group)
 
@@ -89,9 +89,9 @@ def _delta_rule_gradients(settings: Settings, rows: Rows, sources: Sources, out:
         tokens = group.chunk.tokens
         q, k = group.chunk.keys(sources.q, key_head), group.chunk.keys(sources.k, key_head)
         d_scores, d_gram, sums = _within_chunk(group, q, k)
-        dq, sums = _query_gradient(group, q, settings.product(d_scores, k), sums)
+        dq, sums = _query_gradient(group, q, dot(d_scores, k.astype(dot.dtype)), sums)
         store(out.q, tokens, key_head, settings.keys, value=dq)
-        dk = settings.product(d_scores.T, q) + settings.product(d_gram, k)
+        dk = dot(d_scores.T, q.astype(dot.dtype)) + dot(d_gram, k.astype(dot.dtype))
         dk, sums = _key_gradient(group, k, dk, sums)
         store(out.k, tokens, key_head, settings.keys, value=dk)
 

@@ -14,13 +14,11 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.card import Card
 from pallas_kernels.delta_rule.settings import NORM_EPSILON
-from pallas_kernels.launch import Output, Ref, launch
+from pallas_kernels.launch import InPlace, Output, Ref, launch
 from pallas_kernels.row_tiles import whole_row
 from pallas_kernels.sequences import Rows, flat_rows, flatten, unflatten
 from pallas_kernels.slots import Slots, unless_padding
 from pallas_kernels.tiles import Span, block, ceil_div, div, load_float, program_index, store
-
-TUNE = {"width": 32, "warps": 4}
 
 
 @dataclass(frozen=True)
@@ -44,21 +42,26 @@ def forward(
     normalize: bool,
     final_state: bool,
     card: Card,
+    state_is_spare: bool = False,
 ) -> tuple[Array, Array | None]:
     batch, length, heads, value_size = v.shape
     rows = flat_rows(length, offsets)
     final = Output((batch * rows.count, heads, k.shape[3], value_size), jnp.float32)
-    width = min(pl.next_power_of_2(value_size), TUNE["width"])
+    # Longer rows of the state stream better, once there are programs enough to fill the card.
+    is_busy = batch * rows.count * heads >= 4 * card.multiprocessors and k.shape[3] <= 128
+    width = min(pl.next_power_of_2(value_size), 64 if is_busy else 32)
+    slots = Slots.of(state, final if final_state else None, indices)
+    if state_is_spare and final_state and state is not None and state.dtype == final.dtype:
+        slots = Slots(None, InPlace(slots.initial), in_place=True)
     inputs = flatten(q, k, v, g, beta)
     *_, slots, out = launch(
         _delta_rule_recurrent,
         _Settings(width, scale, normalize),
         rows,
         inputs,
-        Slots.of(state, final if final_state else None, indices),
+        slots,
         Output.like(inputs[2]),
         programs=ceil_div(value_size, width) * heads * rows.count * batch,
-        warps=TUNE["warps"],
     )
     return *unflatten(batch, out), slots.result(batch)
 

@@ -62,12 +62,9 @@ def choose_settings(
     k: Any, v: Any, *, scale: float, normalize: bool, chunk: int, card: Card
 ) -> Settings:
     """The fastest settings whose tiles fit the card, for k and v of shape `[..., heads, size]`."""
-    # float16 cannot hold the state, and bfloat16 would lose three bits of the inputs.
-    products = {"bfloat16": Product.BF16, "float16": Product.TF32, "float32": Product.TF32X3}
-    product = products[jnp.dtype(k.dtype).name]
-    key_tile = tile_size(k.shape[-1])
-    # Shared memory that one row of a key tile takes, against bfloat16 with 128 keys on an H100.
-    weight = key_tile // 16 * {Product.BF16: 1, Product.TF32: 2, Product.TF32X3: 4}[product] / 8
+    product = Product.TF32X3 if k.dtype == jnp.float32 else Product.BF16
+    # The registers that a row of keys takes, against 128 of them in 16 bits.
+    weight = tile_size(k.shape[-1]) / 128 * (4 if product is Product.TF32X3 else 1)
     roomy = card.shared_bytes > 160 * 1024
     chunk = min(chunk, 64 if weight <= 1 else 32 if weight <= 2 else 16)
     width = min(tile_size(v.shape[-1]), 64 if weight <= 1 else 32 if weight <= 4 else 16)

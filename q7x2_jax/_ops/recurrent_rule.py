@@ -39,7 +39,8 @@ def recurrent_gated_delta_rule(
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "sequences Hv K V"] | None]:
     """The gated delta rule, one token at a time: the faster form for decoding a few tokens.
 
-    The arguments and results are those of `chunk_gated_delta_rule`, and one more.
+    The arguments and results are those of `chunk_gated_delta_rule`, and one more. A float32 state
+    that is donated to `jax.jit` is updated in place.
 
     Args:
         state_indices: A slot for each sequence. `initial_state` is then a pool `[P, Hv, K, V]`, in
@@ -120,7 +121,9 @@ recurrent_rule = Op(
     specs=rule_specs,
     implementations={
         "xla": Passes(xla.forward, partial(xla_chunks.backward, chunk=64)),
-        "triton": Passes(recurrent.forward, partial(passes.backward, chunk=64), triton_obstacle),
+        "triton": Passes(
+            recurrent.forward, partial(passes.backward, chunk=64), triton_obstacle, recycles=5
+        ),
     },
 )
 

@@ -1,10 +1,10 @@
 """The chunked gated delta rule in plain JAX; `pallas_kernels.delta_rule` has the formulas.
 
 A loop takes one chunk at a time and does all of its work there, so that on a CPU the intermediates
-stay in the cache. The loop's bounds are data: padding and empty sequences cost no products.
+stay in the cache.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.delta_rule.settings import NORM_EPSILON
-from q7x2_jax._xla.sequences import Window, flat_bounds
+from q7x2_jax._xla.sequences import Chunks, Window
 from q7x2_jax._xla.triangular import solve_unit_lower
 
 _LOWEST_GATE = -1e4  # exp() of it is 0, as of −inf, but it may be multiplied by 0.
@@ -55,7 +55,7 @@ def _step(
 
 
 class _Walk:
-    """A call's sequences and chunks. Rows go side by side, or end to end if they are packed."""
+    """A call's chunks in order. Rows go side by side, or end to end if they are packed."""
 
     def __init__(
         self,
@@ -66,46 +66,62 @@ class _Walk:
         **options: Any,
     ) -> None:
         k, v = inputs[1:3]
-        self.batch, self.length = v.shape[:2]
-        self.rows, self.count = self.batch, 1
-        self.starts, self.ends = jnp.zeros(1, jnp.int32), jnp.full(1, self.length, jnp.int32)
-        if offsets is not None:
-            self.starts, self.ends = flat_bounds(offsets, self.length)
-            self.rows, self.count = 1, offsets.shape[1] - 1
+        batch, length = v.shape[:2]
+        count = 1 if offsets is None else offsets.shape[1] - 1
+        self.rows = batch if offsets is None else 1
+        self.state_shape = (batch, count, v.shape[2], k.shape[3], v.shape[3])
         self.inputs = [self.lay_out(x) for x in inputs]
-        self.tokens = self.inputs[0].shape[1]
-        self.size = min(chunk, self.length)
-        self.state_shape = (v.shape[2], k.shape[3], v.shape[3])
-        exact = v.dtype == jnp.float32
-        self.step = partial(
-            step, precision=lax.Precision.HIGHEST if exact else lax.Precision.HIGH, **options
-        )
+        self.is_empty = count == 0 or any(x.size == 0 for x in inputs)
+        if not self.is_empty:
+            self.chunks = Chunks.of(offsets, length, min(chunk, length))
+        precision = lax.Precision.HIGHEST if v.dtype == jnp.float32 else lax.Precision.HIGH
+        self.step = partial(step, precision=precision, **options)
 
     def lay_out(self, x: Array) -> Array:
         """An array of tokens or of states, with the rows that are walked side by side first."""
         return x if self.rows == x.shape[0] else x.reshape(1, x.shape[0] * x.shape[1], *x.shape[2:])
 
-    def state(self, states: Array | None, number: Array) -> Array:
-        if states is None:
-            return jnp.zeros((self.rows, *self.state_shape), jnp.float32)
-        return self.lay_out(states)[:, number].astype(jnp.float32)
-
-    def blank_states(self, dtype: Any) -> Array:
-        return self.lay_out(jnp.zeros((self.batch, self.count, *self.state_shape), dtype))
-
-    def window(self, number: Array, index: Array) -> Window:
-        start = self.starts[number] + index * self.size
-        return Window.over(start, self.ends[number], self.size, self.tokens)
-
     def read(self, window: Window) -> list[Array]:
         return [window.read(x) for x in self.inputs]
 
-    def chunks(self, number: Array) -> Array:
-        return (self.ends[number] - self.starts[number] + self.size - 1) // self.size
+    def state(self, states: Array | None, number: Any) -> Array:
+        if states is None:
+            return jnp.zeros((self.rows, *self.state_shape[2:]), jnp.float32)
+        return self.lay_out(states)[:, number].astype(jnp.float32)
 
-    @property
-    def is_empty(self) -> bool:
-        return self.count == 0 or any(x.size == 0 for x in self.inputs)
+    def scan(
+        self,
+        visit: Callable[[Array, Array, Any], tuple[Array, Any]],
+        given: Array | None,
+        results: Any,
+        *,
+        keep_last: bool,
+        reverse: bool = False,
+    ) -> tuple[Any, Array | None]:
+        """Runs `visit(index, state, results)` over the chunks, from each sequence's given state.
+
+        Returns the results and, if asked, the state after each sequence's last step.
+        """
+        lasts = None
+        if keep_last:  # An empty sequence keeps what it was given.
+            lasts = jnp.zeros(self.state_shape, jnp.float32) if given is None else given
+            lasts = self.lay_out(lasts.astype(jnp.float32))
+
+        def body(done: Array, carry: Any) -> Any:
+            state, results, lasts = carry
+            index = self.chunks.steps - 1 - done if reverse else done
+            number = self.chunks.numbers[index]
+            if self.chunks.is_packed:
+                restarts = self.chunks.is_edge(index, last=reverse)
+                state = jnp.where(restarts, self.state(given, number), state)
+            state, results = visit(index, state, results)
+            return state, results, None if lasts is None else lasts.at[:, number].set(state)
+
+        if not self.is_empty:
+            carry = self.state(given, 0), results, lasts if self.chunks.is_packed else None
+            state, results, written = lax.fori_loop(0, self.chunks.steps, body, carry)
+            lasts = state if keep_last and written is None else written
+        return results, None if lasts is None else lasts.reshape(self.state_shape)
 
 
 def forward(
@@ -121,25 +137,14 @@ def forward(
     **options: Any,
 ) -> tuple[Array, Array | None]:
     walk = _Walk((q, k, v, g, beta), offsets, **options)
-    out = walk.lay_out(jnp.zeros_like(v))
-    final = walk.blank_states(jnp.float32) if final_state else None
 
-    def sequence(number: Array, results: tuple[Array, Any]) -> tuple[Array, Any]:
-        def chunk(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            window = walk.window(number, index)
-            state, values = walk.step(carry[0], walk.read(window))
-            return state, window.write(carry[1], values)
+    def advance(index: Array, state: Array, out: Array) -> tuple[Array, Array]:
+        window = walk.chunks.window(index)
+        state, values = walk.step(state, walk.read(window))
+        return state, window.write(out, values)
 
-        out, final = results
-        last, out = lax.fori_loop(0, walk.chunks(number), chunk, (walk.state(state, number), out))
-        return out, None if final is None else final.at[:, number].set(last)
-
-    if not walk.is_empty:
-        out, final = lax.fori_loop(0, walk.starts.size, sequence, (out, final))
-    elif final is not None and state is not None:
-        final = state.astype(jnp.float32)
-    shape = (walk.batch, walk.count, *walk.state_shape)
-    return out.reshape(v.shape), None if final is None else final.reshape(shape)
+    out, final = walk.scan(advance, state, walk.lay_out(jnp.zeros_like(v)), keep_last=final_state)
+    return out.reshape(v.shape), final
 
 
 def backward(
@@ -158,43 +163,27 @@ def backward(
 ) -> tuple[Array | None, ...]:
     inputs = q, k, v, g, beta
     walk = _Walk(inputs, offsets, **options)
+
+    def record(index: Array, state: Array, states: Array) -> tuple[Array, Array]:
+        following, _ = walk.step(state, walk.read(walk.chunks.window(index)))
+        return following, states.at[walk.chunks.slot(index)].set(state)
+
+    def retreat(index: Array, d_state: Array, gradients: Any) -> tuple[Array, Any]:
+        chunks, window = walk.chunks, walk.chunks.window(index)
+        first = walk.state(state, chunks.numbers[index])
+        entering = jnp.where(chunks.slot(index) == 0, first, states[chunks.slot(index)])
+        _, pull_back = jax.vjp(walk.step, entering, walk.read(window))
+        d_state, parts = pull_back((d_state, window.read(walk.lay_out(d_out))))
+        return d_state, list(map(window.write, gradients, parts))
+
+    slots = 0 if walk.is_empty else walk.chunks.slots
+    states = jnp.zeros((slots, walk.rows, *walk.state_shape[2:]), jnp.float32)
+    states, _ = walk.scan(record, state, states, keep_last=False)
     gradients = [jnp.zeros_like(x) for x in walk.inputs]
-    d_initial = None if state is None else walk.blank_states(state.dtype)
-
-    def sequence(number: Array, results: tuple[Any, ...]) -> tuple[Any, ...]:
-        gradients, d_initial, states = results
-        chunks = walk.chunks(number)
-
-        def record(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            state, _ = walk.step(carry[0], walk.read(walk.window(number, index)))
-            return state, carry[1].at[index + 1].set(state)
-
-        def retreat(done: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            index = chunks - 1 - done
-            window = walk.window(number, index)
-            _, pull_back = jax.vjp(walk.step, states[index], walk.read(window))
-            d_state, parts = pull_back((carry[0], window.read(walk.lay_out(d_out))))
-            return d_state, list(map(window.write, carry[1], parts))
-
-        first = walk.state(state, number)
-        _, states = lax.fori_loop(0, chunks - 1, record, (first, states.at[0].set(first)))
-        d_state, gradients = lax.fori_loop(
-            0, chunks, retreat, (walk.state(d_final, number), gradients)
-        )
-        if d_initial is not None:
-            d_initial = d_initial.at[:, number].set(d_state.astype(d_initial.dtype))
-        return gradients, d_initial, states
-
-    if not walk.is_empty:
-        states = jnp.zeros(
-            (-(-walk.length // walk.size), walk.rows, *walk.state_shape), jnp.float32
-        )
-        gradients, d_initial, _ = lax.fori_loop(
-            0, walk.starts.size, sequence, (gradients, d_initial, states)
-        )
-    elif d_initial is not None and d_final is not None:
-        d_initial = d_final.astype(d_initial.dtype)
-    return tuple(
-        None if x is None or dx is None else dx.reshape(x.shape)
-        for dx, x in zip((*gradients, d_initial), (*inputs, state), strict=True)
+    gradients, d_state = walk.scan(
+        retreat, d_final, gradients, keep_last=state is not None, reverse=True
+    )
+    return (
+        *(dx.reshape(x.shape) for dx, x in zip(gradients, inputs, strict=True)),
+        None if state is None or d_state is None else d_state.astype(state.dtype),
     )

@@ -1,16 +1,9 @@
 """Walks packed sequences in windows of a fixed size, without gathering or padding them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-
-
-def flat_bounds(offsets: Array, length: int) -> tuple[Array, Array]:
-    """Each sequence's start and end, once the rows of `length` tokens are laid end to end."""
-    rows = jnp.arange(offsets.shape[0], dtype=jnp.int32)[:, None]
-    bounds = jnp.clip(offsets, 0, length) + rows * length
-    return bounds[:, :-1].reshape(-1), bounds[:, 1:].reshape(-1)
 
 
 def sequence_numbers(offsets: Array, length: int) -> Array:
@@ -48,3 +41,59 @@ class Window(NamedTuple):
 
     def _mask(self, array: Array) -> Array:
         return self.inside.reshape(-1, *[1] * (array.ndim - 2))
+
+
+class Chunks(NamedTuple):
+    """The chunks of all sequences in order, on rows that lie end to end if they are packed.
+
+    There are as many as the offsets could make at most. Those left over are empty, and belong to
+    the last sequence that has any.
+    """
+
+    numbers: Array  # Each chunk's sequence.
+    starts: Array
+    ends: Array  # Of its sequence.
+    steps: Any  # How many a loop takes.
+    size: int
+    tokens: int
+    is_packed: bool
+
+    @classmethod
+    def of(cls, offsets: Array | None, length: int, size: int) -> "Chunks":
+        if offsets is None:
+            starts = jnp.arange(0, length, size, dtype=jnp.int32)
+            ends = jnp.full_like(starts, length)
+            return cls(jnp.zeros_like(starts), starts, ends, len(starts), size, length, False)
+        rows = jnp.arange(len(offsets), dtype=jnp.int32)[:, None]
+        bounds, tokens = offsets.clip(0, length) + rows * length, len(offsets) * length
+        starts, ends = bounds[:, :-1].reshape(-1), bounds[:, 1:].reshape(-1)
+        most = min(tokens // size + len(starts), tokens)
+        counts = (jnp.maximum(ends - starts, 0) + size - 1) // size
+        passed = jnp.cumsum(counts, dtype=jnp.int32)
+        index = jnp.arange(most, dtype=jnp.int32)
+        numbers = jnp.searchsorted(passed, jnp.minimum(index, passed[-1] - 1), side="right")
+        starts = starts[numbers] + (index - (passed - counts)[numbers]) * size
+        # On a GPU the host would have to wait for a loop whose length is data.
+        steps = lax.platform_dependent(
+            cpu=lambda: jnp.minimum(passed[-1], most), default=lambda: jnp.int32(most)
+        )
+        return cls(
+            numbers, jnp.minimum(starts, ends[numbers]), ends[numbers], steps, size, tokens, True
+        )
+
+    def window(self, index: Array) -> Window:
+        return Window.over(self.starts[index], self.ends[index], self.size, self.tokens)
+
+    def is_edge(self, index: Array, *, last: bool) -> Array:
+        """Whether a chunk is the first of its sequence, or the last that a loop takes."""
+        at_end = index == (self.steps - 1 if last else 0)
+        return at_end | (self.numbers[index + (1 if last else -1)] != self.numbers[index])
+
+    @property
+    def slots(self) -> int:
+        return self.tokens // self.size + 1
+
+    def slot(self, index: Array) -> Array:
+        """A number that no other chunk has; or 0, for empty ones and the first of a sequence."""
+        is_inner = ~self.is_edge(index, last=False) & (self.starts[index] < self.ends[index])
+        return jnp.where(is_inner, self.starts[index] // self.size, 0)

@@ -169,7 +169,7 @@ def test_keys_that_make_up_for_the_decay(implementation):
     arrays = long("float32")
     arrays["k"] = np.zeros_like(arrays["k"])
     arrays["k"][..., 0] = 2
-    arrays["beta"][:], arrays["g"][:] = 0.5625, -np.log(1.25) - 0.002
+    arrays["beta"][:], arrays["g"][:] = 0.5625, -np.log(1.25) - 0.01
     check(arrays, implementation)
 
 

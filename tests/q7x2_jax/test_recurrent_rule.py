@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels.compat import abstract_gpu
 from q7x2_jax import recurrent_gated_delta_rule, reference
 from tests.support import DTYPES, assert_close, assert_matches_reference, normal, tolerance
 from tests.support.rule import TOKENS, rule_inputs
@@ -82,6 +83,26 @@ def test_a_donated_pool_is_updated_in_place(implementation):
         donate_argnums=0,
     )
     assert step(pool)[1].unsafe_buffer_pointer() == address
+
+
+@pytest.mark.parametrize("how", ["kept", "donated", "carried"])
+def test_the_state_is_overwritten_only_where_that_saves_a_copy(how):
+    arrays = rule_inputs(2, 1)
+    state = arrays.pop("initial_state")
+
+    def step(state, _=None):
+        options = {"initial_state": state, "output_final_state": True, "implementation": "triton"}
+        return recurrent_gated_delta_rule(**arrays, **options)[::-1]
+
+    function = (lambda state: jax.lax.scan(step, state, length=1)) if how == "carried" else step
+    compiled = jax.jit(function, donate_argnums=() if how == "kept" else (0,))
+    with abstract_gpu():
+        text = compiled.trace(state).lower(lowering_platforms=("cuda",)).as_text()
+    assert ("stablehlo.output_operand_alias" in text) == (how != "kept")
+    _, wanted = reference.recurrent_gated_delta_rule(
+        **arrays, initial_state=state, output_final_state=True
+    )
+    assert_close(compiled(state)[0], wanted, 1e-5)
 
 
 @pytest.mark.gpu

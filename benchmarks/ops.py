@@ -16,7 +16,7 @@ from benchmarks.clock import DEVICE, ON_GPU
 from benchmarks.contest import Contender, Contest
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-_SHORTER = 1 if ON_GPU else 16
+SHORTER = 1 if ON_GPU else 16
 
 
 def normal(*shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
@@ -84,7 +84,7 @@ def rule(
     offsets: Any = None,
     dtype: torch.dtype = DTYPE,
 ) -> Contest:
-    inputs = _rule_inputs(batch, length // _SHORTER, heads, dtype if ON_GPU else DTYPE)
+    inputs = _rule_inputs(batch, length // SHORTER, heads, dtype if ON_GPU else DTYPE)
     inputs["g"] *= decay
     peers = peer("FLA", "fla.ops.gated_delta_rule:chunk_gated_delta_rule", _by_keyword)
     peers += peer("FlashQLA", "flash_qla:chunk_gated_delta_rule", _by_keyword)
@@ -92,7 +92,7 @@ def rule(
         path = "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule"
         peers += peer("transformers", path, _transformers_rule, on_gpu=False)
     else:
-        inputs["cu_seqlens"] = torch.tensor(offsets // _SHORTER, dtype=torch.int32, device=DEVICE)
+        inputs["cu_seqlens"] = torch.tensor(offsets // SHORTER, dtype=torch.int32, device=DEVICE)
     return _contest("chunk_gated_delta_rule", inputs, peers)
 
 
@@ -107,7 +107,7 @@ def decode(batch: int) -> Contest:
 
 
 def conv() -> Contest:
-    inputs = {"x": normal(1, 32768 // _SHORTER, 8192), "weight": normal(8192, 4)}
+    inputs = {"x": normal(1, 32768 // SHORTER, 8192), "weight": normal(8192, 4)}
     path = "fla.modules.causal_conv1d:causal_conv1d"
     return _contest(
         "causal_conv1d", inputs, peer("FLA", path, partial(_by_keyword, activation="silu"))
@@ -115,7 +115,7 @@ def conv() -> Contest:
 
 
 def norm() -> Contest:
-    x, z = (normal(32768 // _SHORTER, 32, 128) for _ in "xz")
+    x, z = (normal(32768 // SHORTER, 32, 128) for _ in "xz")
     path = "fla.modules.norm.fused_norm_gate:rms_norm_gated"
     peers = peer("FLA", path, lambda theirs, x, z, weight: theirs(x, z, weight, None))
     return _contest("gated_rmsnorm", {"x": x, "z": z, "weight": normal(128)}, peers)
