@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge import _ops as ops
+from torch_bridge._snapshot import snapshot
 
 _library = torch.library.Library("q7x2", "FRAGMENT")
 
@@ -45,7 +46,7 @@ def linear_attn_causal_conv(
     bias: Tensor | None = None,
     state: Tensor | None = None,
 ) -> Tensor:
-    x, weight, past = _conv_inputs(mixed_qkv, conv_kernel_size, weight, state)
+    x, weight, past = _conv_inputs(mixed_qkv, conv_kernel_size, weight, bias, state)
     y, _ = ops.causal_conv1d(x, weight, bias, initial_state=past)
     _shift_in(state, mixed_qkv)
     return y.transpose(1, 2).contiguous()
@@ -59,7 +60,7 @@ def linear_attn_causal_conv_update(
     bias: Tensor | None = None,
     state: Tensor | None = None,
 ) -> Tensor:
-    x, weight, past = _conv_inputs(mixed_qkv, conv_kernel_size, weight, state)
+    x, weight, past = _conv_inputs(mixed_qkv, conv_kernel_size, weight, bias, state)
     if past is None:
         past = x.new_zeros((x.shape[0], conv_kernel_size - 1, x.shape[2]))
     y, _ = ops.causal_conv1d_update(x, past, weight, bias)
@@ -68,9 +69,9 @@ def linear_attn_causal_conv_update(
 
 
 def _conv_inputs(
-    mixed_qkv: Tensor, taps: int, weight: Tensor | None, state: Tensor | None
+    mixed_qkv: Tensor, taps: int, weight: Tensor | None, bias: Tensor | None, state: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The tokens, the weight and a copy of the state, as the built-in convolution takes them."""
+    """The tokens, the weight and the state, as the built-in convolution takes them."""
     if mixed_qkv.ndim != 3:
         raise ValueError(f"mixed_qkv must have shape [B, C, T], got {list(mixed_qkv.shape)}")
     if not 2 <= taps <= 8:
@@ -93,7 +94,9 @@ def _conv_inputs(
             f"got {list(state.shape)}"
         )
     past = state.detach()[..., 1 - taps :].transpose(1, 2)
-    return mixed_qkv.transpose(1, 2), weight, past.clone(memory_format=torch.contiguous_format)
+    if _needs_gradient(mixed_qkv, weight, bias):
+        past = snapshot(past)
+    return mixed_qkv.transpose(1, 2), weight, past
 
 
 def _shift_in(state: Tensor | None, mixed_qkv: Tensor) -> None:
@@ -185,8 +188,7 @@ def _rule(
     if state is None:
         return rule(q, k, v, g=g, beta=beta, **options)[0]
     state = state.detach()
-    # The backward pass reads the state as it was.
-    initial = state.clone() if _needs_gradient(q, k, v, beta, g) else state
+    initial = snapshot(state) if _needs_gradient(q, k, v, beta, g) else state
     out, final = rule(
         q, k, v, g=g, beta=beta, initial_state=initial, output_final_state=True, **options
     )
@@ -194,8 +196,8 @@ def _rule(
     return out
 
 
-def _needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _check_passes(reads: int, writes: int) -> None:

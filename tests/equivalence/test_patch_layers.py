@@ -222,7 +222,7 @@ def test_the_implementation_goes_to_each_op_that_has_it(name):
     with ops_called() as calls:
         patched(hidden("meta"), cache, left_padding("meta"))
         patched(hidden("meta", length=1), cache)
-    found = {(op, options.get("implementation")) for op, _, options in calls}
+    found = {(op, options.get("implementation")) for op, _, options in calls if op != "snapshot"}
     others = "apply_padding_mask causal_conv1d_split gdn_gates gated_rmsnorm"
     assert found == {("chunk_gated_delta_rule", name)} | {
         (op, None if name == "mosaic" else name)

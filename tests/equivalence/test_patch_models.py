@@ -136,7 +136,7 @@ def test_a_lost_state_would_be_seen(patched, stock, device, states):
 
 @pytest.mark.skipif(not TAKES_BACK_TOKENS, reason="this transformers cannot roll back a state")
 def test_prompt_lookup_decoding(patched, stock, device):
-    prompt = {"input_ids": tokens(device, batch=1), "attention_mask": left_padding(device)[:1]}
+    prompt = {"input_ids": tokens(device)[1:], "attention_mask": left_padding(device)[:1]}
     with mock.patch.object(Cache, "crop", autospec=True, side_effect=Cache.crop) as crop:
         got = generate(patched, device, **prompt, prompt_lookup_num_tokens=2)
     assert any(call.args[1] < 0 for call in crop.call_args_list), "no guess was taken back"

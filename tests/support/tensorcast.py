@@ -50,6 +50,7 @@ def tensorcast_samples(device):
         HEADS,
     )
     return {
+        "_snapshot": [((leaf(BATCH, CHANNELS, TAPS, change=lambda x: x.mT),), {})],
         "linear_attn_apply_padding_mask": [((leaf(BATCH, LENGTH, CHANNELS), mask), {})],
         "linear_attn_causal_conv": conv(LENGTH),
         "linear_attn_causal_conv_update": conv(1),

@@ -13,7 +13,7 @@ from tests.support import assert_close
 from tests.support.models import weighted_sum, without_tf32
 from tests.support.tensorcast import tensorcast_samples
 
-NAMES = list(tensorcast_samples("cpu"))
+NAMES = [name for name in tensorcast_samples("cpu") if not name.startswith("_")]
 
 
 def op(name):
@@ -113,6 +113,15 @@ def test_values_states_and_gradients(name, compiled, device):
         for x, y in zip(got, wanted, strict=True):
             assert (x.dtype, x.requires_grad) == (y.dtype, y.requires_grad)
             assert_close(x, y, 1e-4)
+
+
+def test_under_inductor_gradients_come_from_the_state_as_it_was(device):
+    name = "linear_attn_chunk_gated_delta_rule"
+    sample = tensorcast_samples(device)[name][1]
+    compiled = torch.compile(lambda *args, state: op(name)(*args, state), fullgraph=True)
+    got, wanted = (everything(f, *copy.deepcopy(sample)) for f in (compiled, plain_rule))
+    for x, y in zip(got, wanted, strict=True):
+        assert_close(x, y, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["linear_attn_causal_conv", "linear_attn_chunk_gated_delta_rule"])

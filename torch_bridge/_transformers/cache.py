@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_bridge._snapshot import snapshot
+
 
 class LayerCache:
     """Serves one call of a layer.
@@ -25,13 +27,13 @@ class LayerCache:
             )
 
     def past_tokens(self) -> Tensor | None:
-        """A copy of the convolution's last inputs, as `[B, W − 1, C]`."""
+        """The convolution's last inputs, as `[B, W − 1, C]`."""
         if not self._continued:
             return None
         past = self._layer.conv_states[0][..., 1 - self._taps :]
         if missing := self._taps - 1 - past.shape[2]:
             past = functional.pad(past, (missing, 0))
-        return past.transpose(1, 2).clone(memory_format=torch.contiguous_format)
+        return _safe_to_save(past.transpose(1, 2))
 
     def add_tokens(self, tokens: Tensor) -> None:
         """Appends `[B, T, C]` inputs of the convolution."""
@@ -44,11 +46,8 @@ class LayerCache:
         self._layer.conv_states[0][..., 1:] = tokens.transpose(1, 2)
 
     def state(self) -> Tensor | None:
-        """The rule's state. A backward pass needs it after it is overwritten, so gets a copy."""
-        if not self._continued:
-            return None
-        state = self._layer.recurrent_states[0]
-        return state.clone() if torch.is_grad_enabled() else state
+        """The rule's state."""
+        return _safe_to_save(self._layer.recurrent_states[0]) if self._continued else None
 
     def allows_writing_in_place(self) -> bool:
         """Whether writing to `state()` can stand for `set_states`."""
@@ -62,3 +61,7 @@ class LayerCache:
     def set_states(self, states: list[Tensor]) -> None:
         """Stores the last state. Those before it are the ones to go back to."""
         self._cache.update_recurrent_state(states[0] if len(states) == 1 else states, self._index)
+
+
+def _safe_to_save(state: Tensor) -> Tensor:
+    return snapshot(state) if torch.is_grad_enabled() else state
