@@ -17,9 +17,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Index, Ref
-from pallas_kernels.tiles import Span, ceil_div, div
+from pallas_kernels.tiles import Span, ceil_div, iota, pick
 
 _Carry = TypeVar("_Carry")
+_PROBES = 32  # Offsets that a search reads at a time: one for each thread of a warp.
 
 
 class Sequence(NamedTuple):
@@ -39,6 +40,7 @@ class Rows(NamedTuple):
     length: Index
     count: Index
     offsets: Ref | None
+    has_vectors: bool = True  # Whether the kernel can gather several offsets at once.
 
     def extent(self, row: Index) -> tuple[Index, Index]:
         """The tokens of `row` that are not padding."""
@@ -53,14 +55,18 @@ class Rows(NamedTuple):
         if self.offsets is None:
             return Sequence(row, row * self.length, (row + 1) * self.length)
 
-        def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = bounds
-            middle = div(low + high, 2)
-            reached = self._offset(row, middle) <= position
-            return jnp.where(reached, middle, low), jnp.where(reached, high, middle)
+            stride = ceil_div(high - low, _PROBES if self.has_vectors else 2)
+            if self.has_vectors:
+                probes = jnp.minimum(low + iota((_PROBES,), 0) * stride, high)
+                low = jnp.max(jnp.where(self._offset(row, probes) <= position, probes, 0))
+            else:
+                low = pick(self._offset(row, low + stride) <= position, low + stride, low)
+            return low, jnp.minimum(low + stride, high)
 
         bounds = jnp.int32(0), jnp.int32(self.count)
-        number, _ = lax.while_loop(lambda bounds: bounds[1] - bounds[0] > 1, halve, bounds)
+        number, _ = lax.while_loop(lambda bounds: bounds[1] - bounds[0] > 1, narrow, bounds)
         return self.sequence(row, number)
 
     def for_each_segment(

@@ -4,6 +4,9 @@ import os
 
 # Workers share the GPU with each other and with torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Its key holds only the public op, so it would replay an outdated body.
+os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
 # Most of the time on a CPU goes to compiling small programs.
 os.environ["XLA_FLAGS"] = "--xla_llvm_disable_expensive_passes=true " + os.getenv("XLA_FLAGS", "")
 

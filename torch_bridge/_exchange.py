@@ -142,6 +142,7 @@ def _fence(device: Any) -> Any:
 
 
 def _take_back(tensor: Tensor, stream: torch.cuda.Stream, fence: Any) -> None:
+    # JAX 0.11 holds the tensor until its work is done, but DLPack does not promise that.
     # Importing the fence's result makes the stream wait for it, and the allocator for the stream.
     with torch.cuda.stream(stream):
         torch.from_dlpack(fence())

@@ -2,7 +2,7 @@
 
 `torch.library` gives a custom gradient only to an op that takes its tensors by position, returns no
 None and writes to nothing. So the public op is a composite with the function's own signature, over
-private ones: `_name`, `_name_backward`, and `_name_in_pool` for a call that updates a pool.
+private ones: `_name_forward`, `_name_backward`, and `_name_in_pool` for a call with a pool.
 """
 
 import functools
@@ -31,6 +31,7 @@ def register(definition: Definition) -> Callable[..., Any]:
     library = _libraries[definition.name] = torch.library.Library(namespace, "FRAGMENT")
     tags = () if definition.has_kernels else (torch.Tag.cudagraph_unsafe,)
     count = len(signature.tensors)
+    stem = "_" + name.lstrip("_")  # Inductor writes it in a class, which would mangle "__name".
 
     def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
         name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
@@ -59,17 +60,17 @@ def register(definition: Definition) -> Callable[..., Any]:
         return [x.new_empty(x.shape) for x, want in zip(arguments, wanted, strict=False) if want]
 
     arguments = signature.private_arguments()
-    forward = define(f"_{name}({arguments}) -> Tensor[]", run_forward, fake_forward)
+    forward = define(f"{stem}_forward({arguments}) -> Tensor[]", run_forward, fake_forward)
     if definition.differentiable:
         arguments = f"Tensor?[] _cotangents, bool[] _wanted, {arguments}"
-        backward = define(f"_{name}_backward({arguments}) -> Tensor[]", run_backward, fake_backward)
+        backward = define(f"{stem}_backward({arguments}) -> Tensor[]", run_backward, fake_backward)
         _register_gradient(definition, library, forward, backward)
     in_pool = None
     if definition.pool is not None:
         arguments = signature.private_arguments(written=definition.pool)
         # torch cannot compile an op that both writes to a tensor and returns a list.
         in_pool = define(
-            f"_{name}_in_pool({arguments}) -> Tensor",
+            f"{stem}_in_pool({arguments}) -> Tensor",
             lambda *arguments: run_forward(*arguments)[0],
             lambda *arguments: fake_forward(*arguments)[0],
         )

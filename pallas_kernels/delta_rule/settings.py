@@ -93,7 +93,7 @@ class Split(NamedTuple):
 
 
 _SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
-_MOST_PROGRAMS = 32  # For each multiprocessor, since those that find no sequence are not free.
+_MOST_PROGRAMS = 16  # For each multiprocessor, since those that find no sequence are not free.
 
 
 def choose_split(

@@ -55,7 +55,7 @@ def test_opcheck(device, name):
     known = samples(device) | tensorcast_samples(device)
     calls = known.get(name, [])
     if not calls:
-        owner = max((x for x in known if name.startswith(f"_{x}")), key=len)
+        owner = max((x for x in known if name.startswith("_" + x.lstrip("_"))), key=len)
         with Recorder() as recorder:
             for call in known[owner]:
                 results_and_gradients(op(owner), *call)
