@@ -10,7 +10,9 @@ from q7x2_jax._ops.conv import causal_conv1d, causal_conv1d_update
 from q7x2_jax._ops.gated_norm import gated_rmsnorm
 from q7x2_jax._ops.gating import fused_gdn_gating
 from q7x2_jax._ops.padding_mask import apply_padding_mask
+from q7x2_jax._ops.parametric_attention import parametric_attention, parametric_attention_pool
 from q7x2_jax._ops.recurrent_rule import recurrent_gated_delta_rule
+from q7x2_jax._ops.rope import rope_cache, split_qkv_rmsnorm_rope
 from q7x2_jax._ops.segments import cu_seqlens_from_segment_ids
 
 __all__ = [
@@ -22,8 +24,12 @@ __all__ = [
     "cu_seqlens_from_segment_ids",
     "fused_gdn_gating",
     "gated_rmsnorm",
+    "parametric_attention",
+    "parametric_attention_pool",
     "recurrent_gated_delta_rule",
     "reference",
+    "rope_cache",
+    "split_qkv_rmsnorm_rope",
 ]
 
 if TYPE_CHECKING:

@@ -20,8 +20,12 @@ from torch_bridge._ops import (
     cu_seqlens_from_segment_ids,
     fused_gdn_gating,
     gated_rmsnorm,
+    parametric_attention,
+    parametric_attention_pool,
     recurrent_gated_delta_rule,
+    split_qkv_rmsnorm_rope,
 )
+from torch_bridge._rope_cache import rope_cache
 from torch_bridge._transformers import patch_transformers
 from torch_bridge._user_ops import jax_op
 
@@ -36,8 +40,12 @@ __all__ = [
     "gated_rmsnorm",
     "jax_op",
     "nn",
+    "parametric_attention",
+    "parametric_attention_pool",
     "patch_transformers",
     "recurrent_gated_delta_rule",
+    "rope_cache",
+    "split_qkv_rmsnorm_rope",
     "to_jax",
     "to_torch",
 ]

@@ -16,8 +16,12 @@ from torch import Tensor
 
 class Kind(enum.Enum):
     TOKENS = enum.auto()  # Leading axes that count tokens.
+    NORMALIZED = enum.auto()  # Tokens whose padding must not be 0, which eps = 0 would make NaN.
     STATES = enum.auto()  # A row for each sequence.
     OFFSETS = enum.auto()
+    LENGTHS = enum.auto()  # Of the sequences that lie end to end on the first axis.
+    POSITIONS = enum.auto()  # Rows of a `TABLE`, which broadcast to the tokens.
+    TABLE = enum.auto()
     SLOTS = enum.auto()  # An index into a pool for each sequence, negative for none.
     MASK = enum.auto()  # `[B, ..., S]`, of which the last columns belong to the tokens.
     IDS = enum.auto()  # `[B, T]` segment ids, in which trailing 0s are padding.
@@ -50,6 +54,10 @@ class Buckets:
         assert first is not None
         if Kind.OFFSETS in self.inputs.values():
             return _Packed(first, tensors["cu_seqlens"])
+        if Kind.LENGTHS in self.inputs.values():
+            return _Ragged(first, tensors["lengths"])
+        if Kind.TABLE in self.inputs.values():
+            return _Positioned(first.shape[: self.token_axes], tensors["cos_sin_cache"])
         return _Stacked(first.shape[: self.token_axes])
 
 
@@ -82,7 +90,8 @@ class _Stacked:
         if kind is Kind.IDS:
             tensor = _extend(tensor.T, _round_up(tensor.shape[1], smallest=256, factor=4)).T
         rest = tensor.shape[len(self.leading) :]
-        padded = _extend(tensor.reshape(self.rows, *rest), self.size, -(kind is Kind.SLOTS))
+        fill = {Kind.SLOTS: -1, Kind.NORMALIZED: 1}.get(kind, 0)
+        padded = _extend(tensor.reshape(self.rows, *rest), self.size, fill)
         return padded.view(*self.ones, self.size, *rest)
 
     def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
@@ -90,6 +99,50 @@ class _Stacked:
             return tensor
         rows = tensor.flatten(0, len(self.ones))[: self.rows]
         return rows.reshape((*self.leading, *rows.shape[1:]))
+
+
+class _Positioned(_Stacked):
+    """For tokens that look up rows of a table. A table with a row for each token is padded too."""
+
+    def __init__(self, leading: Sequence[int], table: Tensor | None) -> None:
+        assert table is not None
+        super().__init__(leading)
+        self.table_rows = len(table)
+        self.table_size = max(self.table_rows, self.size)
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
+        if tensor is not None and kind is Kind.TABLE:
+            return tensor if len(tensor) == self.table_size else _extend(tensor, self.table_size)
+        if tensor is not None and kind is Kind.POSITIONS:
+            tensor = tensor.long()  # One that is past the table must not find its padding.
+            tensor = tensor.where(tensor < self.table_rows, -1).expand(self.leading)
+        return super().pad(kind, tensor)
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
+        return tensor[: self.table_rows] if kind is Kind.TABLE else super().crop(kind, tensor)
+
+
+class _Ragged:
+    """For sequences given by their lengths: more rows of padding, and more empty sequences."""
+
+    def __init__(self, first: Tensor, lengths: Tensor | None) -> None:
+        assert lengths is not None
+        self.rows, self.count = len(first), len(lengths)
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or kind is Kind.FIXED:
+            return tensor
+        if kind is Kind.TOKENS:
+            return _extend(tensor, _round_up(self.rows, smallest=256, factor=2))
+        if kind is Kind.LENGTHS:  # Lengths that are too long must not reach into the padding.
+            ends = tensor.long().clamp(0, self.rows).cumsum(0).clamp(max=self.rows)
+            tensor = ends.diff(prepend=ends.new_zeros(1))
+        return _extend(tensor, _round_up(self.count, smallest=16, factor=4))
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
+        if kind is Kind.FIXED:
+            return tensor
+        return tensor[: self.rows if kind is Kind.TOKENS else self.count]
 
 
 class _Packed:

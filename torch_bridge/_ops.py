@@ -10,8 +10,10 @@ from q7x2_jax._ops import (
     gating,
     padding_mask,
     recurrent_rule,
+    rope,
     segments,
 )
+from q7x2_jax._ops import parametric_attention as ragged
 from torch_bridge._buckets import Buckets, Kind
 from torch_bridge._definition import Definition
 from torch_bridge._register import register
@@ -84,12 +86,28 @@ gdn_gates = _built_in(
 gated_rmsnorm = _built_in(
     gated_norm.gated_rmsnorm,
     gated_norm.describe,
-    buckets=Buckets(_tokens("x", "z"), (_TOKENS,), -1),
+    buckets=Buckets({"x": Kind.NORMALIZED, "z": _TOKENS}, (_TOKENS,), -1),
 )
 apply_padding_mask = _built_in(
     padding_mask.apply_padding_mask,
     padding_mask.describe,
     buckets=Buckets({"hidden_states": _TOKENS, "attention_mask": Kind.MASK}, (_TOKENS,)),
+)
+split_qkv_rmsnorm_rope = _built_in(
+    rope.split_qkv_rmsnorm_rope,
+    rope.describe,
+    buckets=Buckets(
+        {"qkv": Kind.NORMALIZED, "cos_sin_cache": Kind.TABLE, "positions": Kind.POSITIONS},
+        (_TOKENS,) * 3,
+        -1,
+    ),
+)
+_RAGGED = _tokens("x", "keys") | {"lengths": Kind.LENGTHS}
+parametric_attention = _built_in(
+    ragged.parametric_attention, ragged.describe, buckets=Buckets(_RAGGED, (_TOKENS,))
+)
+parametric_attention_pool = _built_in(
+    ragged.parametric_attention_pool, ragged.describe_pool, buckets=Buckets(_RAGGED, (_STATES,))
 )
 cu_seqlens_from_segment_ids = _built_in(
     segments.cu_seqlens_from_segment_ids,

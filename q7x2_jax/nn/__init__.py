@@ -6,5 +6,6 @@ if importlib.util.find_spec("flax") is None:
     raise ModuleNotFoundError('q7x2_jax.nn needs Flax: pip install "q7x2[flax]"', name="flax")
 
 from q7x2_jax.nn._gated_delta_net import GatedDeltaNet, GatedDeltaNetCache
+from q7x2_jax.nn._parametric_attention import ParametricAttention
 
-__all__ = ["GatedDeltaNet", "GatedDeltaNetCache"]
+__all__ = ["GatedDeltaNet", "GatedDeltaNetCache", "ParametricAttention"]

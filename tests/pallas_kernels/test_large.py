@@ -73,6 +73,30 @@ def test_mask():
     )
 
 
+def test_rope():
+    weight, positions = np.ones(128, np.float32), np.arange(PERIOD * REPEATS) % PERIOD
+    assert_periodic(
+        q7x2_jax.split_qkv_rmsnorm_rope,
+        {"qkv": activations(40 * 128)},
+        cos_sin_cache=q7x2_jax.rope_cache(PERIOD, 128),
+        positions=positions,
+        num_q_heads=32,
+        num_kv_heads=4,
+        q_weight=weight,
+        k_weight=weight,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths"),
+    [("parametric_attention", [1, 700, 0, 299]), ("parametric_attention_pool", [1] * PERIOD)],
+)
+def test_parametric_attention(name, lengths):
+    query = normal(np.random.default_rng(0), 4096, scale=0.02)
+    op, lengths = getattr(q7x2_jax, name), np.tile(lengths, REPEATS)
+    assert_periodic(lambda x: op(x[0], query, lengths)[None], {"x": activations(4096)})
+
+
 def test_the_last_slot_of_a_pool():
     arrays = rule_inputs(1, 1, (16, 32), dtype="bfloat16")
     wanted = q7x2_jax.recurrent_gated_delta_rule(**arrays, output_final_state=True)

@@ -6,7 +6,7 @@ LAYER_ONLY = ("_causal_conv1d_split", "_gdn_gates")
 
 
 def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
-    """Lists of `(args, kwargs)` by the op's name. Float tensors require a gradient where they can."""
+    """Lists of `(args, kwargs)` by the op's name. Floats require a gradient where they can."""
     generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape, dtype=dtype, grad=True):
@@ -38,6 +38,16 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
 
     def gates():
         return normal(batch, length, 4), normal(batch, length, 4), normal(4), normal(4)
+
+    def rope(rotary_dim, *parameters, **options):
+        qkv, cache = normal(batch, length, 8 * 32), normal(30, rotary_dim, grad=False)
+        positions = torch.randint(30, (batch, length), generator=generator).to(device)
+        heads = {"num_q_heads": 4, "num_kv_heads": 2}
+        return (qkv, cache, positions), heads | {name: normal(32) for name in parameters} | options
+
+    def ragged(key_width=24):
+        lengths = torch.randint(length + 1, (batch,), generator=generator).to(device)
+        return normal(batch * length, 24), normal(key_width), lengths
 
     offsets = (
         torch.randint(length + 1, (batch, count + 1), generator=generator).sort().values.to(device)
@@ -74,6 +84,14 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
             ((normal(batch, length, 24), (uniform(0, 1, batch, length + 3) > 0.3).long()), {})
         ],
         "cu_seqlens_from_segment_ids": [((ids, 2), {})],
+        "split_qkv_rmsnorm_rope": [
+            rope(32, "q_weight", "k_weight"),
+            rope(12, "q_weight", "q_bias", weight_offset=1.0, interleaved=True),
+        ],
+        "parametric_attention": [
+            (ragged(5), {"keys": normal(batch * length, 5), "logit_clip": 2.0})
+        ],
+        "parametric_attention_pool": [(ragged(), {})],
     }
 
 

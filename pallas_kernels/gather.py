@@ -1,0 +1,32 @@
+"""Masked loads and stores of rows that an array of indices picks."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels import compat
+from pallas_kernels.launch import Ref
+from pallas_kernels.tiles import Span, iota
+
+
+def gather(ref: Ref, rows: Array, columns: Span | None = None, *, where: Array) -> Array:
+    """`ref[rows, columns]`, with 0 for the rows where `where` is false, which are not read."""
+    view, mask = (ref.at[rows], where) if columns is None else _view(ref, rows, columns, where)
+    return compat.triton().load(view, mask=mask, other=0)
+
+
+def gather_float(ref: Ref, rows: Array, columns: Span | None = None, *, where: Array) -> Array:
+    return gather(ref, rows, columns, where=where).astype(jnp.float32)
+
+
+def scatter(ref: Ref, rows: Array, columns: Span, *, value: Array, where: Array) -> None:
+    """Writes the rows where `where` is true, in the ref's dtype. No index may repeat."""
+    view, mask = _view(ref, rows, columns, where)
+    compat.triton().store(view, value.astype(ref.dtype), mask=mask)
+
+
+def _view(ref: Ref, rows: Array, columns: Span, where: Array) -> tuple[Ref, Array]:
+    shape = len(rows), columns.size
+    across, mask = iota(shape, 1), jnp.broadcast_to(where[:, None], shape)
+    if columns.count is not None:
+        mask &= across < columns.count
+    return ref.at[jnp.broadcast_to(rows[:, None], shape), columns.start + across], mask

@@ -1,0 +1,256 @@
+"""Each sequence's softmax, in one pass over the rows.
+
+    peak = max s          total = Σ exp(s − peak)          mean = Σ exp(s − peak) · value / total
+
+A program takes a stretch of rows, whatever sequences they belong to, so a long sequence is shared
+among many programs and short ones share one. A tile never holds rows of two sequences, which keeps
+a NaN within its own. A sequence that crosses the end of a stretch leaves a *tail* there, and a
+*head* in each later stretch that it reaches. A second kernel adds those up in order.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.card import Card
+from pallas_kernels.launch import Index, InPlace, Output, Ref, launch
+from pallas_kernels.parametric_attention.settings import Tiling
+from pallas_kernels.row_tiles import whole_row
+from pallas_kernels.sequences import Rows, Sequence
+from pallas_kernels.tiles import Span, block, ceil_div, div, load_float, pick, program_index, store
+
+_LOWEST = float(jnp.finfo(jnp.float32).min)  # From −inf, a first logit of −inf would give NaN.
+_SHORTEST_STRETCH = 32
+_EMPTIES = 64  # The most sequences that one program looks through for empty ones.
+_JOIN_HEIGHT, _JOIN_WIDTH = 64, 64
+
+
+class Value(enum.Enum):
+    """What is averaged over each sequence."""
+
+    NOTHING = enum.auto()
+    X = enum.auto()
+    ROW_DOT = enum.auto()  # a = x · dy, with a row of dy for each row.
+    SEQUENCE_DOT = enum.auto()  # The same, with a row of dy for each sequence.
+
+
+class Inputs(NamedTuple):
+    x: Ref
+    keys: Ref | None
+    query: Ref
+    dy: Ref | None
+
+    @property
+    def key_columns(self) -> Span:
+        return whole_row((self.x if self.keys is None else self.keys).shape[1])
+
+
+class Sums(NamedTuple):
+    """Of a sequence's rows so far. Once it has all of them, `values` is divided by `total`."""
+
+    peak: Any
+    total: Any
+    values: Any
+
+
+class RowTerms(NamedTuple):
+    """What is kept of each row that is not padding: its sequence, s and a."""
+
+    numbers: Any
+    logits: Any
+    dots: Any
+
+
+class _Cuts(NamedTuple):
+    """For each stretch: its head, its tail, and the number of the tail's sequence or −1."""
+
+    heads: Sums
+    tails: Sums
+    owners: Ref
+
+
+class _Stretches(NamedTuple):
+    size: Index
+    number: Index  # For each batch element.
+
+
+@dataclass(frozen=True)
+class _Settings:
+    height: int
+    value: Value
+    logit_clip: float | None
+
+
+def summarize(
+    inputs: Inputs, rows: Rows, value: Value, logit_clip: float | None, tiling: Tiling, card: Card
+) -> tuple[Sums, RowTerms]:
+    """The sums of each sequence, and the terms of each row unless x itself is averaged."""
+    tokens, width = inputs.x.shape
+    batch, height = tokens // rows.length, tiling.summary_height
+    share = ceil_div(tokens, tiling.stretches * card.multiprocessors)
+    size = ceil_div(max(share, _SHORTEST_STRETCH), height) * height
+    number = max(ceil_div(rows.length, size), ceil_div(rows.count, _EMPTIES) * (value is Value.X))
+    stretches, programs = _Stretches(size, number), batch * number
+    width = {Value.NOTHING: 0, Value.X: width}.get(value, 1)
+
+    def sums(count: int, dtype: Any = jnp.float32) -> Sums:
+        scalars = Output((count,), jnp.float32)
+        return Sums(scalars, scalars, Output((count, width), dtype) if width else None)
+
+    floats = Output((tokens,), jnp.float32)
+    terms = RowTerms(Output((tokens,), jnp.int32), floats, floats if width else None)
+    *_, whole, cuts, terms = launch(
+        _summarize,
+        _Settings(height, value, logit_clip),
+        rows,
+        stretches,
+        inputs,
+        sums(batch * rows.count, inputs.x.dtype if value is Value.X else jnp.float32),
+        _Cuts(sums(programs), sums(programs), Output((programs,), jnp.int32)),
+        RowTerms(None, None, None) if value is Value.X else terms,
+        programs=programs,
+        warps=tiling.summary_warps,
+    )
+    *_, whole = launch(
+        _join_stretches,
+        rows,
+        stretches,
+        cuts,
+        Sums(*(x if x is None else InPlace(x) for x in whole)),
+        programs=programs * max(ceil_div(width, _JOIN_WIDTH), 1),
+    )
+    return whole, terms
+
+
+def _summarize(
+    settings: _Settings,
+    rows: Rows,
+    stretches: _Stretches,
+    inputs: Inputs,
+    whole: Sums,
+    cuts: _Cuts,
+    terms: RowTerms,
+) -> None:
+    here, (stretch, element) = pl.program_id(0), program_index(stretches.number)
+    first, last = rows.extent(element)
+    low = first + stretch * stretches.size
+    high = jnp.minimum(low + stretches.size, last)
+    columns = whole_row(1 if whole.values is None else whole.values.shape[1])
+    query = load_float(inputs.query, inputs.key_columns)
+
+    def following(sequence: Sequence, position: Array) -> Sequence:
+        """The sequence at `position`, where `sequence` ends. Only empty ones call for a search."""
+        after = rows.sequence(element, sequence.number - element * rows.count + 1)
+        return lax.cond(
+            after.end > position, lambda: after, lambda: rows.sequence_at(element, position)
+        )
+
+    def take_sequence(state: tuple[Array, Sequence]) -> tuple[Array, Sequence]:
+        start, sequence = state[0], following(state[1], state[0])
+        end = jnp.minimum(sequence.end, high)
+
+        def take_tile(i: Array, sums: Sums) -> Sums:
+            position = start + i * settings.height
+            tile = Span(position, settings.height, end - position)
+            logits, values = _read_rows(settings, inputs, query, sequence, tile)
+            if terms.numbers is not None:
+                store(terms.numbers, tile, value=jnp.full(tile.size, sequence.number))
+                store(terms.logits, tile, value=logits)
+            if terms.dots is not None:
+                store(terms.dots, tile, value=jnp.sum(values, axis=1))
+            return _absorb(sums, Sums(logits, 1.0, values), tile)
+
+        zeros = None if whole.values is None else jnp.zeros(columns.size)
+        sums = Sums(jnp.float32(_LOWEST), jnp.float32(0), zeros)
+        sums = lax.fori_loop(0, ceil_div(end - start, settings.height), take_tile, sums)
+        begins, ends = sequence.start == start, sequence.end == end
+        pl.when(begins & ends)(lambda: _write(whole, sequence.number, columns, _finished(sums)))
+        pl.when(begins & (sequence.end > end))(lambda: _write(cuts.tails, here, columns, sums))
+        pl.when(sequence.start < start)(lambda: _write(cuts.heads, here, columns, sums))
+        return end, sequence
+
+    opening = rows.sequence_at(element, low)
+    state = low, opening._replace(number=opening.number - 1)
+    _, final = lax.while_loop(lambda state: state[0] < high, take_sequence, state)
+    has_tail = (low < high) & (final.start >= low) & (final.end > high)
+    store(cuts.owners, here, value=pick(has_tail, final.number - element * rows.count, -1))
+    if settings.value is Value.X:
+        rows.for_each_empty(
+            element,
+            stretch,
+            stretches.number,
+            lambda empty: store(whole.values, empty.number, columns, value=jnp.zeros(columns.size)),
+        )
+
+
+def _read_rows(
+    settings: _Settings, inputs: Inputs, query: Array, sequence: Sequence, tile: Span
+) -> tuple[Array, Any]:
+    """A tile's logits, and its values as a matrix."""
+    columns = whole_row(inputs.x.shape[1])
+    needs_x = inputs.keys is None or settings.value is not Value.NOTHING
+    values: Any = load_float(inputs.x, tile, columns) if needs_x else None
+    keys = values
+    if inputs.keys is not None:
+        keys = load_float(inputs.keys, tile, inputs.key_columns)
+    logits = jnp.sum(keys * query[None, :], axis=1)
+    if (clip := settings.logit_clip) is not None:  # `jnp.clip` would drop a NaN.
+        logits = jnp.where(logits > clip, clip, jnp.where(logits < -clip, -clip, logits))
+    if inputs.dy is not None:
+        dy = load_float(
+            inputs.dy, tile if settings.value is Value.ROW_DOT else sequence.number, columns
+        )
+        values = jnp.sum(values * dy, axis=1, keepdims=True)
+    return logits, None if settings.value is Value.NOTHING else values
+
+
+def _join_stretches(rows: Rows, stretches: _Stretches, cuts: _Cuts, whole: Sums) -> None:
+    width = 1 if whole.values is None else whole.values.shape[1]
+    part, stretch, element = program_index(ceil_div(width, _JOIN_WIDTH), stretches.number)
+    columns = block(part, min(_JOIN_WIDTH, pl.next_power_of_2(width)), width)
+    here = element * stretches.number + stretch
+    owner = cuts.owners[here]
+
+    def read(refs: Sums, index: Span | Index) -> Sums:
+        values = None if refs.values is None else load_float(refs.values, index, columns)
+        return Sums(load_float(refs.peak, index), load_float(refs.total, index), values)
+
+    @pl.when(owner >= 0)
+    def _() -> None:
+        sequence = rows.sequence(element, owner)
+        heads = div(sequence.end - 1 - element * rows.length, stretches.size) - stretch
+
+        def take_heads(i: Array, sums: Sums) -> Sums:
+            tile = Span(here + 1 + i * _JOIN_HEIGHT, _JOIN_HEIGHT, heads - i * _JOIN_HEIGHT)
+            return _absorb(sums, read(cuts.heads, tile), tile)
+
+        sums = lax.fori_loop(0, ceil_div(heads, _JOIN_HEIGHT), take_heads, read(cuts.tails, here))
+        _write(whole, sequence.number, columns, _finished(sums), with_scalars=part == 0)
+
+
+def _absorb(sums: Sums, more: Sums, tile: Span) -> Sums:
+    """Adds to `sums` those of each row of a tile."""
+    peaks = jnp.where(tile.exists(), more.peak, -jnp.inf)
+    peak = jnp.maximum(sums.peak, jnp.max(peaks))
+    kept, weights = jnp.exp(sums.peak - peak), jnp.exp(peaks - peak)
+    total = kept * sums.total + jnp.sum(weights * more.total)
+    if sums.values is None:
+        return Sums(peak, total, None)
+    return Sums(peak, total, kept * sums.values + jnp.sum(weights[:, None] * more.values, axis=0))
+
+
+def _finished(sums: Sums) -> Sums:
+    return sums if sums.values is None else sums._replace(values=sums.values / sums.total)
+
+
+def _write(
+    refs: Sums, index: Index, columns: Span, sums: Sums, *, with_scalars: Array | None = None
+) -> None:
+    store(refs.peak, index, value=sums.peak, where=with_scalars)
+    store(refs.total, index, value=sums.total, where=with_scalars)
+    if refs.values is not None:
+        store(refs.values, index, columns, value=sums.values)

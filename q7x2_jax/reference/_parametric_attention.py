@@ -1,0 +1,52 @@
+"""Attention by one learned query, over sequences that lie end to end."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from q7x2_jax.reference._common import wide_dtype
+
+
+def parametric_attention(
+    x: Array,
+    query: Array,
+    lengths: Array,
+    *,
+    keys: Array | None = None,
+    logit_clip: float | None = None,
+) -> Array:
+    """Each row of x times the softmax of `keys·query` within its sequence."""
+    return _weighted(x, query, lengths, keys, logit_clip)[0].astype(x.dtype)
+
+
+def parametric_attention_pool(
+    x: Array,
+    query: Array,
+    lengths: Array,
+    *,
+    keys: Array | None = None,
+    logit_clip: float | None = None,
+) -> Array:
+    """The sum of each sequence's rows of `parametric_attention`."""
+    rows, numbers = _weighted(x, query, lengths, keys, logit_clip)
+    return jax.ops.segment_sum(rows, numbers, len(lengths)).astype(x.dtype)
+
+
+def _weighted(
+    x: Array, query: Array, lengths: Array, keys: Array | None, logit_clip: float | None
+) -> tuple[Array, Array]:
+    """The weighted rows, and each one's sequence. Padding is one more sequence, of zeros."""
+    wide, count = wide_dtype(x), len(lengths)
+    numbers = jnp.sum(jnp.cumsum(lengths) <= jnp.arange(len(x))[:, None], axis=1)
+    real = (numbers < count)[:, None]
+    x, keys = (jnp.where(real, a, 0).astype(wide) for a in (x, x if keys is None else keys))
+    logits = jnp.sum(keys * query, axis=1)
+    if logit_clip is not None:  # The value is clipped, and the gradient is not.
+        fixed = lax.stop_gradient(logits)
+        logits = fixed.clip(-logit_clip, logit_clip) + jnp.where(
+            jnp.isinf(fixed), 0, logits - fixed
+        )
+    peaks = jax.ops.segment_max(lax.stop_gradient(logits), numbers, count + 1)
+    weights = jnp.exp(logits - peaks[numbers])
+    weights /= jax.ops.segment_sum(weights, numbers, count + 1)[numbers]
+    return jnp.where(real, weights[:, None] * x, 0), numbers
