@@ -108,6 +108,16 @@ def describe_pool(x: Any, query: Any, lengths: Any, **rest: Any) -> Spec:
     return Spec((lengths.shape[0], x.shape[1]), x.dtype)
 
 
+def check_layer(width: Any, key_transform: Any) -> None:
+    """Checks the arguments that the Flax and the torch layer share."""
+    if isinstance(width, bool) or not isinstance(width, numbers.Integral):
+        raise TypeError(f"width must be an int, got {width!r}")
+    if int(width) < 1:
+        raise ValueError(f"width must be at least 1, got {width}")
+    if not (key_transform is None or callable(key_transform)):
+        raise TypeError(f"key_transform must be callable, got {type(key_transform).__name__}")
+
+
 def _check_lengths(lengths: np.ndarray | None, rows: int) -> None:
     if lengths is None or lengths.size == 0:
         return

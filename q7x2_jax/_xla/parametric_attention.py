@@ -21,7 +21,7 @@ def forward(
         lambda a, b: a + jnp.minimum(b, rows - a), lengths.clip(0, rows), axis=1
     )
     numbers = sequence_numbers(jnp.pad(ends, ((0, 0), (1, 0))), rows)
-    attend = partial(_attend, query=query, count=lengths.shape[1], **options)
+    attend: Any = partial(_attend, query=query, count=lengths.shape[1], **options)
     return (jax.vmap(attend)(x, x if keys is None else keys, numbers).astype(x.dtype),)
 
 

@@ -1,6 +1,5 @@
 """The parametric attention layer."""
 
-import numbers
 from collections.abc import Callable
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from q7x2_jax._ops.parametric_attention import parametric_attention
+from q7x2_jax._ops.parametric_attention import check_layer, parametric_attention
 
 
 class ParametricAttention(nnx.Module):
@@ -33,12 +32,7 @@ class ParametricAttention(nnx.Module):
     def __init__(
         self, width: int, *, key_transform: Callable[[Array], Array] | None = None, rngs: nnx.Rngs
     ) -> None:
-        if isinstance(width, bool) or not isinstance(width, numbers.Integral):
-            raise TypeError(f"width must be an int, got {width!r}")
-        if width < 1:
-            raise ValueError(f"width must be at least 1, got {width}")
-        if not (key_transform is None or callable(key_transform)):
-            raise TypeError(f"key_transform must be callable, got {type(key_transform).__name__}")
+        check_layer(width, key_transform)
         self.width = int(width)
         self.key_transform = key_transform
         self.query = nnx.Param(jax.random.uniform(rngs.params(), (width,), jnp.float32, -0.1, 0.1))

@@ -1,11 +1,11 @@
 """The parametric attention layer."""
 
-import numbers
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from q7x2_jax._ops.parametric_attention import check_layer
 from torch_bridge._ops import parametric_attention
 
 
@@ -35,12 +35,7 @@ class ParametricAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if isinstance(width, bool) or not isinstance(width, numbers.Integral):
-            raise TypeError(f"width must be an int, got {width!r}")
-        if width < 1:
-            raise ValueError(f"width must be at least 1, got {width}")
-        if not (key_transform is None or callable(key_transform)):
-            raise TypeError(f"key_transform must be callable, got {type(key_transform).__name__}")
+        check_layer(width, key_transform)
         self.width = int(width)
         self.key_transform = key_transform
         self.query = nn.Parameter(torch.empty(self.width, device=device, dtype=dtype))
