@@ -10,6 +10,8 @@ from jax import Array, lax
 from q7x2_jax._xla.sequences import sequence_numbers
 
 _PIECE = 256
+# On a CPU, XLA's plain sums over the channels of `[1, T, D]` are far slower than its dots.
+_product = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def forward(
@@ -20,31 +22,30 @@ def forward(
     ends = lax.associative_scan(
         lambda a, b: a + jnp.minimum(b, rows - a), lengths.clip(0, rows), axis=1
     )
-    numbers = sequence_numbers(jnp.pad(ends, ((0, 0), (1, 0))), rows)
-    attend: Any = partial(_attend, query=query, count=lengths.shape[1], **options)
-    return (jax.vmap(attend)(x, x if keys is None else keys, numbers).astype(x.dtype),)
+    offsets = jnp.pad(ends, ((0, 0), (1, 0)))
+    attend: Any = partial(_attend, query=query, **options)
+    return (jax.vmap(attend)(x, x if keys is None else keys, offsets).astype(x.dtype),)
 
 
 def _attend(
     x: Array,
     keys: Array,
-    numbers: Array,
+    offsets: Array,
     *,
     query: Array,
-    count: int,
     pooled: bool,
     logit_clip: float | None,
 ) -> Array:
     """Padding is one more sequence, number `count`, of zeros."""
-    real = (numbers < count)[:, None]
+    count, (numbers,) = len(offsets) - 1, sequence_numbers(offsets[None], len(x))
+    real = jnp.arange(len(x))[:, None] < offsets[-1]
     x, keys = (jnp.where(real, rows.astype(jnp.float32), 0.0) for rows in (x, keys))
-    logits = jnp.sum(keys * query.astype(jnp.float32), axis=1)  # A dot would be TF32 on a GPU.
-    logits = jnp.where(real[:, 0], logits, 0.0)
+    logits = jnp.where(real[:, 0], _product("tk,k->t", keys, query.astype(jnp.float32)), 0.0)
     if logit_clip is not None:
         logits = _clip(logits, logit_clip)
     peaks = jax.ops.segment_max(lax.stop_gradient(logits), numbers, count + 1)
     weights = jnp.exp(logits - peaks[numbers])
-    y = x * (weights / _sum_sequences(weights, numbers, count + 1)[numbers])[:, None]
+    y = _product("td,t->td", x, weights / _sum_sequences(weights, numbers, count + 1)[numbers])
     return _sum_sequences(y, numbers, count + 1)[:count] if pooled else jnp.where(real, y, 0.0)
 
 

@@ -39,9 +39,9 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
     def gates():
         return normal(batch, length, 4), normal(batch, length, 4), normal(4), normal(4)
 
-    def rope(rotary_dim, *parameters, **options):
+    def rope(rotary_dim, tokens, *parameters, **options):
         qkv, cache = normal(batch, length, 8 * 32), normal(30, rotary_dim, grad=False)
-        positions = torch.randint(30, (batch, length), generator=generator).to(device)
+        positions = torch.randint(30, tokens, generator=generator).to(device)
         heads = {"num_q_heads": 4, "num_kv_heads": 2}
         return (qkv, cache, positions), heads | {name: normal(32) for name in parameters} | options
 
@@ -85,8 +85,8 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
         ],
         "cu_seqlens_from_segment_ids": [((ids, 2), {})],
         "split_qkv_rmsnorm_rope": [
-            rope(32, "q_weight", "k_weight"),
-            rope(12, "q_weight", "q_bias", weight_offset=1.0, interleaved=True),
+            rope(32, (batch, length), "q_weight", "k_weight"),
+            rope(12, (length,), "q_weight", "q_bias", weight_offset=1.0, interleaved=True),
         ],
         "parametric_attention": [
             (ragged(5), {"keys": normal(batch * length, 5), "logit_clip": 2.0})
