@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-_ROUNDS, _CALLS = 5, 4
+_ROUNDS, _CALLS = 3, 4
 
 
 def finish(call: Callable[[], Any]) -> Any:
@@ -55,7 +55,7 @@ def _elapsed(call: Callable[[], Any]) -> float:
 def host_microseconds(call: Callable[[], Any]) -> float:
     """The median time for which a call holds the host, while the GPU's queue has room."""
     times = []
-    for _ in range(10):
+    for _ in range(5):
         finish(call)
         times += [_elapsed(call) for _ in range(10)]
     return statistics.median(times)

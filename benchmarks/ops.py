@@ -47,12 +47,7 @@ def _contest(
     )
     xla = Contender("q7x2 xla", partial(in_jax, implementation="xla"), in_jax=True)
     ours = [Contender("q7x2", in_jax, in_jax=True), Contender("q7x2 torch", in_torch)]
-    if ON_GPU:
-        ours += [
-            Contender("q7x2 triton", partial(in_jax, implementation="triton"), in_jax=True),
-            xla,
-        ]
-    return Contest(inputs, ours + peers, xla, backward)
+    return Contest(inputs, [*ours, *[xla] * ON_GPU, *peers], xla, backward)
 
 
 def _rule_inputs(
@@ -93,6 +88,9 @@ def rule(
         peers += peer("transformers", path, _transformers_rule, on_gpu=False)
     else:
         inputs["cu_seqlens"] = torch.tensor(offsets // SHORTER, dtype=torch.int32, device=DEVICE)
+    if ON_GPU and torch.cuda.get_device_capability() == (9, 0) and dtype == torch.bfloat16:
+        mosaic = partial(q7x2_jax.chunk_gated_delta_rule, implementation="mosaic")
+        peers.insert(0, Contender("q7x2 mosaic", mosaic, in_jax=True))
     return _contest("chunk_gated_delta_rule", inputs, peers)
 
 

@@ -35,11 +35,9 @@ CONFIG = {
     "linear_conv_kernel_dim": 4,
 }
 ON_GPU = torch.cuda.is_available() and jax.default_backend() == "gpu"
-DEVICE, DTYPE, TOKENS, IMPLEMENTATION, BOUND = (
-    ("cuda", torch.bfloat16, 1024, "triton", 2e-2)
-    if ON_GPU
-    else ("cpu", torch.float32, 96, "xla", 1e-3)
-)
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+TOKENS, BOUND = (1024, 2e-2) if ON_GPU else (96, 1e-3)
+IMPLEMENTATION: Any = "triton" if ON_GPU else "xla"
 
 Steps = dict[str, Callable[[], Any]]
 

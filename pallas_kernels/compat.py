@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
 @cache
@@ -18,6 +19,36 @@ def triton() -> Any:
             return importlib.import_module("jax.experimental.pallas.triton")
         except ImportError:
             return None
+
+
+def mosaic_call(
+    body: Callable[..., None], outputs: Sequence[Any], programs: int, warpgroups: int
+) -> Any:
+    """A Mosaic GPU kernel over `"program"` and `"warpgroup"`, which sets its own layouts."""
+    return plgpu.kernel(
+        body,
+        out_type=tuple(outputs),
+        grid=(programs,),
+        grid_names=("program",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            unsafe_no_auto_barriers=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
+    )
+
+
+def inline_ref(*, written: bool) -> Any:
+    """The type of a ref in global memory for `inline_mgpu`."""
+    options: dict[str, Any] = {"write": written} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**options)
+
+
+def mosaic_load(ref: Any, layout: Any, *, optimized: bool = True) -> Any:
+    index = [()] if jax.__version_info__ < (0, 11) else []
+    return plgpu.load(ref, *index, layout=layout, optimized=optimized)
 
 
 @contextlib.contextmanager

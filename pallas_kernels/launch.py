@@ -64,6 +64,7 @@ class Kernel:
     leaves: tuple[Any, ...]  # For each leaf its `Role`, or the leaf itself if it is static.
     warps: int
     stages: int
+    mosaic: bool
 
     @property
     def name(self) -> str:
@@ -86,7 +87,12 @@ class Kernel:
 
 
 def launch(
-    function: Callable[..., None], *arguments: Any, programs: int, warps: int = 4, stages: int = 1
+    function: Callable[..., None],
+    *arguments: Any,
+    programs: int,
+    warps: int = 4,
+    stages: int = 1,
+    mosaic: bool = False,
 ) -> Any:
     """Runs `function(*arguments)` in `programs` programs.
 
@@ -97,7 +103,9 @@ def launch(
             in.
         programs: The size of the one-dimensional grid.
         warps: Warps in a program.
-        stages: Depth of the software pipeline in the kernel's loops.
+        stages: Depth of the software pipeline in the kernel's loops, if Triton builds it.
+        mosaic: Whether Mosaic GPU lowers the kernel, not Triton. It then runs once in each
+            warpgroup, on Hopper only, and places its own barriers.
 
     Returns:
         The arguments, with each `Output` and `InPlace` replaced by the array that was written.
@@ -114,7 +122,7 @@ def launch(
     results = launch_p.bind(
         *having(Role.INPUT),
         *updated,
-        kernel=Kernel(function, tree, roles, warps, stages),
+        kernel=Kernel(function, tree, roles, warps, stages, mosaic),
         outputs=(*fresh, *map(Output.like, updated)),
         sizes=having(Role.SIZE),
         programs=programs,
@@ -143,9 +151,17 @@ def pallas_call(
     interpret: bool,
 ) -> Sequence[jax.Array]:
     """Calls `body(input_refs, output_refs)` through Pallas, with the kernel's name and settings."""
+    out_shape = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs]
+
+    def on_refs(*refs: Ref) -> None:
+        body(refs[: len(inputs)], refs[len(inputs) :])
+
+    if kernel.mosaic:
+        on_refs.__name__ = kernel.name
+        return compat.mosaic_call(on_refs, out_shape, programs, kernel.warps // 4)(*inputs)
     return pl.pallas_call(
-        lambda *refs: body(refs[: len(inputs)], refs[len(inputs) :]),
-        out_shape=[jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs],
+        on_refs,
+        out_shape=out_shape,
         grid=(programs,),
         input_output_aliases={
             len(inputs) - back: len(outputs) - back for back in range(1, kernel.in_place + 1)

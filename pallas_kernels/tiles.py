@@ -87,9 +87,9 @@ def pick(condition: Array, a: Index, b: Index) -> Array:
     return lax.select(condition, jnp.int32(a), jnp.int32(b))
 
 
-def program_index(*extents: Index) -> tuple[Index, ...]:
+def program_index(*extents: Index, program: Index | None = None) -> tuple[Index, ...]:
     """This program's place in a grid, fastest axis first. The last axis needs no extent."""
-    rest, place = pl.program_id(0), []
+    rest, place = pl.program_id(0) if program is None else program, []
     for extent in extents:
         outer = div(rest, extent)
         place.append(rest - outer * extent)

@@ -15,7 +15,6 @@ from q7x2_jax._checks import check_choice
 
 Implementation = Literal["triton", "mosaic", "xla"]
 
-_FASTEST_FIRST = ("mosaic", "triton")
 _NAMED_CARDS = {
     "H100|H200|GH200|H800": H100,
     "A100|A800|A30": Card(80, 108),
@@ -79,9 +78,9 @@ def choose(
         return wanted
     if card is None:
         return "xla"
-    for name in _FASTEST_FIRST:
-        if not obstacle(name):
-            return name
+    # Mosaic kernels run only by name: torch cannot launch them without XLA.
+    if not obstacle("triton"):
+        return "triton"
     warn_once(f'{op_name} runs on "xla", not on a kernel, because {obstacle("triton")}')
     return "xla"
 
@@ -89,7 +88,7 @@ def choose(
 def _device_obstacle(name: str, card: Card | None) -> str | None:
     if name == "mosaic" and (card is None or card.capability != 90):
         return "Mosaic kernels need a Hopper GPU"
-    if name == "triton" and compat.triton() is None:
+    if name != "xla" and compat.triton() is None:
         return f"JAX {jax.__version__} has no Triton lowering"
     if name == "triton" and card is not None and card.capability < 80:
         return f"the kernels need compute capability 8.0, and the GPU has {card.capability / 10}"

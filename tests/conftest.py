@@ -12,13 +12,15 @@ os.environ["XLA_FLAGS"] = "--xla_llvm_disable_expensive_passes=true " + os.geten
 
 import pytest
 
-from tests.support import HAS_GPU
+from tests.support import HAS_GPU, HAS_HOPPER
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("hopper") and not HAS_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
 @pytest.fixture(params=["xla", "triton"])

@@ -9,7 +9,7 @@ and a new chain starts.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -36,7 +36,7 @@ from pallas_kernels.tiles import (
 _HORIZON = 128  # Chunks next to a cut that are searched for the point of forgetting.
 
 
-class _Summaries(NamedTuple):
+class Summaries(NamedTuple):
     """For each cut, the piece that leads up to it. `position // piece` numbers the cuts."""
 
     offset: Ref  # S₀ᵀ: [cuts, Hv, V, K]
@@ -57,25 +57,36 @@ def piece_starts(
     if split.piece >= rows.length:
         return Starts(given, None)
     tokens, heads, key_size = operands.k.shape[0], settings.value_heads, settings.key_size
-    cuts = tokens // split.piece + 1
-    places = heads * _cuts_in_row(rows, split.piece) * (tokens // rows.length)
+    batch, cuts = tokens // rows.length, tokens // split.piece + 1
+    places = heads * cuts_in_row(rows, split.piece) * batch
     states = Output((cuts, heads, settings.value_size, key_size), jnp.float32)
     transitions = Output((cuts, heads, key_size, key_size), jnp.float32)
-    common = reverse, settings, rows, split.piece
     *_, summaries = launch(
         _delta_rule_summarize,
-        *common,
+        *(reverse, settings, rows, split.piece),
         operands,
-        _Summaries(states, transitions, Output((cuts, heads), jnp.int32)),
+        Summaries(states, transitions, Output((cuts, heads), jnp.int32)),
         programs=_summary_blocks(settings) * places,
         stages=settings.scan_stages,
     )
+    return join(settings, rows, split.piece, batch, summaries, given, reverse=reverse)
+
+
+def join(
+    settings: Settings,
+    rows: Rows,
+    piece: int,
+    batch: int,
+    summaries: Summaries,
+    given: Array | None,
+    *,
+    reverse: bool,
+) -> Starts:
     *_, starts = launch(
         _delta_rule_join,
-        *common,
-        summaries,
-        Starts(given, states),
-        programs=settings.value_blocks * places,
+        *(reverse, settings, rows, piece, summaries),
+        Starts(given, Output.like(summaries.offset)),
+        programs=settings.value_blocks * settings.value_heads * cuts_in_row(rows, piece) * batch,
     )
     return starts
 
@@ -85,29 +96,36 @@ def _summary_blocks(settings: Settings) -> int:
     return settings.value_blocks + ceil_div(settings.key_size, settings.width)
 
 
-def _cuts_in_row(rows: Rows, piece: Index) -> Index:
+def cuts_in_row(rows: Rows, piece: Index) -> Index:
     return ceil_div(rows.length, piece) - 1
 
 
-def _with_cut(
-    rows: Rows, row: Index, number: Index, piece: Index, visit: Callable[[Sequence, Index], None]
-) -> None:
-    """Visits the cut in stretch `number + 1` of the row. Cuts are at least a piece apart."""
+def with_cut(
+    rows: Rows,
+    row: Index,
+    number: Index,
+    piece: Index,
+    visit: Callable[[Sequence, Index], Any],
+    otherwise: Any = None,
+) -> Any:
+    """Visits the cut in stretch `number + 1` of the row, if any. Cuts are a piece or more apart."""
     low = row * rows.length + (number + 1) * piece
     first, last = rows.extent(row)
 
-    @pl.when((first <= low) & (low < last))
-    def _() -> None:
+    def search() -> Any:
         sequence = rows.sequence_at(row, low)
         cut = next_boundary(sequence, low, piece)
-        pl.when((sequence.start < cut) & (cut < sequence.end))(lambda: visit(sequence, cut))
+        is_inside = (sequence.start < cut) & (cut < sequence.end)
+        return lax.cond(is_inside, lambda: visit(sequence, cut), lambda: otherwise)
+
+    return lax.cond((first <= low) & (low < last), search, lambda: otherwise)
 
 
 def _delta_rule_summarize(
-    reverse: bool, settings: Settings, rows: Rows, piece: Index, operands: Operands, out: _Summaries
+    reverse: bool, settings: Settings, rows: Rows, piece: Index, operands: Operands, out: Summaries
 ) -> None:
     block, head, number, row = program_index(
-        _summary_blocks(settings), settings.value_heads, _cuts_in_row(rows, piece)
+        _summary_blocks(settings), settings.value_heads, cuts_in_row(rows, piece)
     )
     width, shape = settings.width, (settings.width, settings.key_tile)
     finds_m = block >= settings.value_blocks
@@ -149,7 +167,7 @@ def _delta_rule_summarize(
                 lambda: store(out.offset, slot, head, columns, settings.keys, value=state),
             )
 
-    _with_cut(rows, row, number, piece, summarize)
+    with_cut(rows, row, number, piece, summarize)
 
 
 def _delta_rule_join(
@@ -157,11 +175,11 @@ def _delta_rule_join(
     settings: Settings,
     rows: Rows,
     piece: Index,
-    summaries: _Summaries,
+    summaries: Summaries,
     starts: Starts,
 ) -> None:
     block, head, number, row = program_index(
-        settings.value_blocks, settings.value_heads, _cuts_in_row(rows, piece)
+        settings.value_blocks, settings.value_heads, cuts_in_row(rows, piece)
     )
     columns, keys, stride = settings.values(block), settings.keys, -1 if reverse else 1
     # In bfloat16 a state that is carried unchanged would be rounded at every cut.
@@ -199,4 +217,4 @@ def _delta_rule_join(
             )
             lax.fori_loop(pick(remembers(0), 0, 1), links, link, state)
 
-    _with_cut(rows, row, number, piece, join)
+    with_cut(rows, row, number, piece, join)

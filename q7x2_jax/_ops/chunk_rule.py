@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta_rule import passes as triton
+from pallas_kernels.delta_rule.hopper import forward as hopper
 from q7x2_jax._checks import (
     Spec,
     as_arrays,
@@ -60,7 +61,8 @@ def chunk_gated_delta_rule(
             anything and gets 0 as output and gradient. States then have B·N rows.
         normalize_qk: Whether to apply `x · rsqrt(Σx² + 1e-6)` to q and k first.
         chunk_size: 16, 32 or 64: the most tokens in a chunk. It changes only the speed.
-        implementation: `"triton"`, `"mosaic"`, `"xla"`, or None for the fastest that fits.
+        implementation: `"triton"`, `"xla"`, or None for the one that fits the device. On Hopper,
+            `"mosaic"` has a faster forward pass for bfloat16 heads of 128.
 
     Returns:
         The output in v's dtype, and the final states in float32 or None.
@@ -115,6 +117,15 @@ def describe(
     return Spec(v.shape, v.dtype), state if arguments["output_final_state"] else None
 
 
+def _mosaic_obstacle(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> str | None:
+    if k.dtype != jnp.bfloat16 or (k.shape[3], v.shape[3]) != (128, 128):
+        return (
+            f"the kernels take bfloat16 heads of 128, got {k.dtype} with K={k.shape[3]} and "
+            f"V={v.shape[3]}"
+        )
+    return None
+
+
 chunk_rule = Op(
     "chunk_gated_delta_rule",
     inputs=(*TOKEN_AXES, "b n h k v", "b offsets"),
@@ -124,5 +135,6 @@ chunk_rule = Op(
     implementations={
         "xla": Passes(xla.forward, xla.backward),
         "triton": Passes(triton.forward, triton.backward, triton_obstacle),
+        "mosaic": Passes(hopper.forward, triton.backward, _mosaic_obstacle),
     },
 )

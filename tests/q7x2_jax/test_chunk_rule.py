@@ -26,6 +26,17 @@ LONG = 4200  # Enough for the kernels to cut a sequence into pieces.
 wide_and_narrow = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 
+@pytest.fixture(params=["xla", "triton", pytest.param("mosaic", marks=pytest.mark.hopper)])
+def implementation(request):
+    return request.param
+
+
+def skip_unless_served(arrays, implementation):
+    k, v = arrays["k"], arrays["v"]
+    if implementation == "mosaic" and (k.dtype, k.shape[3], v.shape[3]) != ("bfloat16", 128, 128):
+        pytest.skip("the Mosaic kernels take bfloat16 heads of 128")
+
+
 def packed(dtype, offsets=PACK):
     return rule_inputs(length=300, dtype=dtype, offsets=offsets)
 
@@ -36,6 +47,7 @@ def long(dtype, offsets=(0, LONG, LONG)):
 
 
 def check(arrays, implementation, bounds=None, **options):
+    skip_unless_served(arrays, implementation)
     return assert_matches_reference(
         "chunk_gated_delta_rule",
         arrays,
@@ -47,6 +59,7 @@ def check(arrays, implementation, bounds=None, **options):
 
 
 def run(arrays, implementation, cotangents=None):
+    skip_unless_served(arrays, implementation)
     cotangents = cotangents or cotangents_for(
         chunk_gated_delta_rule, arrays, output_final_state=True
     )
@@ -164,12 +177,14 @@ def test_thousands_of_tokens(implementation, dtype, gates, offsets):
     check(arrays, implementation)
 
 
-def test_keys_that_make_up_for_the_decay(implementation):
+@wide_and_narrow
+def test_keys_that_make_up_for_the_decay(implementation, dtype):
     """The gates alone would forget, so a kernel that looked only at them would drop the state."""
-    arrays = long("float32")
-    arrays["k"] = np.zeros_like(arrays["k"])
-    arrays["k"][..., 0] = 2
-    arrays["beta"][:], arrays["g"][:] = 0.5625, -np.log(1.25) - 0.01
+    arrays = long(dtype)
+    # Every 64th token multiplies one row of the state by −512, which undoes most of its decay.
+    arrays["k"][..., 0] = arrays["k"][:, ::64] = 0
+    arrays["k"][:, ::64, :, 0], arrays["beta"][:, ::64] = 32, 513 / 1024
+    arrays["g"][:] = -np.log(512 / 0.6) / 64
     check(arrays, implementation)
 
 
@@ -237,6 +252,15 @@ def test_the_same_bits_at_every_call(implementation):
     arrays = long("bfloat16", (37, 2500, LONG - 5))
     first, second = (jax.tree.leaves(run(arrays, implementation)) for _ in range(2))
     assert all(map(np.array_equal, first, second))
+
+
+@pytest.mark.hopper
+def test_the_mosaic_pipeline_has_no_race_in_a_thousand_calls():
+    arrays = jax.device_put(rule_inputs(1, 8000, (16, 32), dtype="bfloat16", offsets=[9, 99, 7000]))
+    options = {"output_final_state": True, "normalize_qk": True, "implementation": "mosaic"}
+    first = chunk_gated_delta_rule(**arrays, **options)
+    same = jax.jit(lambda x, y: jnp.array_equal(x[0], y[0]) & jnp.array_equal(x[1], y[1]))
+    assert all([same(chunk_gated_delta_rule(**arrays, **options), first) for _ in range(1000)])
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,17 @@ Action = Callable[[list[Any], int], None]
 
 _INT32 = torch.iinfo(torch.int32)
 
+
+def _broadcast(
+    x: Tensor, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any
+) -> Tensor:
+    own = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    return x.view([own.get(axis, 1) for axis in range(len(shape))]).expand(shape).contiguous()
+
+
 # All that may stand between an op's kernels, besides reshapes.
 _SMALL_OPS: dict[str, Callable[..., Tensor]] = {
+    "broadcast_in_dim": _broadcast,
     "convert_element_type": lambda x, new_dtype, **_: x.to(torch_dtype(new_dtype)),
     "reduce_sum": lambda x, axes, **_: x.sum(axes),
 }
@@ -114,6 +123,8 @@ class Plan:
 
     def _launch(self, step: Step, spare: set[int]) -> Action:
         kernel, device = step.params["kernel"], self._device
+        if kernel.mosaic:
+            raise NotImplementedError(f"{kernel.name} is a Mosaic kernel")
         if not all(isinstance(x, Value) for x in step.inputs):
             raise NotImplementedError(f"{kernel.name} takes a constant array")
         operands = (tuple(map(Operand.of, values)) for values in (step.inputs, step.outputs))

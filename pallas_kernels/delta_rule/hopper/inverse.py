@@ -1,0 +1,130 @@
+"""`(I + a)⁻¹` for a 64 × 64 tile in float16, by doubling blocks as `delta_rule/prepare.py` does.
+
+Each warp holds 16 rows. It inverts its own block on the diagonal with warp-level products, which
+need neither shared memory nor a barrier. Only the last two levels take the whole warpgroup.
+
+This works on a thread's registers. Register `2c + r` holds two neighbours from the 8 × 8 block in
+column c and row r of the warp's rows; so four in a row are a 16 × 16 block, in the order of `mma`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+
+from pallas_kernels.launch import Ref
+from pallas_kernels.warpgroup import MATRIX, TILE, add_products, products
+from pallas_kernels.warpgroup_moves import thread_number
+
+Registers = Sequence[Any]
+_ONE = 0x3C00  # In float16.
+
+
+def invert(minus_a: Array, x_ref: Ref, a_ref: Ref) -> Array:
+    """Takes −a, and two tiles of shared memory to work in."""
+    a_ref[...] = minus_a
+    x = _on_registers(_invert_diagonal, minus_a)
+    x_ref[...] = x
+    plgpu.commit_smem()
+    below = _on_registers(partial(_keep_below, 1), products((x, a_ref), dtype=jnp.float16))
+    (x,) = add_products((x, below, x_ref))
+
+    def share() -> None:
+        plgpu.commit_smem()  # All warps are through with the old X.
+        x_ref[...] = x
+        plgpu.commit_smem()
+
+    below = products((x, a_ref), dtype=jnp.float16, meanwhile=share)
+    return add_products((x, _on_registers(partial(_keep_below, 2), below), x_ref))[0]
+
+
+def _keep_below(size: int, registers: Registers, warp: Any, lane: Any) -> Registers:
+    """Keeps the block below each pair of diagonal ones, which are `size` warps high."""
+    # The block above each pair is 0 already. A constant 0 would make ptxas serialise the products.
+    return [
+        _where((warp ^ index // 4) & (4 - size) == size, x) for index, x in enumerate(registers)
+    ]
+
+
+def _invert_diagonal(registers: Registers, warp: Any, lane: Any) -> Registers:
+    a = registers[:4]
+    for block in range(1, 4):
+        a = [
+            _where(warp == block, new, old)
+            for new, old in zip(registers[4 * block :], a, strict=False)
+        ]
+    zero, row, pair = _constant(0), lane >> 2, lane & 3
+
+    # Blocks of 2 × 2: the identity, with −a below it.
+    is_diagonal = row >> 1 == pair
+    one = _where(row & 1 == 0, _constant(_ONE), _constant(_ONE << 16))
+    upper, lower = (
+        _where(is_diagonal, arith.ori(one, arith.andi(x, _where(row & 1 == 1, _constant(0xFFFF)))))
+        for x in (a[0], a[3])
+    )
+    x: Registers = [upper, zero, zero, lower]
+    minus_a = _as_right_operand(a)
+    for level in (1, 2, 3):
+        below = _product([zero] * 4, x, minus_a)
+        if level == 3:
+            below = [zero, below[1], zero, zero]
+        else:
+            joins = (row >> level) == (pair >> (level - 1)) + 1
+            joins &= (row >> level) & 1 == 1
+            below = [_where(joins, below[0]), zero, zero, _where(joins, below[3])]
+        x = _product(x, below, _as_right_operand([x[0], None, None, x[3]]))
+    return [_where(warp == index // 4, x[index % 4]) for index in range(16)]
+
+
+def _as_right_operand(block: Registers) -> Registers:
+    move = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+    return [
+        _constant(0)
+        if x is None
+        else llvm.inline_asm(x.type, [x], move, "=r,r", has_side_effects=True)
+        for x in block
+    ]
+
+
+def _product(c: Registers, a: Registers, b: Registers) -> Registers:
+    """`c + a @ b` for 16 × 16 blocks of one warp."""
+    text = "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 "
+    text += "{$0,$1}, {$2,$3,$4,$5}, {$6,$7}, {$8,$9};"
+    two, results = ir.Type.parse("!llvm.struct<(i32, i32)>"), []
+    for half in (slice(0, 2), slice(2, 4)):
+        both = llvm.inline_asm(
+            two, [*a, *b[half], *c[half]], text, "=r,=r" + ",r" * 8, has_side_effects=True
+        )
+        results += [llvm.extractvalue(a[0].type, both, [i]) for i in range(2)]
+    return results
+
+
+def _constant(bits: int) -> Any:
+    return mgpu.c(bits, ir.IntegerType.get_signless(32))
+
+
+def _where(condition: Any, a: Any, b: Any = None) -> Any:
+    return arith.select(condition.registers.item(), a, _constant(0) if b is None else b)
+
+
+def _on_registers(function: Callable[[Registers, Any, Any], Registers], tile: Array) -> Array:
+    """Applies `function(registers, warp, lane)`, with the registers as int32."""
+    result = plgpu.ShapeDtypeStruct(TILE, jnp.float16, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    def apply(_: Any, tile: Any) -> Any:
+        thread = thread_number()
+        packed = [llvm.bitcast(thread.mlir_dtype, x) for x in tile.registers.flat]
+        registers = np.empty_like(tile.registers)
+        for index, x in enumerate(function(packed, thread >> 5, thread & 31)):
+            registers.flat[index] = llvm.bitcast(tile.registers.flat[0].type, x)
+        return mgpu.FragmentedArray(_registers=registers, _layout=tile.layout, _is_signed=None)
+
+    return apply(tile)
