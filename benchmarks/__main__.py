@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import clock, contest, layer, ops
+from benchmarks import attention, clock, contest, layer, ops
 
-CASES = ops.CASES | layer.CASES
+CASES = ops.CASES | layer.CASES | attention.CASES
 _PACKAGES = ("jax", "torch", "triton", "transformers", "fla-core", "flash-qla")
-_ROW = "{:36} {:13} {:8} {:>10} {:>8} {:>9} {:>8} {:>8} {:>8}"
+_ROW = "{:36} {:13} {:8} {:>10} {:>8} {:>9} {:>8} {:>8}"
 
 
 def main() -> int:
@@ -45,7 +45,6 @@ def main() -> int:
             "µs",
             "of floor",
             "peak MiB",
-            "host µs",
             "first s",
             "error",
         )
@@ -78,7 +77,6 @@ def _print(figure: contest.Figure, kernels: bool) -> None:
         "WRONG" if figure.us is None else f"{figure.us:.1f}",
         cell(share, ".0%"),
         cell(figure.peak_mib, ".0f"),
-        cell(figure.host_us, ".0f"),
         f"{figure.first_call_s:.1f}",
         f"{figure.error:.1e}",
     )

@@ -52,15 +52,6 @@ def _elapsed(call: Callable[[], Any]) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def host_microseconds(call: Callable[[], Any]) -> float:
-    """The median time for which a call holds the host, while the GPU's queue has room."""
-    times = []
-    for _ in range(5):
-        finish(call)
-        times += [_elapsed(call) for _ in range(10)]
-    return statistics.median(times)
-
-
 def torch_peak_bytes(call: Callable[[], Any]) -> int | None:
     """The most that a call allocates at once: its results count, and its inputs do not."""
     if not ON_GPU:

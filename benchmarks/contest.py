@@ -48,7 +48,6 @@ class Figure:
     error: float
     first_call_s: float
     us: float | None = None  # None if the results are wrong.
-    host_us: float | None = None
     peak_mib: float | None = None
     floor_us: float | None = None
     kernels: dict[str, float] = field(default_factory=dict)
@@ -76,8 +75,6 @@ def run(
                 figure.us, figure.kernels = clock.microseconds(call)
                 peak = peak if contender.in_jax else clock.torch_peak_bytes(call)
                 figure.peak_mib = None if peak is None else peak / 2**20
-                if clock.ON_GPU and not contender.in_jax:
-                    figure.host_us = clock.host_microseconds(call)
             yield figure
         cotangent = torch.randn_like(right[0])
 

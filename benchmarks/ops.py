@@ -50,7 +50,7 @@ def _contest(
     return Contest(inputs, [*ours, *[xla] * ON_GPU, *peers], xla, backward)
 
 
-def _rule_inputs(
+def rule_inputs(
     batch: int, length: int, heads: tuple[int, int], dtype: torch.dtype = DTYPE
 ) -> dict[str, Tensor]:
     q, k = (
@@ -79,7 +79,7 @@ def rule(
     offsets: Any = None,
     dtype: torch.dtype = DTYPE,
 ) -> Contest:
-    inputs = _rule_inputs(batch, length // SHORTER, heads, dtype if ON_GPU else DTYPE)
+    inputs = rule_inputs(batch, length // SHORTER, heads, dtype if ON_GPU else DTYPE)
     inputs["g"] *= decay
     peers = peer("FLA", "fla.ops.gated_delta_rule:chunk_gated_delta_rule", _by_keyword)
     peers += peer("FlashQLA", "flash_qla:chunk_gated_delta_rule", _by_keyword)
@@ -95,7 +95,7 @@ def rule(
 
 
 def decode(batch: int) -> Contest:
-    inputs = _rule_inputs(batch, 1, (16, 32))
+    inputs = rule_inputs(batch, 1, (16, 32))
     inputs["initial_state"] = normal(batch, 32, 128, 128, dtype=torch.float32)
     path = "fla.ops.gated_delta_rule:fused_recurrent_gated_delta_rule"
     peers = peer("FLA", path, lambda theirs, **x: theirs(**x, output_final_state=True))

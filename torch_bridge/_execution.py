@@ -14,6 +14,9 @@ from torch_bridge._direct.plan import make_plan
 from torch_bridge._dtypes import spec
 from torch_bridge._exchange import check_storage
 from torch_bridge._runtime import start_jax
+from torch_bridge._torch_internals import is_observed
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Route(NamedTuple):
@@ -21,6 +24,12 @@ class Route(NamedTuple):
 
     run: Callable[[Sequence[Tensor | None]], list[Tensor]]
     tree: Any  # The forward results' structure.
+
+
+def is_real(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether the tensors hold data, and nothing waits to see the private ops run on them."""
+    plain = [x is None or (type(x) in _PLAIN and not x.is_meta) for x in tensors]
+    return all(plain) and not is_observed()
 
 
 def route(job: Job, tensors: Sequence[Tensor | None]) -> Route:

@@ -7,8 +7,8 @@ private ones: `_name_forward`, `_name_backward`, and `_name_in_pool` for a call 
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,9 @@ from torch import Tensor
 from torch_bridge import _torch_internals as internals
 from torch_bridge._definition import Definition, Job, static
 from torch_bridge._dtypes import spec, torch_dtype
-from torch_bridge._execution import common_device, route
+from torch_bridge._execution import common_device, is_real, route
+from torch_bridge._gradient import register_gradient
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _libraries: dict[str, torch.library.Library] = {}
 
 
@@ -61,11 +61,11 @@ def register(definition: Definition) -> Callable[..., Any]:
 
     arguments = signature.private_arguments()
     forward = define(f"{stem}_forward({arguments}) -> Tensor[]", run_forward, fake_forward)
+    eager = in_pool = None
     if definition.differentiable:
         arguments = f"Tensor?[] _cotangents, bool[] _wanted, {arguments}"
         backward = define(f"{stem}_backward({arguments}) -> Tensor[]", run_backward, fake_backward)
-        _register_gradient(definition, library, forward, backward)
-    in_pool = None
+        eager = register_gradient(definition, library, forward, backward)
     if definition.pool is not None:
         arguments = signature.private_arguments(written=definition.pool)
         # torch cannot compile an op that both writes to a tensor and returns a list.
@@ -77,12 +77,14 @@ def register(definition: Definition) -> Callable[..., Any]:
 
     schema = f"{name}({signature.public_arguments(written=definition.pool)}) -> {signature.returns}"
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    body = functools.partial(_call, definition, forward, in_pool)
+    body = functools.partial(_call, definition, forward, eager, in_pool)
     library.impl(name, body, "CompositeImplicitAutograd")
-    return _caller(definition, getattr(getattr(torch.ops, namespace), name).default)
+    return _caller(definition, getattr(getattr(torch.ops, namespace), name).default, body)
 
 
-def _call(definition: Definition, forward: Any, in_pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(
+    definition: Definition, forward: Any, eager: Any, in_pool: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """The public op."""
     tensors, options = definition.signature.split(args, kwargs)
     if internals.any_autocast():
@@ -97,7 +99,7 @@ def _call(definition: Definition, forward: Any, in_pool: Any, /, *args: Any, **k
             f"{definition.name} has no gradient with state_indices: call it under torch.no_grad()"
         )
 
-    real = all([type(x) in _PLAIN and not x.is_meta for x in given]) and not internals.is_observed()
+    real = is_real(given)
     if real:
         run, tree = route(Job(definition, static(options)), tensors)
     else:
@@ -107,6 +109,8 @@ def _call(definition: Definition, forward: Any, in_pool: Any, /, *args: Any, **k
         _, tree = definition.results([spec(x) for x in tensors], static(options))
     if real and not needs_gradient:
         results = run(tensors)  # A second trip through the dispatcher would double a decode's cost.
+    elif real:
+        results = eager.apply(run, options, *tensors)
     elif updates_pool:
         results = [in_pool(*tensors, *options)]
     else:
@@ -130,40 +134,14 @@ def _autocast(definition: Definition, tensors: list[Any]) -> None:
                 tensors[index] = tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
 
-def _register_gradient(
-    definition: Definition, library: torch.library.Library, forward: Any, backward: Any
-) -> None:
-    count = len(definition.signature.tensors)
-
-    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.save_for_backward(*inputs[:count])
-        ctx.options, ctx.floats = inputs[count:], [x.is_floating_point() for x in output]
-
-    def differentiate(ctx: Any, cotangents: Sequence[Tensor]) -> tuple[Any, ...]:
-        wanted = [bool(x) for x in ctx.needs_input_grad[:count]]
-        given = [
-            x if is_float else None for x, is_float in zip(cotangents, ctx.floats, strict=True)
-        ]
-        supply = iter(backward(given, wanted, *ctx.saved_tensors, *ctx.options))
-        # torch takes a list among the options for a list of inputs.
-        nothing = [
-            [None] * len(x) if isinstance(x, list) else None for x in ctx.needs_input_grad[count:]
-        ]
-        return (*(next(supply) if want else None for want in wanted), *nothing)
-
-    def refuse(ctx: Any, *_: Any) -> NoReturn:
-        raise NotImplementedError(f"{definition.name} has no second derivative")
-
-    torch.library.register_autograd(forward, differentiate, setup_context=save, lib=library)
-    torch.library.register_autograd(backward, refuse, lib=library)
-
-
-def _caller(definition: Definition, op: Any) -> Callable[..., Any]:
+def _caller(definition: Definition, op: Any, body: Callable[..., Any]) -> Callable[..., Any]:
     """A plain function over the op, with the JAX function's signature and documentation."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             results = op(*args, **kwargs)
+        elif definition.signature.is_plain_call(args, kwargs) and not internals.is_watched():
+            results = body(*args, **kwargs)  # The dispatcher would only hand the call on.
         else:
             try:
                 results = op(*args, **kwargs)

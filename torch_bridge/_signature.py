@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
+import torch
 from jaxtyping import AbstractArray
 from torch import Tensor
 
@@ -33,6 +34,13 @@ class Parameter:
     @property
     def is_tensor(self) -> bool:
         return self.type.startswith("Tensor")
+
+    @property
+    def plain_types(self) -> tuple[type, ...]:
+        kind = self.type.removesuffix("?")
+        scalars = tuple(python for python, name in _SCALARS.items() if name == kind)
+        own = (Tensor, torch.nn.Parameter) if self.is_tensor else scalars
+        return (*own, types.NoneType) if self.type.endswith("?") else own
 
     def accepts(self, value: Any) -> bool:
         if value is None:
@@ -64,6 +72,8 @@ class Signature:
         self._positional = [p.name for p in self.parameters if not p.keyword_only]
         self._defaults = {p.name: p.default for p in self.parameters if p.default is not _EMPTY}
         self.returns = _returns(_resolve(function, self.python.return_annotation))
+        self._plain_types = {p.name: p.plain_types for p in self.parameters}
+        self._required = self._plain_types.keys() - self._defaults.keys()
         if not self.tensors:
             raise TypeError(f"{function.__name__} must take at least one array")
 
@@ -82,6 +92,16 @@ class Signature:
         """The tensors and options of a call that matches the signature."""
         values = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
         return [values[n] for n in self.tensor_names], [values[n] for n in self.option_names]
+
+    def is_plain_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether the call is well formed, with nothing for the dispatcher to convert."""
+        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        types = self._plain_types
+        return (
+            len(given) == len(args) + len(kwargs)
+            and self._required <= given.keys()
+            and all([type(x) in types.get(name, ()) for name, x in given.items()])
+        )
 
     def check_types(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Raises a TypeError for a call that does not match the schema."""

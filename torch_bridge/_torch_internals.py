@@ -19,6 +19,15 @@ def is_observed() -> bool:
     )
 
 
+def is_watched() -> bool:
+    """Whether anything at all, a function mode and the profiler too, wants to see a public op."""
+    return (
+        is_observed()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
 def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 

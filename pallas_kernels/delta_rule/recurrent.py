@@ -26,6 +26,7 @@ class _Settings:
     width: int
     scale: float
     normalize: bool
+    is_one_token: bool  # Compiled in, since a loop would add a fifth to the smallest step.
 
 
 def forward(
@@ -56,7 +57,7 @@ def forward(
     inputs = flatten(q, k, v, g, beta)
     *_, slots, out = launch(
         _delta_rule_recurrent,
-        _Settings(width, scale, normalize),
+        _Settings(width, scale, normalize, length == 1),
         rows,
         inputs,
         slots,
@@ -70,9 +71,11 @@ def _delta_rule_recurrent(
     settings: _Settings, rows: Rows, inputs: tuple[Ref, ...], slots: Slots, out_ref: Ref
 ) -> None:
     q_ref, k_ref, v_ref, g_ref, beta_ref = inputs
+    rows = rows._replace(length=1) if settings.is_one_token else rows
+    rows = rows._replace(count=1) if rows.offsets is None else rows
     (_, key_heads, key_size), (_, heads, value_size) = k_ref.shape, v_ref.shape
     value_block, head, number, row = program_index(
-        ceil_div(value_size, settings.width), heads, 1 if rows.offsets is None else rows.count
+        ceil_div(value_size, settings.width), heads, rows.count
     )
     key_head, sequence = div(head, heads // key_heads), rows.sequence(row, number)
     keys, columns = whole_row(key_size), block(value_block, settings.width, value_size)
@@ -93,7 +96,10 @@ def _delta_rule_recurrent(
     state = jnp.zeros((keys.size, columns.size), jnp.float32)
     if slots.source is not None:
         state = load_float(slots.source, slot, head, keys, columns, where=real)
-    state = lax.fori_loop(sequence.start, sequence.end, step, state)
+    if settings.is_one_token and rows.offsets is None:
+        state = step(sequence.start, state)
+    else:
+        state = lax.fori_loop(sequence.start, sequence.end, step, state)
     if slots.final is not None:
         store(slots.final, slot, head, keys, columns, value=state, where=real)
 

@@ -50,7 +50,8 @@ for epoch in range(2):
     for batch in DataLoader(rows, 4, num_workers=2, multiprocessing_context="fork"):
         assert norm(batch.to("{device}")).min() > 0.7
 try:
-    list(DataLoader(rows, num_workers=1, collate_fn=lambda x: norm(x[0]), multiprocessing_context="fork"))
+    in_worker = lambda batch: norm(batch[0])
+    list(DataLoader(rows, num_workers=1, collate_fn=in_worker, multiprocessing_context="fork"))
 except RuntimeError as error:
     print(error)
 """)
@@ -87,7 +88,11 @@ def test_a_memory_setting_of_the_user_stands():
 
 @pytest.mark.gpu
 def test_compiled_kernels_persist_between_processes(tmp_path):
-    program = "import torch, torch_bridge; x = torch.ones({}, 64, device='cuda'); torch_bridge.gated_rmsnorm(x, x)"
+    program = """
+import torch, torch_bridge
+x = torch.ones({}, 64, device="cuda")
+torch_bridge.gated_rmsnorm(x, x)
+"""
     found = []
     for rows in (5, 900):
         run(program.format(rows), TRITON_CACHE_DIR=str(tmp_path))

@@ -25,6 +25,7 @@ Action = Callable[[list[Any], int], None]
 """Runs a step on the buffers, and on the stream with the given handle."""
 
 _INT32 = torch.iinfo(torch.int32)
+_KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.bool}
 
 
 def _broadcast(
@@ -72,7 +73,7 @@ def _is_index(tensor: Tensor) -> bool:
 
 
 def _ready(tensor: Tensor) -> Tensor:
-    if tensor.dtype is not torch.int32 and _is_index(tensor):
+    if tensor.dtype not in _KERNEL_DTYPES and _is_index(tensor):
         # Saturated, an index stays out of range; and the host does not wait for the GPU.
         return dense(tensor.long().clamp(_INT32.min, _INT32.max).int())
     return dense(tensor)

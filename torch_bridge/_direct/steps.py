@@ -12,7 +12,15 @@ from pallas_kernels.card import Card
 from q7x2_jax._primitive import Pass
 
 _CALLS = {"jit": "jaxpr", "custom_vjp_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
-_VIEWS = ("reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "stop_gradient")
+# These move nothing when they keep the dtype and the number of elements.
+_VIEWS = (
+    "reshape",
+    "squeeze",
+    "broadcast_in_dim",
+    "convert_element_type",
+    "reduce_sum",
+    "stop_gradient",
+)
 
 
 class Value(NamedTuple):

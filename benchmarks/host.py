@@ -1,0 +1,58 @@
+"""How long an eager torch call holds the host. Run `python -m benchmarks.host`.
+
+It has a process of its own, because launches stay slower once the profiler has run.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import torch_bridge
+from benchmarks.clock import ON_GPU, finish
+from benchmarks.ops import normal, rule_inputs
+
+
+def host_microseconds(call: Callable[[], Any]) -> float:
+    """The median over short bursts of calls, in which the GPU's queue never fills."""
+    times = []
+    for _ in range(20):
+        finish(call)
+        for _ in range(10):
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
+def main() -> None:
+    if not ON_GPU:
+        sys.exit("The host's share of a call can only be told apart with a GPU.")
+    step = rule_inputs(1, 1, (16, 32)) | {"initial_state": normal(1, 32, 128, 128).float()}
+    prompt = rule_inputs(1, 8192, (16, 32))
+    trained = {name: x.detach().requires_grad_() for name, x in prompt.items()}
+    decode, chunked = torch_bridge.recurrent_gated_delta_rule, torch_bridge.chunk_gated_delta_rule
+    slots = torch.zeros(1, dtype=torch.int32, device="cuda")
+    calls = {
+        "decode step": partial(decode, **step, output_final_state=True),
+        "decode step, through torch.ops": partial(
+            torch.ops.q7x2.recurrent_gated_delta_rule, **step, output_final_state=True
+        ),
+        "decode step in a pool": partial(decode, **step, state_indices=slots),
+        "chunked forward": partial(chunked, **prompt),
+        "chunked forward, recording a gradient": partial(chunked, **trained),
+        "chunked forward and backward": lambda: torch.autograd.grad(
+            chunked(**trained)[0], list(trained.values()), prompt["v"]
+        ),
+    }
+    print(torch.cuda.get_device_name())
+    for name, call in calls.items():
+        print(f"{name:40}{host_microseconds(call):8.0f} µs", flush=True)
+
+
+if __name__ == "__main__":
+    main()
