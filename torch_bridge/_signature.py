@@ -36,7 +36,7 @@ class Parameter:
         return self.type.startswith("Tensor")
 
     @property
-    def plain_types(self) -> tuple[type, ...]:
+    def plain_types(self) -> tuple[Any, ...]:
         kind = self.type.removesuffix("?")
         scalars = tuple(python for python, name in _SCALARS.items() if name == kind)
         own = (Tensor, torch.nn.Parameter) if self.is_tensor else scalars

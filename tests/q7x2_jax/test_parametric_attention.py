@@ -105,7 +105,9 @@ def test_traced_lengths_never_leave_the_rows(implementation):
     x, query, _, _ = inputs().values()
     op = jax.jit(partial(parametric_attention_pool, implementation=implementation))
     got = op(x, query, np.int32([4, -7, 50, 2**31 - 1, 2**31 - 1, 3]))
-    np.testing.assert_array_equal(got, op(x, query, np.int32([4, 0, 50, ROWS - 54, 0, 0])))
+    wanted = op(x, query, np.int32([4, 0, 50, ROWS - 54, 0, 0]))
+    # On a GPU, XLA sums segments with atomics, in an order that changes between calls.
+    assert_close(got, wanted, 1e-5 if implementation == "xla" else 0)
 
 
 def test_the_offsets_of_many_sequences_saturate():
