@@ -43,7 +43,7 @@ def compile_ir(text: str, *, name: str, capability: int, warps: int, stages: int
     compiled = triton.compile(
         Source(),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": warps, "num_stages": stages},
+        options={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True},
     )
     metadata = compiled.metadata
     if getattr(metadata, "global_scratch_size", 0):
