@@ -153,7 +153,7 @@ def as_int32(indices: Any) -> Any:
 
 def by_row(batch: int, cu_seqlens: Any, *per_sequence: Any) -> tuple[Any, ...]:
     """Offsets as `[B, N + 1]` and other arrays as `[B, N, ...]`, as the primitives take them."""
-    count = 1 if cu_seqlens is None else cu_seqlens.shape[-1] - 1
+    count = sequences_in_row(cu_seqlens)
     return (
         None if cu_seqlens is None else as_int32(cu_seqlens).reshape(batch, count + 1),
         *(x if x is None else x.reshape(batch, count, *x.shape[1:]) for x in per_sequence),
@@ -161,4 +161,4 @@ def by_row(batch: int, cu_seqlens: Any, *per_sequence: Any) -> tuple[Any, ...]:
 
 
 def sequences_in_row(offsets: Any) -> int:
-    return 1 if offsets is None else offsets.shape[1] - 1
+    return 1 if offsets is None else offsets.shape[-1] - 1

@@ -49,11 +49,11 @@ class Definition:
         return self.signature.tensor_names.index(self.pool or "")
 
     @cached_property
-    def _indices_position(self) -> int:
+    def indices_position(self) -> int:
         return self.signature.tensor_names.index("state_indices")
 
     def updates_pool(self, tensors: Sequence[Any]) -> bool:
-        return self.pool is not None and tensors[self._indices_position] is not None
+        return self.pool is not None and tensors[self.indices_position] is not None
 
     def results(self, arrays: Sequence[Any], options: Sequence[Any]) -> tuple[list[Spec], Any]:
         """The results' specs, and the tree that they are the leaves of."""

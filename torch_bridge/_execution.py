@@ -54,8 +54,8 @@ def _run_generally(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     for name, tensor in zip(job.names, inputs, strict=True):
         if tensor is not None:
             check_storage(name, tensor)
-    arrays = list(map(_readable, job.names, inputs))
-    if job.wanted is None and any(isinstance(x, np.ndarray) for x in arrays):
+    arrays = list(map(_readable, job.names, inputs)) if job.wanted is None else []
+    if any(isinstance(x, np.ndarray) for x in arrays):
         job.definition.results(arrays, job.options)
     return _general.run(job, tensors)
 

@@ -35,7 +35,7 @@ def run(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 def _run_on_pool(job: Job, tensors: list[Any]) -> list[Tensor]:
     """XLA would copy the whole pool, so it gets a pool of just the slots in use."""
-    at, indices_at = job.definition.pool_position, job.names.index("state_indices")
+    at, indices_at = job.definition.pool_position, job.definition.indices_position
     pool, indices = tensors[at], tensors[indices_at].long()
     if pool.numel() == 0 or indices.numel() == 0:
         return _run_exact(job, tensors)[:-1]
@@ -57,7 +57,7 @@ def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
     padding = buckets.padding(dict(zip(job.names, tensors, strict=False)))
     padded: list[Any] = list(map(padding.pad, (*kinds, *buckets.results), tensors))
     if job.definition.updates_pool(tensors):  # The slots' rows have moved.
-        at = job.names.index("state_indices")
+        at = job.definition.indices_position
         rows = torch.arange(len(padded[at]), device=padded[at].device)
         padded[at] = torch.where(padded[at] < 0, -1, rows)
     result_kinds = buckets.results

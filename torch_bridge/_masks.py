@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from q7x2_jax._ops.padding_mask import check_mask_shape
+
 
 def own_columns(attention_mask: Tensor, x: Tensor) -> Tensor:
     """The `[B, T]` part of a mask that belongs to x.
@@ -11,11 +13,7 @@ def own_columns(attention_mask: Tensor, x: Tensor) -> Tensor:
     """
     _check_beside("attention_mask", attention_mask, x)
     (batch, length), shape = x.shape[:2], attention_mask.shape
-    if len(shape) < 2 or shape[1:-1] not in ((), (1, 1)) or shape[0] != batch or shape[-1] < length:
-        raise ValueError(
-            f"attention_mask must have shape [B={batch}, S] or [B={batch}, 1, 1, S] with "
-            f"S ≥ T={length}, got {list(shape)}"
-        )
+    check_mask_shape(shape, batch, length)
     return attention_mask.flatten(1)[:, shape[-1] - length :]
 
 

@@ -4,15 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from q7x2_jax._layer import FEW_TOKENS, unless_mosaic
 from torch_bridge import _ops as ops
-
-_FEW_TOKENS = 8
-"""Up to here, the recurrent rule's one launch serves in place of the chunked rule's several."""
-
-
-def unless_mosaic(implementation: str | None) -> str | None:
-    """What a layer's `implementation` means for an op other than the chunked rule."""
-    return None if implementation == "mosaic" else implementation
 
 
 def delta_rule(
@@ -32,7 +25,7 @@ def delta_rule(
     # A server's decode step packs one token for each sequence.
     packed_step = state is not None and offsets is not None and length < offsets.shape[-1]
     rule = ops.chunk_gated_delta_rule
-    if length <= _FEW_TOKENS or packed_step:
+    if length <= FEW_TOKENS or packed_step:
         rule, implementation = ops.recurrent_gated_delta_rule, unless_mosaic(implementation)
     return rule(
         q,

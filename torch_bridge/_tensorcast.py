@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from q7x2_jax._layer import check_kernel_size
 from torch_bridge import _ops as ops
 from torch_bridge._snapshot import snapshot
 
@@ -74,8 +75,7 @@ def _conv_inputs(
     """The tokens, the weight and the state, as the built-in convolution takes them."""
     if mixed_qkv.ndim != 3:
         raise ValueError(f"mixed_qkv must have shape [B, C, T], got {list(mixed_qkv.shape)}")
-    if not 2 <= taps <= 8:
-        raise ValueError(f"conv_kernel_size must be from 2 to 8, got {taps}")
+    check_kernel_size(taps)
     batch, channels, _ = mixed_qkv.shape
     if weight is None:
         if mixed_qkv.device.type != "meta":

@@ -41,15 +41,18 @@ def describe(hidden_states: Any, attention_mask: Any, *, implementation: Any) ->
     return Spec(hidden_states.shape, hidden_states.dtype)
 
 
-def check_mask(mask: Any, batch: Any, length: Any) -> None:
-    if jnp.issubdtype(dtype_of("attention_mask", mask), jnp.complexfloating):
-        raise TypeError(f"attention_mask must be bool or hold 0 and 1, got {mask.dtype}")
-    shape = tuple(mask.shape)
+def check_mask_shape(shape: tuple[Any, ...], batch: Any, length: Any) -> None:
     if len(shape) < 2 or shape[1:-1] not in ((), (1, 1)) or shape[0] != batch or shape[-1] < length:
         raise ValueError(
             f"attention_mask must have shape [B={batch}, S] or [B={batch}, 1, 1, S] with "
             f"S ≥ T={length}, got {list(shape)}"
         )
+
+
+def check_mask(mask: Any, batch: Any, length: Any) -> None:
+    if jnp.issubdtype(dtype_of("attention_mask", mask), jnp.complexfloating):
+        raise TypeError(f"attention_mask must be bool or hold 0 and 1, got {mask.dtype}")
+    check_mask_shape(tuple(mask.shape), batch, length)
     values = host_values(mask)
     if values is not None and (other := values[(values != 0) & (values != 1)]).size:
         raise ValueError(f"attention_mask must hold only 0 and 1, got {other[0]}")

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.delta_rule.settings import NORM_EPSILON
+from q7x2_jax._checks import sequences_in_row
 from q7x2_jax._xla.sequences import Chunks, Window
 from q7x2_jax._xla.triangular import solve_unit_lower
 
@@ -67,7 +68,7 @@ class _Walk:
     ) -> None:
         k, v = inputs[1:3]
         batch, length = v.shape[:2]
-        count = 1 if offsets is None else offsets.shape[1] - 1
+        count = sequences_in_row(offsets)
         self.rows = batch if offsets is None else 1
         self.state_shape = (batch, count, v.shape[2], k.shape[3], v.shape[3])
         self.inputs = [self.lay_out(x) for x in inputs]

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from q7x2_jax._checks import Sizes, as_arrays, check_choice, check_epsilon, check_flag
 from q7x2_jax._dispatch import Implementation, check_implementation
+from q7x2_jax._layer import FEW_TOKENS, check_head_counts, check_kernel_size, unless_mosaic
 from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
 from q7x2_jax._ops.conv import causal_conv1d
 from q7x2_jax._ops.gated_norm import gated_rmsnorm
@@ -25,7 +26,6 @@ from q7x2_jax._ops.recurrent_rule import recurrent_gated_delta_rule
 from q7x2_jax.nn import _padding, _parameters, _transformers
 from q7x2_jax.nn._parameters import Dims, MeshAxes
 
-_FEW_TOKENS = 8
 _LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 
 
@@ -113,12 +113,8 @@ class GatedDeltaNet(nnx.Module):
         self.head_k_dim = _size("head_k_dim", head_k_dim)
         self.head_v_dim = _size("head_v_dim", head_v_dim)
         self.conv_kernel_size = _size("conv_kernel_size", conv_kernel_size)
-        if num_v_heads % num_k_heads:
-            raise ValueError(
-                f"num_v_heads must be a multiple of num_k_heads={num_k_heads}, got {num_v_heads}"
-            )
-        if not 2 <= conv_kernel_size <= 8:
-            raise ValueError(f"conv_kernel_size must be from 2 to 8, got {conv_kernel_size}")
+        check_head_counts(num_k_heads, num_v_heads)
+        check_kernel_size(conv_kernel_size)
         check_epsilon(eps)
         if eps == 0:
             raise ValueError("eps must be above 0, or padding would be normalised to NaN, got 0")
@@ -236,10 +232,10 @@ class GatedDeltaNet(nnx.Module):
             self.a_log[...].reshape(-1),
             self.dt_bias[...].reshape(-1),
             beta_scale=2.0 if self.allow_neg_eigval else 1.0,
-            implementation=self._unless_mosaic,
+            implementation=unless_mosaic(self.implementation),
         )
         # A row is decoded if it has a few tokens, or one for each sequence that is packed in it.
-        decoding = cache is not None and (length <= _FEW_TOKENS or batch * length <= sequences)
+        decoding = cache is not None and (length <= FEW_TOKENS or batch * length <= sequences)
         o, recurrent = (recurrent_gated_delta_rule if decoding else chunk_gated_delta_rule)(
             q.reshape(batch, length, dims.Hk, dims.K),
             k.reshape(batch, length, dims.Hk, dims.K),
@@ -250,7 +246,7 @@ class GatedDeltaNet(nnx.Module):
             output_final_state=cache is not None,
             cu_seqlens=offsets,
             normalize_qk=True,
-            implementation=self._unless_mosaic if decoding else self.implementation,
+            implementation=unless_mosaic(self.implementation) if decoding else self.implementation,
         )
         o = gated_rmsnorm(
             o,
@@ -258,7 +254,7 @@ class GatedDeltaNet(nnx.Module):
             self.norm_scale[...],
             eps=self.eps,
             activation=self.gate_activation,
-            implementation=self._unless_mosaic,
+            implementation=unless_mosaic(self.implementation),
         )
         y = o.reshape(z.shape) @ self.out_kernel[...].astype(x.dtype).reshape(-1, dims.D)
         if attention_mask is not None and real is not None and self.gate_activation == "sigmoid":
@@ -276,11 +272,6 @@ class GatedDeltaNet(nnx.Module):
             W=self.conv_kernel_size,
         )
 
-    @property
-    def _unless_mosaic(self) -> Implementation | None:
-        """The implementation of the ops that have no Mosaic kernel."""
-        return None if self.implementation == "mosaic" else self.implementation
-
     def _convolve(
         self, qkv: tuple[Array, ...], offsets: Any, past: Array | None
     ) -> tuple[list[Array], Array | None]:
@@ -294,7 +285,7 @@ class GatedDeltaNet(nnx.Module):
                 initial_state=None if part is None else part.reshape(*part.shape[:2], x.shape[2]),
                 output_final_state=part is not None,
                 cu_seqlens=offsets,
-                implementation=self._unless_mosaic,
+                implementation=unless_mosaic(self.implementation),
             )
             outputs.append(y)
             if state is not None:

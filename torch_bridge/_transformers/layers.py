@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
+from q7x2_jax._layer import unless_mosaic
 from torch_bridge import _ops as ops
 from torch_bridge._masks import own_columns
-from torch_bridge._mixer import delta_rule, heads, unless_mosaic
+from torch_bridge._mixer import delta_rule, heads
 from torch_bridge._transformers.cache import LayerCache
 from torch_bridge._transformers.packing import of_last_sequences, packed_offsets
 

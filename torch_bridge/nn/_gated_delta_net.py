@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from q7x2_jax._checks import check_choice, check_epsilon, check_flag
+from q7x2_jax._checks import check_choice, check_epsilon, check_flag, sequences_in_row
 from q7x2_jax._dispatch import Implementation, check_implementation
+from q7x2_jax._layer import check_head_counts, check_kernel_size, unless_mosaic
 from torch_bridge import _masks as masks
 from torch_bridge import _ops as ops
-from torch_bridge._mixer import delta_rule, heads, unless_mosaic
+from torch_bridge._mixer import delta_rule, heads
 
 
 class GatedDeltaNetCache(NamedTuple):
@@ -199,7 +200,7 @@ class GatedDeltaNet(nn.Module):
     def _checked(self, cache: Any, x: Tensor, offsets: Tensor | None) -> Any:
         if not isinstance(cache, tuple) or len(cache) != 2:
             raise TypeError(f"cache must be a GatedDeltaNetCache, got {type(cache).__name__}")
-        sequences = x.shape[0] * (1 if offsets is None else offsets.shape[-1] - 1)
+        sequences = x.shape[0] * sequences_in_row(offsets)
         shapes = self._cache_shapes(sequences)
         for name, state, shape in zip(("conv", "recurrent"), cache, shapes, strict=True):
             if not isinstance(state, Tensor):
@@ -271,10 +272,5 @@ def _check_sizes(**sizes: int) -> None:
             raise TypeError(f"{name} must be an int, got {size!r}")
         if size < 1:
             raise ValueError(f"{name} must be positive, got {size}")
-    if sizes["num_v_heads"] % sizes["num_k_heads"]:
-        raise ValueError(
-            f"num_v_heads must be a multiple of num_k_heads={sizes['num_k_heads']}, "
-            f"got {sizes['num_v_heads']}"
-        )
-    if not 2 <= sizes["conv_kernel_size"] <= 8:
-        raise ValueError(f"conv_kernel_size must be from 2 to 8, got {sizes['conv_kernel_size']}")
+    check_head_counts(sizes["num_k_heads"], sizes["num_v_heads"])
+    check_kernel_size(sizes["conv_kernel_size"])
