@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import jax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
@@ -22,16 +23,19 @@ def triton() -> Any:
 
 
 def mosaic_call(
-    body: Callable[..., None], outputs: Sequence[Any], programs: int, warpgroups: int
+    body: Callable[..., None], outputs: Sequence[Any], *, name: str, programs: int, warpgroups: int
 ) -> Any:
     """A Mosaic GPU kernel over `"program"` and `"warpgroup"`, which sets its own layouts."""
-    return plgpu.kernel(
+    return pl.kernel(
         body,
         out_type=tuple(outputs),
-        grid=(programs,),
-        grid_names=("program",),
-        num_threads=warpgroups,
-        thread_name="warpgroup",
+        name=name,
+        mesh=plgpu.Mesh(
+            grid=(programs,),
+            grid_names=("program",),
+            num_threads=warpgroups,
+            thread_name="warpgroup",
+        ),
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
             unsafe_no_auto_barriers=True,

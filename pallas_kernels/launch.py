@@ -152,13 +152,12 @@ def pallas_call(
 ) -> Sequence[jax.Array]:
     """Calls `body(input_refs, output_refs)` through Pallas, with the kernel's name and settings."""
     out_shape = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs]
+    if kernel.mosaic:
+        return _mosaic_call(kernel, body, inputs, out_shape, programs)
 
     def on_refs(*refs: Ref) -> None:
         body(refs[: len(inputs)], refs[len(inputs) :])
 
-    if kernel.mosaic:
-        on_refs.__name__ = kernel.name
-        return compat.mosaic_call(on_refs, out_shape, programs, kernel.warps // 4)(*inputs)
     return pl.pallas_call(
         on_refs,
         out_shape=out_shape,
@@ -172,6 +171,32 @@ def pallas_call(
             num_warps=kernel.warps, num_stages=kernel.stages
         ),
     )(*inputs)
+
+
+def _mosaic_call(
+    kernel: Kernel,
+    body: Callable[[Sequence[Ref], Sequence[Ref]], None],
+    inputs: Sequence[jax.Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    programs: int,
+) -> Sequence[jax.Array]:
+    read, fresh = len(inputs) - kernel.in_place, len(outputs) - kernel.in_place
+
+    def on_refs(*refs: Ref) -> None:
+        body(refs[:read], refs[len(inputs) :] + refs[read : len(inputs)])
+
+    call = compat.mosaic_call(
+        on_refs, outputs[:fresh], name=kernel.name, programs=programs, warpgroups=kernel.warps // 4
+    )
+    if not kernel.in_place:
+        return call(*inputs)
+
+    def update(refs: Sequence[Ref]) -> None:
+        for ref, result in zip(refs, call(*inputs[:read], *refs[fresh:]), strict=False):
+            ref[...] = result
+
+    blanks = [jax.lax.empty(x.shape, x.dtype) for x in outputs[:fresh]]
+    return pl.run_state(update)([*blanks, *inputs[read:]])
 
 
 def _abstract_eval(*_: Any, outputs: tuple[Output, ...], **__: Any) -> list[Any]:

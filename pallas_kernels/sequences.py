@@ -69,6 +69,18 @@ class Rows(NamedTuple):
         number, _ = lax.while_loop(lambda bounds: bounds[1] - bounds[0] > 1, narrow, bounds)
         return self.sequence(row, number)
 
+    def first_segment(self, row: Index, offset: Index, segment_size: Index) -> Index:
+        """Where the first segment from an offset in the row on starts, or else the extent ends."""
+        first, last = self.extent(row)
+
+        def within(position: Array) -> Array:
+            sequence = self.sequence_at(row, position)
+            end = jnp.minimum(sequence.end, last)
+            return jnp.minimum(next_boundary(sequence, position, segment_size), end)
+
+        position = jnp.minimum(jnp.maximum(row * self.length + offset, first), last)
+        return lax.cond(position < last, within, lambda x: x, position)
+
     def for_each_segment(
         self,
         row: Index,

@@ -9,7 +9,7 @@ from jax import Array
 from pallas_kernels.delta_rule.settings import Settings
 from pallas_kernels.launch import Index, Output, Ref
 from pallas_kernels.sequences import Sequence
-from pallas_kernels.tiles import Span, div, iota, load, pick
+from pallas_kernels.tiles import Span, ceil_div, div, iota, load, pick
 
 
 class Factor(enum.IntEnum):
@@ -84,7 +84,7 @@ class States(NamedTuple):
 
     @classmethod
     def outputs(cls, settings: Settings, tokens: int, given: Array | None) -> "States":
-        inner = tokens // settings.chunk + 1
+        inner = ceil_div(tokens, settings.chunk)
         slots = inner + (0 if given is None else given.shape[0])
         shape = (slots, settings.value_heads, settings.value_size, settings.key_size)
         return cls(Output(shape, settings.product.dtype), None if given is None else inner)

@@ -38,7 +38,7 @@ from pallas_kernels.tiles import (
 )
 
 _Carry = TypeVar("_Carry")
-_SMALL_BETA = 0.125
+SMALL_BETA = 0.125
 
 
 class Sources(NamedTuple):
@@ -192,7 +192,7 @@ def _within_chunk(group: _Group, q: Array, k: Array) -> tuple[Array, Array, _Sum
         w = m * qk + n * kk
         d_beta = jnp.sum(w, axis=0)
         dc = jnp.sum(w * beta[None, :], axis=1) - beta * d_beta
-        d_beta = jnp.where(beta < _SMALL_BETA, d_beta, _row_dots(errors, d_values) / beta)
+        d_beta = jnp.where(beta < SMALL_BETA, d_beta, _row_dots(errors, d_values) / beta)
         sums = sums.add(at.member, dc, d_beta)
         return d_scores + m * beta[None, :], d_gram + n * beta[None, :], sums
 
@@ -241,7 +241,7 @@ def _key_gradient(group: _Group, k: Array, dk: Array, sums: _Sums) -> tuple[Arra
         d_beta = jnp.exp(c_last - c) * at.factor(Factor.KEY_SCALE) * _row_dots(written, k)
         carried = jnp.exp(c_last) * jnp.sum(state.astype(jnp.float32) * d_state.astype(jnp.float32))
         dc += jnp.where(last, carried + jnp.sum(beta * d_beta), 0.0) - beta * d_beta
-        return dk, sums.add(at.member, dc, jnp.where(beta < _SMALL_BETA, d_beta, 0.0))
+        return dk, sums.add(at.member, dc, jnp.where(beta < SMALL_BETA, d_beta, 0.0))
 
     dk, sums = group.fold(step, (dk, sums))
     return _through_norm(settings, k, dk), sums

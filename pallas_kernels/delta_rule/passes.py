@@ -9,16 +9,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.card import Card
 from pallas_kernels.delta_rule.chunks import States
 from pallas_kernels.delta_rule.gradients import Gradients, Sources, gradients
 from pallas_kernels.delta_rule.pieces import piece_starts
 from pallas_kernels.delta_rule.prepare import prepare
 from pallas_kernels.delta_rule.scan import Written, Yield, scan
-from pallas_kernels.delta_rule.settings import Settings, Split, choose_settings, choose_split
+from pallas_kernels.delta_rule.settings import lay_out
 from pallas_kernels.delta_rule.steps import Operands
 from pallas_kernels.launch import Output
-from pallas_kernels.sequences import Rows, flat_rows, flatten, unflatten
+from pallas_kernels.sequences import flatten, unflatten
 
 
 def forward(
@@ -34,7 +33,7 @@ def forward(
     **options: Any,
 ) -> tuple[Array, Array | None]:
     """The output, and the final state if asked for."""
-    settings, rows, _ = layout = _lay_out(k, v, offsets, **options)
+    settings, rows, _ = layout = lay_out(k, v, offsets, **options)
     batch = v.shape[0]
     q, k, v, g, beta, state = flatten(q, k, v, g, beta, state)
     operands = Operands(q, k, v, prepare(settings, rows, q, k, g, beta))
@@ -60,7 +59,7 @@ def backward(
     **options: Any,
 ) -> tuple[Array | None, ...]:
     """The gradients of q, k, v, g, beta and the initial state."""
-    settings, rows, _ = layout = _lay_out(k, v, offsets, **options)
+    settings, rows, _ = layout = lay_out(k, v, offsets, **options)
     batch = v.shape[0]
     q, k, v, g, beta, state, d_out, d_final = flatten(q, k, v, g, beta, state, d_out, d_final)
     tokens, prepared = v.shape[0], prepare(settings, rows, q, k, g, beta)
@@ -95,12 +94,3 @@ def backward(
         Gradients(*map(Output.like, (q, k, g, beta))),
     )
     return unflatten(batch, dq, dk, dv, dg, d_beta, d_state)
-
-
-def _lay_out(
-    k: Array, v: Array, offsets: Array | None, *, card: Card, **options: Any
-) -> tuple[Settings, Rows, Split]:
-    batch, length = v.shape[:2]
-    settings, rows = choose_settings(k, v, card=card, **options), flat_rows(length, offsets)
-    count = None if offsets is None else rows.count
-    return settings, rows, choose_split(settings, card, batch, length, count)

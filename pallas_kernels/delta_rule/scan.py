@@ -23,7 +23,11 @@ class Yield(enum.Enum):
 
     OUTPUT = enum.auto()
     ERRORS = enum.auto()
-    VALUE_GRADIENT = enum.auto()  # This one runs in reverse.
+    VALUE_GRADIENT = enum.auto()
+
+    @property
+    def in_reverse(self) -> bool:
+        return self is Yield.VALUE_GRADIENT
 
 
 class Starts(NamedTuple):
@@ -79,7 +83,7 @@ def _delta_rule_scan(
         settings.value_blocks, settings.value_heads, split.stretches
     )
     size, keys, columns = settings.chunk, settings.keys, settings.values(value_block)
-    reverse = what is Yield.VALUE_GRADIENT
+    reverse = what.in_reverse
 
     def take_step(chunk: Chunk, state: Array) -> Array:
         step = Step(operands, chunk, head, columns)

@@ -1,4 +1,4 @@
-"""Launch settings of the delta rule's Triton kernels."""
+"""Launch settings of the delta rule's kernels."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.card import Card
 from pallas_kernels.launch import Index
+from pallas_kernels.sequences import Rows, flat_rows
 from pallas_kernels.tiles import Product, Span, block, ceil_div, div, tile_size
 
 NORM_EPSILON = 1e-6
@@ -112,3 +113,13 @@ def choose_split(
         wanted = min(2 * count - 2, _MOST_PROGRAMS * card.multiprocessors // programs) + pieces
         stretch = ceil_div(chunks, wanted) * settings.chunk
     return Split(piece, stretch, ceil_div(length, stretch))
+
+
+def lay_out(
+    k: Any, v: Any, offsets: Any, *, card: Card, **options: Any
+) -> tuple[Settings, Rows, Split]:
+    """The launch arguments for k and v of shape `[B, T, ...]`."""
+    batch, length = v.shape[:2]
+    settings, rows = choose_settings(k, v, card=card, **options), flat_rows(length, offsets)
+    count = None if offsets is None else rows.count
+    return settings, rows, choose_split(settings, card, batch, length, count)

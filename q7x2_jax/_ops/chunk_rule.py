@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta_rule import passes as triton
-from pallas_kernels.delta_rule.hopper import forward as hopper
+from pallas_kernels.delta_rule.hopper import passes as hopper
 from q7x2_jax._checks import (
     Spec,
     as_arrays,
@@ -118,9 +118,9 @@ def describe(
 
 
 def _mosaic_obstacle(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> str | None:
-    if k.dtype != jnp.bfloat16 or (k.shape[3], v.shape[3]) != (128, 128):
+    if k.dtype == jnp.float32 or (k.shape[3], v.shape[3]) != (128, 128):
         return (
-            f"the kernels take bfloat16 heads of 128, got {k.dtype} with K={k.shape[3]} and "
+            f"the kernels take 16-bit heads of 128, got {k.dtype} with K={k.shape[3]} and "
             f"V={v.shape[3]}"
         )
     return None
@@ -135,6 +135,6 @@ chunk_rule = Op(
     implementations={
         "xla": Passes(xla.forward, xla.backward),
         "triton": Passes(triton.forward, triton.backward, triton_obstacle),
-        "mosaic": Passes(hopper.forward, triton.backward, _mosaic_obstacle),
+        "mosaic": Passes(hopper.forward, hopper.backward, _mosaic_obstacle),
     },
 )

@@ -1,4 +1,4 @@
-"""How far back from each cut the summary of a piece has to start. A small Triton kernel.
+"""How far from each cut the summary of a piece has to start. A small Triton kernel.
 
 The gates say how many chunks it takes to forget. Keys that are not normalised can make up for the
 decay, so those chunks' keys are then read to see that they do not.
@@ -13,45 +13,49 @@ from pallas_kernels.launch import Index, Ref
 from pallas_kernels.sequences import Rows, Sequence
 from pallas_kernels.tiles import Span, ceil_div, div, iota, load_float, pick, program_index
 
-_HORIZON = 32  # Chunks before a cut that are searched.
+_HORIZON = 32  # Chunks next to a cut that are searched.
 _NEGLIGIBLE = -16.0  # The log of a share of the state that 16-bit products would not notice.
 _KEYS = 512  # Read at a time.
 _MARGIN = 1.0  # Forgetting beyond what is needed, to allow for a few long keys.
 
 
 def delta_rule_horizon(
+    reverse: bool,
     settings: Settings,
     rows: Rows,
     piece: Index,
     inputs: tuple[Ref, ...],
-    steps_ref: Ref,
+    reach_ref: Ref,
     forgets_ref: Ref,
 ) -> None:
     k_ref, g_ref, beta_ref = inputs
     head, number, row = program_index(settings.value_heads, cuts_in_row(rows, piece))
-    size, chunks = settings.chunk, div(piece, settings.chunk)
+    size = settings.chunk
 
-    def search(_: Sequence, cut: Index) -> None:
-        shape = _HORIZON, size
-        tokens = cut - 1 - jnp.minimum(iota(shape, 0), chunks - 1) * size - iota(shape, 1)
-        g = g_ref[tokens, head].astype(jnp.float32)
+    def search(sequence: Sequence, cut: Index) -> None:
+        length = jnp.minimum(piece, sequence.end - cut) if reverse else piece
+        shape, chunks = (_HORIZON, size), ceil_div(length, size)
+        distance = iota(shape, 0) * size + iota(shape, 1)
+        near = jnp.minimum(distance, length - 1)
+        g = g_ref[cut + near if reverse else cut - 1 - near, head].astype(jnp.float32)
+        g = jnp.where(distance < length, g, 0.0)
         decay = jnp.cumsum(jnp.sum(jnp.where(g < FORGOTTEN, FORGOTTEN, g), axis=1))
         lengths = iota((_HORIZON,), 0) + 1
         needed = jnp.min(jnp.where(decay <= _NEGLIGIBLE - _MARGIN, lengths, chunks + 1))
-        forgets = needed <= chunks
+        forgets, tokens = needed <= chunks, jnp.minimum(needed * size, length)
 
         def stretch(i: Array, total: Array) -> Array:
             """A token stretches the state by at most |1 − β‖k‖²|."""
-            span = Span(cut - needed * size + i * _KEYS, _KEYS, needed * size - i * _KEYS)
+            span = Span((cut if reverse else cut - tokens) + i * _KEYS, _KEYS, tokens - i * _KEYS)
             k = load_float(k_ref, span, settings.key_head(head), settings.keys)
             factor = jnp.abs(1 - load_float(beta_ref, span, head) * jnp.sum(k * k, axis=1))
             return total + jnp.log(jnp.maximum(factor, 1.0))
 
         if not settings.normalize:
-            reads = pick(forgets, ceil_div(needed * size, _KEYS), 0)
+            reads = pick(forgets, ceil_div(tokens, _KEYS), 0)
             growth = lax.fori_loop(0, reads, stretch, jnp.zeros(_KEYS))
             forgets &= jnp.sum(growth) <= _MARGIN
-        steps_ref[div(cut, piece), head] = pick(forgets, needed, chunks)
+        reach_ref[div(cut, piece), head] = pick(forgets, tokens, length)
         forgets_ref[div(cut, piece), head] = pick(forgets, 1, 0)
 
     with_cut(rows, row, number, piece, search)

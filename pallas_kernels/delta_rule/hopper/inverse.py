@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -20,29 +19,32 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels.launch import Ref
-from pallas_kernels.warpgroup import MATRIX, TILE, add_products, products
-from pallas_kernels.warpgroup_moves import thread_number
+from pallas_kernels.warpgroup import MATRIX, TILE, as_words, from_words, thread_number
+from pallas_kernels.warpgroup_moves import store_tile
+from pallas_kernels.warpgroup_products import add_products, overlap, products
 
 Registers = Sequence[Any]
+_FLOAT16 = {"factors": jnp.float16, "dtype": jnp.float16}
 _ONE = 0x3C00  # In float16.
 
 
 def invert(minus_a: Array, x_ref: Ref, a_ref: Ref) -> Array:
     """Takes −a, and two tiles of shared memory to work in."""
-    a_ref[...] = minus_a
+    store_tile(a_ref, minus_a)
     x = _on_registers(_invert_diagonal, minus_a)
-    x_ref[...] = x
+    store_tile(x_ref, x)
     plgpu.commit_smem()
-    below = _on_registers(partial(_keep_below, 1), products((x, a_ref), dtype=jnp.float16))
-    (x,) = add_products((x, below, x_ref))
+    below = _on_registers(partial(_keep_below, 1), products((x, a_ref), **_FLOAT16))
+    (x,) = add_products((x, (below, x_ref)), **_FLOAT16)
 
     def share() -> None:
         plgpu.commit_smem()  # All warps are through with the old X.
-        x_ref[...] = x
+        store_tile(x_ref, x)
         plgpu.commit_smem()
 
-    below = products((x, a_ref), dtype=jnp.float16, meanwhile=share)
-    return add_products((x, _on_registers(partial(_keep_below, 2), below), x_ref))[0]
+    (below,), _ = overlap([[(x, a_ref)]], share, **_FLOAT16)
+    below = _on_registers(partial(_keep_below, 2), below)
+    return add_products((x, (below, x_ref)), **_FLOAT16)[0]
 
 
 def _keep_below(size: int, registers: Registers, warp: Any, lane: Any) -> Registers:
@@ -121,10 +123,6 @@ def _on_registers(function: Callable[[Registers, Any, Any], Registers], tile: Ar
     @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
     def apply(_: Any, tile: Any) -> Any:
         thread = thread_number()
-        packed = [llvm.bitcast(thread.mlir_dtype, x) for x in tile.registers.flat]
-        registers = np.empty_like(tile.registers)
-        for index, x in enumerate(function(packed, thread >> 5, thread & 31)):
-            registers.flat[index] = llvm.bitcast(tile.registers.flat[0].type, x)
-        return mgpu.FragmentedArray(_registers=registers, _layout=tile.layout, _is_signed=None)
+        return from_words(function(as_words(tile), thread >> 5, thread & 31), tile.mlir_dtype)
 
     return apply(tile)

@@ -9,16 +9,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import compat
 from pallas_kernels.launch import Index, Ref
-from pallas_kernels.warpgroup import COLUMNS, SIDE, by_column, copied_tiles, tiles
+from pallas_kernels.warpgroup import SIDE, columns, tiles
 
 HEAD = 128
 HALVES = range(HEAD // SIDE)
 WARPS = 16
 KEY_SLOTS = 4  # One is scanned, two are prepared and one is on its way.
 MATRIX_SLOTS = 3
-_SCANNER_REGISTERS, _PREPARER_REGISTERS = 168, 88  # For each thread; together they are all.
+_SCANNER_REGISTERS, _PREPARER_REGISTERS = 176, 80  # For each thread; together they are all.
 
 
 class Vector(enum.IntEnum):
@@ -31,10 +30,11 @@ class Vector(enum.IntEnum):
     GATE = 4
     LOG2_DECAY = 5
     WEIGHT = 6  # β, over the key's norm.
+    QUERY_NORM = 7  # Its inverse.
 
 
 class Inputs(NamedTuple):
-    """A launch argument. Without q there is no output, and so no P."""
+    """A launch argument. Without q there is no P. In reverse, v is dO."""
 
     q: Ref | None
     k: Ref
@@ -44,9 +44,10 @@ class Inputs(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a chunk starts, and where its piece ends."""
+    """Where a chunk starts, and where its piece starts and ends."""
 
     position: Index
+    start: Index
     end: Index
 
     @property
@@ -63,23 +64,35 @@ class Range(NamedTuple):
     begin: Index
     stop: Index
     piece_end: Callable[[Index], Index]
+    reverse: bool  # Within each piece.
 
-    def piece_at(self, position: Index) -> Place:
-        position = jnp.int32(position)
-        end = lax.cond(position < self.stop, self.piece_end, lambda x: x, position)
-        return Place(position, jnp.minimum(end, self.stop))
+    @property
+    def stride(self) -> int:
+        return -SIDE if self.reverse else SIDE
+
+    def piece_at(self, start: Index) -> Place:
+        """The chunk that is scanned first."""
+        start = jnp.int32(start)
+        end = lax.cond(start < self.stop, self.piece_end, lambda x: x, start)
+        end = jnp.minimum(end, self.stop)
+        skipped = jnp.maximum(end - start - 1, 0) & -SIDE if self.reverse else 0
+        return Place(start + skipped, start, end)
 
     def after(self, place: Place) -> Place:
-        inner = Place(place.position + SIDE, place.end)
-        return lax.cond(inner.position < place.end, lambda: inner, lambda: self.piece_at(place.end))
+        position = place.position + self.stride
+        return lax.cond(
+            position >= place.start if self.reverse else position < place.end,
+            lambda: place._replace(position=position),
+            lambda: self.piece_at(place.end),
+        )
 
 
 class Shared(NamedTuple):
     """Rings of slots. A barrier's ring has an even length, so one preparer meets all its phases."""
 
-    keys: Ref  # q and k in halves: [KEY_SLOTS, 2, 2], for products and for copies.
-    values: Ref  # v, and then o, for each scanner: [2, 2], likewise.
-    matrices: Ref  # T and P: [MATRIX_SLOTS, 2]; and as float16 while T is found.
+    keys: Ref  # q and k in halves: [KEY_SLOTS, 2, 2].
+    values: Ref  # What each scanner reads for a token, and then what it writes: [2, 2].
+    matrices: Ref  # T and P: [MATRIX_SLOTS, 2].
     vectors: Ref
     keys_arrived: Ref
     values_arrived: Ref
@@ -91,13 +104,18 @@ class Shared(NamedTuple):
 
     def columns(self, step: Index, which: Vector) -> Array:
         """A vector as a tile, with a token in each column."""
-        return by_column(compat.mosaic_load(self.vector(step, which), COLUMNS, optimized=False))
+        return columns(self.vector(step, which))
 
     def key_tile(self, step: Index, half: int, *, query: bool = False) -> Ref:
-        return self.keys[0].at[lax.rem(step, KEY_SLOTS), int(query), half]
+        return self.keys.at[lax.rem(step, KEY_SLOTS), int(query), half]
 
-    def matrix(self, step: Index, *, scores: bool, as_float16: bool = False) -> Ref:
-        return self.matrices[as_float16].at[lax.rem(step, MATRIX_SLOTS), int(scores)]
+    def matrix(self, step: Index, *, scores: bool) -> Ref:
+        return self.matrices.at[lax.rem(step, MATRIX_SLOTS), int(scores)]
+
+
+def window(ref: Ref, position: Index, head: Index, half: Index) -> Ref:
+    """A tile of `[tokens, heads, HEAD]`, for a copy."""
+    return ref.at[pl.ds(position, SIDE), head, pl.ds(half * SIDE, SIDE)]
 
 
 def barrier(ring: Ref, step: Index) -> Ref:
@@ -122,9 +140,9 @@ def run_roles(
         lax.cond(warpgroup < 2, scanner, preparer)
 
     memory = Shared(
-        copied_tiles((KEY_SLOTS, 2, 2), dtype),
-        copied_tiles((2, 2), dtype),
-        plgpu.RefUnion(tiles((MATRIX_SLOTS, 2), dtype), tiles((MATRIX_SLOTS, 2), jnp.float16)),
+        tiles((KEY_SLOTS, 2, 2), dtype),
+        tiles((2, 2), dtype),
+        tiles((MATRIX_SLOTS, 2), jnp.bfloat16),
         plgpu.SMEM((MATRIX_SLOTS, len(Vector), SIDE), jnp.float32),
         plgpu.Barrier(num_arrivals=2 if inputs.q is None else 4, num_barriers=KEY_SLOTS),
         plgpu.Barrier(num_barriers=4),

@@ -1,6 +1,5 @@
 """The preparing warpgroups: T, P and the tokens' factors, as in `delta_rule/prepare.py`."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,10 +7,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.delta_rule.hopper.decay import log2_gates, running_sums, weigh
 from pallas_kernels.delta_rule.hopper.inverse import invert
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
-    KEY_SLOTS,
     MATRIX_SLOTS,
     Inputs,
     Place,
@@ -19,17 +18,18 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     Shared,
     Vector,
     barrier,
+    window,
 )
-from pallas_kernels.delta_rule.settings import FORGOTTEN, NORM_EPSILON, Settings
+from pallas_kernels.delta_rule.settings import NORM_EPSILON, Settings
 from pallas_kernels.launch import Index
 from pallas_kernels.warpgroup import (
     SIDE,
-    by_row,
-    indices,
-    products,
-    transposed,
+    diagonal,
+    load_vector,
+    lower_triangle,
 )
-from pallas_kernels.warpgroup_moves import Window, clear_rows
+from pallas_kernels.warpgroup_moves import Window, clear_rows, round_to_bfloat16, store_tile
+from pallas_kernels.warpgroup_products import Transposed, overlap
 
 
 def prepare_range(
@@ -43,12 +43,8 @@ def prepare_range(
             for is_query, ref in enumerate(x for x in (inputs.k, inputs.q) if x is not None):
                 for half in HALVES:
                     plgpu.copy_gmem_to_smem(
-                        ref.at[
-                            pl.ds(place.position, SIDE),
-                            settings.key_head(head),
-                            pl.ds(half * SIDE, SIDE),
-                        ],
-                        shared.keys[1].at[lax.rem(step, KEY_SLOTS), is_query, half],
+                        window(ref, place.position, settings.key_head(head), half),
+                        shared.key_tile(step, half, query=bool(is_query)),
                         barrier(shared.keys_arrived, step),
                     )
 
@@ -82,57 +78,58 @@ def _prepare_chunk(
     g: Array,
     beta: Array,
 ) -> None:
-    def gram(left_is_query: bool, right_is_query: bool, **options: Any) -> Array:
+    def gram(left_is_query: bool, right_is_query: bool, meanwhile: Any = lambda: None) -> Array:
         left, right = (
             [shared.key_tile(step, half, query=query) for half in HALVES]
             for query in (left_is_query, right_is_query)
         )
-        return products(*zip(left, map(transposed, right), strict=True), **options)
+        pairs = list(zip(left, map(Transposed, right), strict=True))
+        return overlap([pairs], meanwhile, factors=left[0].dtype)[0][0]
 
     def inverse_norms(gram: Array) -> Array:
-        return lax.rsqrt(
-            jnp.sum(jnp.where(indices(0) == indices(1), gram, 0.0), axis=1) + NORM_EPSILON
-        )
+        return lax.rsqrt(diagonal(gram) + NORM_EPSILON)
 
-    def weighted(gram: Array, row_factors: Any, visible: Array) -> Array:
-        exponent = by_row(c) - shared.columns(step, Vector.LOG2_DECAY)
-        weights = jnp.exp2(jnp.where(visible, exponent, -jnp.inf)) * shared.columns(
-            step, Vector.WEIGHT
-        )
-        gram *= row_factors if isinstance(row_factors, float) else by_row(row_factors)
-        return gram * weights
+    def weighted(gram: Array, row_factors: Any, depth: int, **options: Any) -> Array:
+        rows = c if row_factors is None else c + jnp.log2(row_factors)
+        vectors = (shared.vector(step, x) for x in (Vector.LOG2_DECAY, Vector.WEIGHT))
+        return weigh(gram, lower_triangle(depth), rows, *vectors, **options)
 
     def share_gates() -> None:
-        shared.vector(step, Vector.GATE)[...] = jnp.where(g < FORGOTTEN, FORGOTTEN, g) * math.log2(
-            math.e
-        )
+        shared.vector(step, Vector.GATE)[...] = log2_gates(g)
         plgpu.commit_smem()
 
     plgpu.barrier_wait(barrier(shared.keys_arrived, step))
 
+    copies = [
+        shared.key_tile(step, half, query=query)
+        for query in (False, True)[: 1 + with_scores]
+        for half in HALVES
+    ]
+
     @pl.when(place.tokens < SIDE)
-    def _() -> None:  # The next sequence's keys may be NaN. Its queries reach only its outputs.
-        for half in HALVES:
-            clear_rows(shared.keys[1].at[lax.rem(step, KEY_SLOTS), 0, half], place.tokens)
+    def _() -> None:  # The next sequence may hold NaN.
+        for tile in copies:
+            clear_rows(tile, place.tokens)
         plgpu.commit_smem()
 
-    query_scale: Any = settings.scale
-    if with_scores and settings.normalize:
-        query_scale *= inverse_norms(gram(True, True))
+    def query_scale() -> Any:
+        if not has_query_norms:
+            return settings.scale
+        return settings.scale * load_vector(shared.vector(step, Vector.QUERY_NORM))
+
+    if has_query_norms := with_scores and settings.normalize:
+        # The barrier keeps the compiler from overlapping two products, which would not fit.
+        shared.vector(step, Vector.QUERY_NORM)[...] = inverse_norms(gram(True, True))
+        plgpu.commit_smem()
     kk = gram(False, False, meanwhile=share_gates)
     key_scale = inverse_norms(kk) if settings.normalize else None
 
     def over_norm(x: Array) -> Array:
         return x if key_scale is None else x * key_scale
 
-    # Both sums add in one order, so that the last token's decay is exactly 1.
-    gates = shared.columns(step, Vector.GATE)
-    c, c_last = (
-        jnp.sum(jnp.where(indices(0) >= indices(1), gates, 0.0), axis=1),
-        jnp.sum(gates, axis=1),
-    )
+    c, c_last = running_sums(shared.columns(step, Vector.GATE))
     vectors = {
-        Vector.QUERY_READ: jnp.exp2(c) * query_scale,
+        Vector.QUERY_READ: jnp.exp2(c) * query_scale(),
         Vector.KEY_READ: over_norm(-jnp.exp2(c)),
         Vector.KEY_WRITE: over_norm(jnp.exp2(c_last - c) * beta),
         Vector.DECAY: jnp.exp2(c_last),
@@ -143,13 +140,17 @@ def _prepare_chunk(
         shared.vector(step, which)[...] = value
     plgpu.commit_smem()
 
-    minus_a = weighted(kk, -1.0 if key_scale is None else -key_scale, indices(0) > indices(1))
-    scratch = (shared.matrix(step, scores=x, as_float16=True) for x in (False, True))
-    inverse = invert(minus_a.astype(jnp.float16), *scratch)
+    minus_a = weighted(kk, key_scale, 1, dtype=jnp.float16, negate=True)
+    scratch = (shared.matrix(step, scores=x) for x in (False, True))
+    inverse = invert(minus_a, *scratch)
     plgpu.commit_smem()  # All warps are through with the slots' earlier contents.
-    slot = shared.matrix(step, scores=False)
-    slot[...] = inverse.astype(jnp.float32).astype(slot.dtype)
+    store_tile(shared.matrix(step, scores=False), inverse.astype(jnp.float32).astype(jnp.bfloat16))
     if with_scores:
-        scores = weighted(gram(True, False), query_scale, indices(0) >= indices(1))
-        shared.matrix(step, scores=True)[...] = scores.astype(slot.dtype)
+        options = {"dtype": jnp.bfloat16, "negate": settings.scale < 0}
+        scores = weighted(gram(True, False), abs(query_scale()), 0, **options)
+        store_tile(shared.matrix(step, scores=True), scores)
+    if copies[0].dtype == jnp.float16:  # They meet the state, which needs bfloat16's range.
+        plgpu.commit_smem()
+        for tile in copies:
+            round_to_bfloat16(tile)
     plgpu.commit_smem()

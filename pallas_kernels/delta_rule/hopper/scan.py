@@ -1,138 +1,129 @@
-"""The scanning warpgroups: the forward step of `delta_rule/steps.py`, for 64 columns of the state.
+"""The fused scan, which does the work of `delta_rule/prepare.py` and `delta_rule/scan.py`."""
 
-The transposed state is a tile for each half of the keys. E is found as `T V − T (exp(c) ∘ KS)`, so
-that the tensor cores read v straight from shared memory.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.delta_rule.chunks import Chunk
+from pallas_kernels.delta_rule.hopper.homes import Errors, Home
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
+    WARPS,
+    Inputs,
     Place,
     Range,
     Shared,
-    Vector,
-    barrier,
+    run_roles,
 )
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.tiles import ceil_div
-from pallas_kernels.warpgroup import (
-    SIDE,
-    add_products,
-    products,
-    transposed,
-    zeros,
-)
-from pallas_kernels.warpgroup_moves import clear_rows, copy_rows, store_transposed
-
-State = Sequence[Array]
-now = lax.optimization_barrier  # Or LLVM puts the work off, and its operands outlast the registers.
+from pallas_kernels.delta_rule.hopper.prepare import prepare_range
+from pallas_kernels.delta_rule.hopper.scanner import Scanner
+from pallas_kernels.delta_rule.hopper.steps import State
+from pallas_kernels.delta_rule.hopper.summary import piece_starts
+from pallas_kernels.delta_rule.scan import Starts, Written, Yield
+from pallas_kernels.delta_rule.settings import Settings, Split
+from pallas_kernels.launch import Index, launch
+from pallas_kernels.sequences import Rows, Sequence
+from pallas_kernels.tiles import Span, div, program_index
+from pallas_kernels.warpgroup import SIDE, zeros
+from pallas_kernels.warpgroup_moves import copy_rows
 
 
-class Scanner(NamedTuple):
-    shared: Shared
-    tokens: Range
-    head: Index
-    half: Index  # Of the value columns.
-    v_ref: Ref
-    has_values: Array | bool  # If not, v is 0.
-    out_ref: Ref | None
+def scan(
+    what: Yield,
+    settings: Settings,
+    rows: Rows,
+    split: Split,
+    inputs: Inputs,
+    given: Array | None,
+    written: Written,
+) -> Written:
+    """Scans from the states given for the sequences."""
+    starts = piece_starts(settings, rows, split, inputs, given, reverse=what.in_reverse)
+    *_, written = launch(
+        _delta_rule_fused,
+        *(what, settings, rows._replace(has_vectors=False), split),
+        inputs._replace(q=None) if what is Yield.ERRORS else inputs,
+        starts,
+        written,
+        programs=settings.value_heads * split.stretches * (inputs.k.shape[0] // rows.length),
+        warps=WARPS,
+        mosaic=True,
+    )
+    return written
 
-    def run(self, enter: Callable[[Place], State], leave: Callable[[Place, State], None]) -> None:
-        """Scans each piece from the state that `enter` gives, and hands its last one to `leave`."""
 
-        def scan_piece(carry: tuple[Array, Place]) -> tuple[Array, Place]:
-            first, piece = carry
-            steps = ceil_div(piece.end - piece.position, SIDE)
+def _delta_rule_fused(
+    what: Yield,
+    settings: Settings,
+    rows: Rows,
+    split: Split,
+    inputs: Inputs,
+    starts: Starts,
+    written: Written,
+) -> None:
+    head, stretch, row = program_index(
+        settings.value_heads, split.stretches, program=lax.axis_index("program")
+    )
+    reverse, states = what.in_reverse, written.states
+    begin, stop = (
+        rows.first_segment(row, x * split.stretch, split.piece) for x in (stretch, stretch + 1)
+    )
 
-            def body(i: Array, state: State) -> State:
-                return self._step(first + i, Place(piece.position + i * SIDE, piece.end), state)
+    def piece_end(position: Index) -> Index:
+        return jnp.minimum(position + split.piece, rows.sequence_at(row, position).end)
 
-            leave(piece, lax.fori_loop(0, steps, body, list(enter(piece))))
-            return first + steps, self.tokens.piece_at(piece.end)
+    def edges(piece: Place) -> tuple[Sequence, Array, Array]:
+        """A piece's sequence, and whether its scan starts and ends at an edge of that."""
+        sequence = rows.sequence_at(row, piece.start)
+        opens, closes = piece.start == sequence.start, piece.end == sequence.end
+        return (sequence, closes, opens) if reverse else (sequence, opens, closes)
 
-        if self.has_values is not True:
-            for step in range(2):
-                self._values(step)[...] = zeros(self.v_ref.dtype)
-            plgpu.commit_smem()
-        piece = self.tokens.piece_at(self.tokens.begin)
-        self._fetch(jnp.int32(0), piece)
-        lax.while_loop(
-            lambda x: x[1].position < self.tokens.stop, scan_piece, (jnp.int32(0), piece)
-        )
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    tokens = Range(begin, stop, piece_end, reverse)
+    home: Home = lambda visit: visit(written.tokens, head)  # noqa: E731
+    if isinstance(written.tokens, Errors):
+        home = partial(written.tokens.visit, settings, head)
 
-    def _step(self, step: Index, place: Place, state: State) -> State:
-        shared, dtype, values = self.shared, self.v_ref.dtype, self._values(step)
-        inverse = transposed(shared.matrix(step, scores=False))
-        rounded = [x.astype(dtype) for x in state]
-
-        def read(*, query: bool) -> Array:
-            keys = (transposed(shared.key_tile(step, half, query=query)) for half in HALVES)
-            factor = Vector.QUERY_READ if query else Vector.KEY_READ
-            return products(*zip(rounded, keys, strict=True)) * shared.columns(step, factor)
-
-        plgpu.barrier_wait(barrier(shared.prepared, step))
-        predicted = now(read(query=False).astype(dtype))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The other slot's outputs have left.
-        self._fetch(step + 1, self.tokens.after(place))
-        out = None if self.out_ref is None else now(read(query=True))
-
-        @pl.when(self.has_values)
-        def _() -> None:
-            plgpu.barrier_wait(self._arrival(step))
-
-            @pl.when(place.tokens < SIDE)
-            def _() -> None:
-                clear_rows(self._values(step, for_copy=True), place.tokens)
-                plgpu.commit_smem()
-
-        errors = products((transposed(values), inverse), (predicted, inverse))
-        written = (errors * shared.columns(step, Vector.KEY_WRITE)).astype(dtype)
-        written, errors = now((written, errors.astype(dtype)))
-        decay = shared.vector(step, Vector.DECAY)[0]
-        terms = [
-            (now(state[half] * decay), written, shared.key_tile(step, half)) for half in HALVES
-        ]
-        if out is not None:
-            terms.append((out, errors, transposed(shared.matrix(step, scores=True))))
-        results = add_products(*terms)
-        plgpu.barrier_arrive(barrier(shared.consumed, step))
-        if out is not None:
-            self._write(step, place, results[-1].astype(dtype))
-        return list(results[: len(HALVES)])
-
-    def _write(self, step: Index, place: Place, out: Array) -> None:
-        tile, corner = (
-            self._values(step, for_copy=True),
-            (place.position, self.head, self.half * SIDE),
-        )
-        plgpu.commit_smem()  # All warps are through with v.
-        store_transposed(tile, out)
-        plgpu.commit_smem()
-        lax.cond(
-            place.tokens == SIDE,
-            lambda: plgpu.copy_smem_to_gmem(tile, self._window(self.out_ref, place)),
-            lambda: copy_rows(tile, self.out_ref, corner, place.tokens),
+    def run(shared: Shared, half: Index) -> None:
+        scanner = Scanner(
+            shared, tokens, head, half, inputs.v, True, what, home, states and states.ref
         )
 
-    def _fetch(self, step: Index, place: Place) -> None:
-        @pl.when(self.has_values & (place.position < self.tokens.stop))
-        def _() -> None:
-            window = self._window(self.v_ref, place)
-            plgpu.copy_gmem_to_smem(window, self._values(step, for_copy=True), self._arrival(step))
+        def given(sequence: Sequence) -> State:
+            if starts.given is None:
+                return [zeros() for _ in HALVES]
+            return scanner.read(starts.given, sequence.number, keys_first=True)
 
-    def _window(self, ref: Ref, place: Place) -> Ref:
-        return ref.at[pl.ds(place.position, SIDE), self.head, pl.ds(self.half * SIDE, SIDE)]
+        def enter(piece: Place) -> State:
+            sequence, opens, _ = edges(piece)
+            if starts.joined is None:
+                state = given(sequence)
+            else:
+                cut = div(piece.end if reverse else piece.start, split.piece)
+                joined = partial(scanner.read, starts.joined, cut, keys_first=False)
+                state = lax.cond(opens, lambda: given(sequence), joined)
+            if states is not None:
+                chunk = Chunk(settings, sequence, piece.position)
+                slot, kept = states.place(chunk, reverse=reverse)
+                pl.when(kept is None or kept)(lambda: scanner.keep(state, slot))
+            return state
 
-    def _values(self, step: Index, *, for_copy: bool = False) -> Ref:
-        return self.shared.values[for_copy].at[self.half, step & 1]
+        def save(sequence: Sequence, state: State) -> None:
+            scanner.write(state, written.last, sequence.number, keys_first=True)
 
-    def _arrival(self, step: Index) -> Ref:
-        return self.shared.values_arrived.at[2 * self.half + (step & 1)]
+        def leave(piece: Place, state: State) -> None:
+            if written.last is not None:
+                sequence, _, closes = edges(piece)
+                pl.when(closes)(lambda: save(sequence, state))
+
+        def clear(padding: Span) -> None:
+            copy_rows(None, written.tokens, (padding.start, head, half * SIDE), padding.count)
+
+        scanner.run(enter, leave)
+        if what is not Yield.ERRORS:
+            rows.for_each_padding(row, stretch, split.stretch, SIDE, clear)
+        if written.last is not None:
+            rows.for_each_empty(row, stretch, split.stretches, lambda x: save(x, given(x)))
+
+    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head))

@@ -1,0 +1,165 @@
+"""The gradient kernel's shared memory, and the copies that fill it.
+
+A value head's tiles take half of it, so there is no room for a ring. The next ones are fetched as
+soon as the products with the states are through, and arrive during the rest of the work.
+"""
+
+import enum
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.delta_rule.chunks import Chunk, States
+from pallas_kernels.delta_rule.hopper.homes import Errors
+from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Inputs, window
+from pallas_kernels.delta_rule.settings import Settings
+from pallas_kernels.launch import Index, Ref
+from pallas_kernels.warpgroup import SIDE, indices, tiles
+from pallas_kernels.warpgroup_moves import clear_rows, load_woven, meet, round_to_bfloat16
+
+D_OUT, D_VALUES, ERRORS = range(3)
+
+
+class Vector(enum.IntEnum):
+    """Numbers for each token. Each warpgroup writes a copy, or its share of a sum."""
+
+    GATE = 0
+    LOG2_DECAY = 1
+    WEIGHT = 2  # β, over the key's norm.
+    QUERY_SQUARES = 3
+    KEY_SQUARES = 4
+    ALONG_QUERY = 5  # q · dq
+    ALONG_KEY = 6
+    TO_EARLIER_GATES = 7  # dc, with the token's share of ⟨dS', S'⟩.
+    TO_LATER_GATES = 8  # That share alone.
+    WRITTEN = 9  # β dβ
+
+
+class Sources(NamedTuple):
+    """A launch argument: what the kernel reads, but for the errors."""
+
+    inputs: Inputs  # With dO for v.
+    d_values: Ref
+    states: States
+    d_states: States
+
+
+class Workspace(NamedTuple):
+    """An axis of 2 in front is for the warpgroups, and one at the end for the halves of V."""
+
+    landing: Ref  # q and k as they come: [2, 2].
+    keys: Ref  # q and k, woven: [2, 2].
+    tokens: Ref  # dO, dV and E: [3, 2].
+    states: Ref  # Sᵀ and dS'ᵀ: [2, 2, 2].
+    matrices: Ref  # M and N: [2].
+    vectors: Ref
+    keys_arrived: Ref
+    tokens_arrived: Ref
+    states_arrived: Ref
+
+
+def workspace(dtype: Any) -> Workspace:
+    return Workspace(
+        tiles((2, 2), dtype),
+        tiles((2, 2), jnp.bfloat16),
+        tiles((3, 2), dtype),
+        tiles((2, 2, 2), jnp.bfloat16),
+        tiles((2,), jnp.bfloat16),
+        plgpu.SMEM((2, len(Vector), SIDE), jnp.float32),
+        plgpu.Barrier(num_arrivals=2, num_barriers=2),
+        plgpu.Barrier(num_arrivals=6),
+        plgpu.Barrier(num_arrivals=2, num_barriers=4),
+    )
+
+
+class Feed(NamedTuple):
+    """A warpgroup's side of the copies."""
+
+    settings: Settings
+    sources: Sources
+    errors: Errors
+    memory: Workspace
+    half: Index
+
+    def fetch_keys(self, position: Index, key_head: Index) -> None:
+        for which, ref in enumerate(self.sources.inputs[:2]):
+            plgpu.copy_gmem_to_smem(
+                window(ref, position, key_head, self.half),
+                self.memory.landing.at[self.half, which],
+                self.memory.keys_arrived.at[self.half],
+            )
+
+    def take_keys(self, tokens: Index) -> list[Array]:
+        """Its half of q and k, woven, and 0 past the chunk's tokens."""
+        plgpu.barrier_wait(self.memory.keys_arrived.at[self.half])
+        woven = (load_woven(self.memory.landing.at[self.half, which]) for which in range(2))
+        return [jnp.where(indices(0) < tokens, x.astype(jnp.float32), 0.0) for x in woven]
+
+    def fetch(self, chunk: Chunk, head: Index) -> None:
+        def fetch_tokens(which: int, ref: Ref, head: Index) -> None:
+            source = window(ref, chunk.position, head, self.half)
+            plgpu.copy_gmem_to_smem(source, self._own(which), self.memory.tokens_arrived)
+
+        def fetch_state(which: int, states: States) -> None:
+            slot, kept = states.place(chunk, reverse=bool(which))
+
+            @pl.when(kept is None or kept)
+            def _() -> None:
+                for half in HALVES:
+                    place = pl.ds(half * SIDE, SIDE), pl.ds(self.half * SIDE, SIDE)
+                    tile = self.state(which)[half]
+                    plgpu.copy_gmem_to_smem(
+                        states.ref.at[slot, head, *place], tile, self._arrival(which)
+                    )
+
+        fetch_tokens(D_OUT, self.sources.inputs.v, head)
+        fetch_tokens(D_VALUES, self.sources.d_values, head)
+        self.errors.visit(self.settings, head, lambda *home: fetch_tokens(ERRORS, *home))
+        fetch_state(0, self.sources.states)
+        fetch_state(1, self.sources.d_states)
+
+    def await_tokens(self, tokens: Index) -> None:
+        plgpu.barrier_wait(self.memory.tokens_arrived)
+
+        @pl.when(tokens < SIDE)
+        def _() -> None:  # The next sequence may hold NaN.
+            for which in (D_OUT, D_VALUES, ERRORS):
+                clear_rows(self._own(which), tokens)
+            meet()
+
+        if self.sources.d_values.dtype == jnp.float16:
+            for which in (D_OUT, D_VALUES):
+                round_to_bfloat16(self._own(which))
+            meet()
+
+    def await_states(self, chunk: Chunk) -> None:
+        def wait(which: int) -> None:
+            plgpu.barrier_wait(self._arrival(which))
+
+        def clear(which: int) -> None:
+            for tile in self.state(which):
+                clear_rows(tile, 0)
+            plgpu.commit_smem()
+
+        for which, states in enumerate((self.sources.states, self.sources.d_states)):
+            _, kept = states.place(chunk, reverse=bool(which))
+            lax.cond(kept is None or kept, partial(wait, which), partial(clear, which))
+
+    def tokens(self, which: Index) -> list[Ref]:
+        return [self.memory.tokens.at[which, half] for half in HALVES]
+
+    def matrix(self, which: Index) -> Ref:
+        return self.memory.matrices.at[which]
+
+    def state(self, which: int) -> list[Ref]:
+        return [self.memory.states.at[self.half, which, half] for half in HALVES]
+
+    def _own(self, which: int) -> Ref:
+        return self.memory.tokens.at[which, self.half]
+
+    def _arrival(self, which: int) -> Ref:
+        return self.memory.states_arrived.at[2 * self.half + which]

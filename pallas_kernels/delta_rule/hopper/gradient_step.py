@@ -1,0 +1,194 @@
+"""One chunk of the gradient kernel. For each value head, with w = exp(c_last − c) ∘ β:
+
+    M = dO Eᵀ ∘ G ∘ βᵀ                        N = −strict_lower(dV Eᵀ ∘ G ∘ βᵀ)
+
+    X = exp(c) ∘ dO Sᵀ + M K                  dQ += X                    what the queries read
+    Y = −exp(c) ∘ dV Sᵀ + N K                 dK += Y + Z                what the keys read
+    Z = w ∘ E dS'ᵀ + Mᵀ Q + Nᵀ K                                         what the keys write
+
+    β ∘ dβ = row_sums(K ∘ Z)                  dc = row_sums(Q ∘ X + K ∘ Y − K ∘ Z)
+
+Most of dc cancels in dg, and does so to float32's precision, since M and N are rounded only once.
+The rest is as in `delta_rule/gradients.py`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.delta_rule.chunks import Chunk
+from pallas_kernels.delta_rule.gradients import SMALL_BETA, Gradients
+from pallas_kernels.delta_rule.hopper.decay import log2_gates, running_sums, weigh
+from pallas_kernels.delta_rule.hopper.gradient_feed import D_OUT, D_VALUES, ERRORS, Feed, Vector
+from pallas_kernels.delta_rule.settings import FORGOTTEN, NORM_EPSILON
+from pallas_kernels.launch import Index, Ref
+from pallas_kernels.warpgroup import (
+    SIDE,
+    by_row,
+    columns,
+    diagonal,
+    load_vector,
+    lower_triangle,
+    now,
+    zero_vector,
+    zeros,
+)
+from pallas_kernels.warpgroup_moves import Window, load_tile, meet, store_tile, store_woven
+from pallas_kernels.warpgroup_products import Transposed, add_products, overlap, products
+
+_LEAST_BETA = 2.0**-60  # dβ is found by dividing by β, so this stands in for 0.
+_SQUARES = Vector.QUERY_SQUARES, Vector.KEY_SQUARES
+_ALONG = Vector.ALONG_QUERY, Vector.ALONG_KEY
+
+
+class ChunkGradients(NamedTuple):
+    """A warpgroup's part of a chunk."""
+
+    feed: Feed
+    chunk: Chunk
+    key_head: Index
+    out: Gradients
+
+    @classmethod
+    def start(cls, *fields: Any) -> "ChunkGradients":
+        """Takes q and k, after which the next ones may be fetched."""
+        self = cls(*fields)
+        for which, x in enumerate(self.feed.take_keys(self._tokens)):
+            store_tile(self._keys(which), x.astype(jnp.bfloat16))
+            if self.chunk.settings.normalize:
+                self._vector(_SQUARES[which])[...] = jnp.sum(x * x, axis=1)
+        meet()
+        return self
+
+    def finish(self, fetch_next: Callable[[Index], None]) -> None:
+        settings, half = self.chunk.settings, self.feed.half
+        norms: list[Any] = [1.0, 1.0]  # Their inverses.
+        if settings.normalize:
+            norms = [lax.rsqrt(self._total(x) + NORM_EPSILON) for x in _SQUARES]
+
+        def add_head(member: Index, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            head = self.key_head * settings.group + member
+            scales = norms[0] * settings.scale, norms[1]
+            return self._add_head(head, *scales, *sums, release=lambda: fetch_next(member))
+
+        sums = list(lax.fori_loop(0, settings.group, add_head, (zeros(), zeros())))
+        if settings.normalize:  # So far the norms were held constant.
+            keys = [self._load_keys(which) for which in range(2)]
+            for vector, x, dx in zip(_ALONG, keys, sums, strict=True):
+                self._vector(vector)[...] = jnp.sum(x * dx, axis=1)
+            meet()
+            for which, norm in enumerate(norms):
+                sums[which] -= keys[which] * by_row(self._total(_ALONG[which]) * norm * norm)
+        corner = self.chunk.position, self.key_head, half * SIDE
+        for ref, dx in zip((self.out.q, self.out.k), sums, strict=True):
+            store_woven(dx, ref, corner, 0, self._tokens)
+
+    def _add_head(
+        self,
+        head: Index,
+        query_scale: Any,
+        key_scale: Any,
+        dq: Array,
+        dk: Array,
+        release: Callable[[], None],
+    ) -> tuple[Array, Array]:
+        feed, half, inputs = self.feed, self.feed.half, self.feed.sources.inputs
+        g, beta = (self._gates(ref, head).read(self._tokens) for ref in (inputs.g, inputs.beta))
+        beta = jnp.where(jnp.abs(beta) < _LEAST_BETA, _LEAST_BETA, beta)
+        self._vector(Vector.GATE)[...] = log2_gates(g)
+        plgpu.commit_smem()
+        c, c_last = running_sums(columns(self._vector(Vector.GATE)))
+        self._vector(Vector.LOG2_DECAY)[...] = c
+        # The first warpgroup finds M, and the second N.
+        is_first = (half == 0).astype(jnp.float32)
+        row_scale = zero_vector() + is_first * query_scale - (1 - is_first) * key_scale
+        weights = beta * key_scale
+        self._vector(Vector.WEIGHT)[...] = jnp.where(row_scale < 0, -weights, weights)
+        plgpu.commit_smem()
+
+        feed.await_tokens(self._tokens)
+        raw = products(*zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True))
+        vectors = map(self._vector, (Vector.LOG2_DECAY, Vector.WEIGHT))
+        rows = c + jnp.log2(jnp.abs(row_scale))
+        direct = now(diagonal(raw))
+        store_tile(
+            feed.matrix(half), weigh(raw, lower_triangle(half), rows, *vectors, dtype=jnp.bfloat16)
+        )
+
+        feed.await_states(self.chunk)
+        (x, y, z), carried = overlap(
+            [
+                list(zip(feed.tokens(tokens), feed.state(state), strict=True))
+                for tokens, state in ((D_OUT, 0), (D_VALUES, 0), (ERRORS, 1))
+            ],
+            self._state_dots,
+        )
+        meet()
+        release()
+
+        x *= by_row(jnp.exp2(c) * query_scale)
+        y *= by_row(-jnp.exp2(c) * key_scale)
+        z *= by_row(jnp.exp2(c_last - c) * beta * key_scale)
+        carried = now(carried * jnp.exp2(c_last) + jnp.sum(self._load_keys(1) * z, axis=1))
+        (m, n), q, k = map(feed.matrix, range(2)), self._keys(0), self._keys(1)
+        x, y, z = add_products(
+            (x, (m, k)), (y, (n, k)), (z, (Transposed(m), q), (Transposed(n), k))
+        )
+
+        reads, dq = now((jnp.sum(self._load_keys(0) * x, axis=1), dq + x))
+        keys = self._load_keys(1)
+        written = jnp.sum(keys * z, axis=1)
+        dc = reads + jnp.sum(keys * y, axis=1) - written
+        self._vector(Vector.TO_EARLIER_GATES)[...] = dc + carried
+        self._vector(Vector.TO_LATER_GATES)[...] = carried
+        self._vector(Vector.WRITTEN)[...] = written
+        dk = now(dk + y + z)
+        meet()
+        lax.cond(
+            half == 0,
+            lambda: self._write_dg(head, g),
+            lambda: self._write_d_beta(head, beta, direct),
+        )
+        return dq, dk
+
+    def _state_dots(self) -> Array:
+        """Shares of ⟨dS', S⟩, one for each row."""
+        pairs = zip(self.feed.state(0), self.feed.state(1), strict=True)
+        first, second = (
+            load_tile(a).astype(jnp.float32) * load_tile(b).astype(jnp.float32) for a, b in pairs
+        )
+        return now(jnp.sum(first, axis=1) + jnp.sum(second, axis=1))
+
+    def _write_dg(self, head: Index, g: Array) -> None:
+        later, earlier = (
+            columns(self._vector(which, 0)) + columns(self._vector(which, 1))
+            for which in (Vector.TO_EARLIER_GATES, Vector.TO_LATER_GATES)
+        )
+        dg = jnp.sum(jnp.where(lower_triangle(1), earlier, later), axis=1)
+        self._gates(self.out.g, head).write(jnp.where(g < FORGOTTEN, 0.0, dg), self._tokens)
+
+    def _write_d_beta(self, head: Index, beta: Array, direct: Array) -> None:
+        d_beta = jnp.where(beta < SMALL_BETA, self._total(Vector.WRITTEN), direct) / beta
+        self._gates(self.out.beta, head).write(d_beta, self._tokens)
+
+    @property
+    def _tokens(self) -> Index:
+        return jnp.minimum(self.chunk.sequence.end - self.chunk.position, SIDE)
+
+    def _gates(self, ref: Ref, head: Index) -> Window:
+        return Window(ref, (self.chunk.position, head), (0,))
+
+    def _keys(self, which: int) -> Ref:
+        return self.feed.memory.keys.at[self.feed.half, which]
+
+    def _load_keys(self, which: int) -> Array:
+        return load_tile(self._keys(which)).astype(jnp.float32)
+
+    def _vector(self, which: Vector, half: Index | None = None) -> Ref:
+        return self.feed.memory.vectors.at[self.feed.half if half is None else half, int(which)]
+
+    def _total(self, which: Vector) -> Array:
+        return load_vector(self._vector(which, 0)) + load_vector(self._vector(which, 1))

@@ -1,0 +1,116 @@
+"""The last kernel of the backward pass: dq, dk, dg and dβ. Memory bounds it.
+
+A program walks a stretch of chunks for one key head, and sums over that head's value heads. Each
+of its two warpgroups has half of the keys' channels, in woven order, since the states come so.
+`gradient_step.py` has the formulas, and `gradient_feed.py` the copies.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.card import Card
+from pallas_kernels.delta_rule.chunks import Chunk
+from pallas_kernels.delta_rule.gradients import Gradients
+from pallas_kernels.delta_rule.hopper.gradient_feed import Feed, Sources, Workspace, workspace
+from pallas_kernels.delta_rule.hopper.gradient_step import ChunkGradients
+from pallas_kernels.delta_rule.hopper.homes import Errors
+from pallas_kernels.delta_rule.settings import Settings
+from pallas_kernels.launch import Index, InPlace, Output, Ref, launch
+from pallas_kernels.sequences import Rows, Sequence
+from pallas_kernels.tiles import Span, ceil_div, program_index
+from pallas_kernels.warpgroup import SIDE, zero_vector
+from pallas_kernels.warpgroup_moves import Window, copy_rows
+
+_LONGEST_STRETCH = 32  # Chunks. Shorter ones even out the load, and longer ones start less often.
+
+
+def gradients(
+    settings: Settings, rows: Rows, card: Card, sources: Sources, errors: Errors
+) -> Gradients:
+    inputs = sources.inputs
+    lanes, chunks = (
+        settings.key_heads * inputs.k.shape[0] // rows.length,
+        ceil_div(rows.length, SIDE),
+    )
+    waves = ceil_div(lanes * chunks, card.multiprocessors * _LONGEST_STRETCH)
+    stretch = ceil_div(chunks, max(waves * card.multiprocessors // lanes, 1)) * SIDE
+    dk = Output.like(inputs.k) if errors.second is None else InPlace(errors.second)
+    *_, out = launch(
+        _delta_rule_fused_gradients,
+        *(settings, rows._replace(has_vectors=False), stretch, sources, errors.others),
+        Gradients(InPlace(errors.first), dk, Output.like(inputs.g), Output.like(inputs.beta)),
+        programs=lanes * ceil_div(rows.length, stretch),
+        warps=8,
+        mosaic=True,
+    )
+    return out
+
+
+def _delta_rule_fused_gradients(
+    settings: Settings,
+    rows: Rows,
+    stretch_size: Index,
+    sources: Sources,
+    other_errors: Ref | None,
+    out: Gradients,
+) -> None:
+    key_head, stretch, row = program_index(
+        settings.key_heads, ceil_div(rows.length, stretch_size), program=lax.axis_index("program")
+    )
+    half, first_head = lax.axis_index("warpgroup"), key_head * settings.group
+    stop = jnp.minimum(row * rows.length + (stretch + 1) * stretch_size, rows.extent(row)[1])
+
+    def sequence_at(position: Index) -> Sequence:
+        def search() -> Any:
+            return Sequence(*map(jnp.int32, rows.sequence_at(row, position)))
+
+        return lax.cond(position < stop, search, lambda: Sequence(position, position, position))
+
+    def run(memory: Workspace) -> None:
+        feed = Feed(settings, sources, Errors(out.q, out.k, other_errors), memory, half)
+
+        def visit(place: tuple[Sequence, Index]) -> tuple[Sequence, Index]:
+            sequence, position = place
+            after = jnp.minimum(position + SIDE, sequence.end)
+            later = lax.cond(after < sequence.end, lambda: sequence, lambda: sequence_at(after))
+
+            def fetch_next(member: Index) -> None:
+                stays = member + 1 < settings.group
+                *own, start = (
+                    jnp.where(stays, x, y)
+                    for x, y in zip((*sequence, position), (*later, after), strict=True)
+                )
+                head = first_head + jnp.where(stays, member + 1, 0)
+                pl.when(start < stop)(
+                    lambda: feed.fetch(Chunk(settings, Sequence(*own), start), head)
+                )
+
+            chunk = ChunkGradients.start(feed, Chunk(settings, sequence, position), key_head, out)
+            pl.when(after < stop)(lambda: feed.fetch_keys(after, key_head))
+            chunk.finish(fetch_next)
+            return later, after
+
+        begin = rows.first_segment(row, stretch * stretch_size, SIDE)
+        sequence = sequence_at(begin)
+
+        @pl.when(begin < stop)
+        def _() -> None:
+            feed.fetch_keys(begin, key_head)
+            feed.fetch(Chunk(settings, sequence, begin), first_head)
+
+        lax.while_loop(lambda place: place[1] < stop, visit, (sequence, begin))
+
+    def clear(padding: Span) -> None:
+        for ref in (out.q, out.k):
+            copy_rows(None, ref, (padding.start, key_head, half * SIDE), padding.count)
+
+        @pl.loop(first_head, first_head + settings.group)
+        def _(head: Array) -> None:
+            for ref in (out.g, out.beta):
+                Window(ref, (padding.start, head), (0,)).write(zero_vector(), padding.count)
+
+    pl.run_scoped(run, workspace(out.q.dtype), collective_axes="warpgroup")
+    rows.for_each_padding(row, stretch, stretch_size, SIDE, clear)

@@ -1,0 +1,42 @@
+"""Where the errors E wait for the gradient kernel: as far as they fit, in dq and dk.
+
+The program that writes a tile of these has read the errors in it. They are bfloat16, whatever the
+arrays' dtype says.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from jax import Array, lax
+
+from pallas_kernels.delta_rule.settings import Settings
+from pallas_kernels.launch import Index, Output, Ref
+
+Visit = Callable[[Ref, Index], None]
+Home = Callable[[Visit], None]
+"""Calls `visit(ref, head)` with the `[tokens, heads, HEAD]` array that holds a value head."""
+
+
+class Errors(NamedTuple):
+    """A launch argument: the first, the second and the other value heads of each key head."""
+
+    first: Ref
+    second: Ref | None
+    others: Ref | None
+
+    @classmethod
+    def outputs(cls, settings: Settings, k: Array) -> "Errors":
+        (tokens, key_heads, size), others = k.shape, settings.group - 2
+        return cls(
+            Output.like(k),
+            Output.like(k) if others >= 0 else None,
+            Output((tokens, key_heads * others, size), k.dtype) if others > 0 else None,
+        )
+
+    def visit(self, settings: Settings, head: Index, visit: Visit) -> None:
+        key_head = settings.key_head(head)
+        member = head - key_head * settings.group
+        heads = key_head, key_head, head - 2 * key_head - 2
+        branches = [partial(visit, *x) for x in zip(self, heads, strict=True)]
+        lax.switch(member, branches[: settings.group])

@@ -1,0 +1,50 @@
+"""The forward and the backward pass, with the arguments and results of `delta_rule/passes.py`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.delta_rule.chunks import States
+from pallas_kernels.delta_rule.hopper.gradients import Sources, gradients
+from pallas_kernels.delta_rule.hopper.homes import Errors
+from pallas_kernels.delta_rule.hopper.pipeline import HEAD, Inputs
+from pallas_kernels.delta_rule.hopper.scan import scan
+from pallas_kernels.delta_rule.scan import Written, Yield
+from pallas_kernels.delta_rule.settings import lay_out
+from pallas_kernels.launch import Output
+from pallas_kernels.sequences import flatten, unflatten
+from pallas_kernels.warpgroup import SIDE
+
+
+def forward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array, Array | None]:
+    _, k, v, *_, offsets = arrays
+    settings, rows, _ = layout = lay_out(k, v, offsets, **options | {"chunk": SIDE})
+    batch, inputs, (state,) = v.shape[0], Inputs(*flatten(*arrays[:5])), flatten(arrays[5])
+    last = Output((batch * rows.count, settings.value_heads, HEAD, HEAD), jnp.float32)
+    written = Written(Output.like(inputs.v), last if final_state else None, None)
+    return unflatten(batch, *scan(Yield.OUTPUT, *layout, inputs, state, written)[:2])
+
+
+def backward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array | None, ...]:
+    _, k, v, _, _, state, offsets, d_out, d_final = arrays
+    settings, rows, _ = layout = lay_out(k, v, offsets, **options | {"chunk": SIDE})
+    batch, inputs = v.shape[0], Inputs(*flatten(*arrays[:5]))
+    state, d_out, d_final = flatten(state, d_out, d_final)
+    tokens = d_out.shape[0]
+
+    written = Written(
+        Errors.outputs(settings, inputs.k), None, States.outputs(settings, tokens, state)
+    )
+    errors, _, states = scan(Yield.ERRORS, *layout, inputs, state, written)
+    written = Written(
+        Output.like(inputs.v),
+        None if state is None else Output.like(state),
+        States.outputs(settings, tokens, d_final),
+    )
+    inputs = inputs._replace(v=d_out)
+    dv, d_state, d_states = scan(Yield.VALUE_GRADIENT, *layout, inputs, d_final, written)
+    assert states is not None and d_states is not None
+    sources = Sources(inputs, dv, states, d_states)
+    dq, dk, dg, d_beta = gradients(settings, rows, options["card"], sources, errors)
+    return unflatten(batch, dq, dk, dv, dg, d_beta, d_state)

@@ -1,0 +1,88 @@
+"""The steps of `delta_rule/steps.py`, for one warpgroup's 64 columns of the state.
+
+The transposed state is a tile for each half of the keys. The order of the work keeps a thread's
+live values within its registers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Shared, Vector
+from pallas_kernels.launch import Index, Ref
+from pallas_kernels.warpgroup import now
+from pallas_kernels.warpgroup_moves import load_tile
+from pallas_kernels.warpgroup_products import Transposed, add_products, products
+
+State = Sequence[Array]
+
+
+class Step(NamedTuple):
+    shared: Shared
+    number: Index
+    state: State
+    rounded: State  # The same in bfloat16.
+    values_ref: Ref  # V or dO.
+    fetch_next: Callable[[], None]
+
+    def advance(self, *, with_output: bool) -> tuple[State, Array]:
+        """S'ᵀ, and Oᵀ or else Eᵀ."""
+        residual = now(_rounded(self._read(self.rounded, Vector.KEY_READ) + self._values()))
+        self.fetch_next()
+        out = None
+        if with_output:
+            # Given one operand for both reads, ptxas fails to place it, and serialises.
+            out = now(-self._read([-x for x in self.rounded], Vector.QUERY_READ))
+        errors = products((residual, Transposed(self._matrix(scores=False))))
+        written, errors = now((self._scaled(errors, Vector.KEY_WRITE), _rounded(errors)))
+        sums = [(self._decayed(half), (written, self._keys(half))) for half in HALVES]
+        if out is None:
+            return add_products(*sums), errors
+        *state, out = add_products(*sums, (out, (errors, Transposed(self._matrix(scores=True)))))
+        return state, out
+
+    def retreat(self) -> tuple[State, Array]:
+        """dSᵀ and dVᵀ."""
+        d_errors = now(self._read(self.rounded, Vector.KEY_WRITE))
+        self.fetch_next()
+        d_out = self._values()
+        (d_errors,) = add_products((d_errors, (_rounded(d_out), self._matrix(scores=True))))
+        d_errors, queried = now((_rounded(d_errors), self._scaled(d_out, Vector.QUERY_READ)))
+        d_values = products((d_errors, self._matrix(scores=False)))
+        keyed = self._scaled(d_values, Vector.KEY_READ)
+        keyed, d_values = now((keyed, d_values.astype(self.values_ref.dtype)))
+        sums = (
+            (
+                self._decayed(half),
+                (queried, self._keys(half, query=True)),
+                (keyed, self._keys(half)),
+            )
+            for half in HALVES
+        )
+        return add_products(*sums), d_values
+
+    def _read(self, state: State, factor: Vector) -> Array:
+        keys = (Transposed(self._keys(half, query=factor is Vector.QUERY_READ)) for half in HALVES)
+        read = products(*zip(state, keys, strict=True))
+        return read * self.shared.columns(self.number, factor)
+
+    def _values(self) -> Array:
+        return load_tile(self.values_ref, transpose=True).astype(jnp.float32)
+
+    def _scaled(self, tile: Array, factor: Vector) -> Array:
+        return _rounded(tile * self.shared.columns(self.number, factor))
+
+    def _decayed(self, half: int) -> Array:
+        return now(self.state[half] * self.shared.vector(self.number, Vector.DECAY)[0])
+
+    def _keys(self, half: int, *, query: bool = False) -> Ref:
+        return self.shared.key_tile(self.number, half, query=query)
+
+    def _matrix(self, *, scores: bool) -> Ref:
+        return self.shared.matrix(self.number, scores=scores)
+
+
+def _rounded(tile: Array) -> Array:
+    return tile.astype(jnp.bfloat16)
