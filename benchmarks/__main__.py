@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, clock, contest, layer, ops
+from benchmarks import attention, clock, contest, layer, ops, patch
 
-CASES = ops.CASES | layer.CASES | attention.CASES
+CASES = ops.CASES | layer.CASES | attention.CASES | patch.CASES
 _PACKAGES = ("jax", "torch", "triton", "transformers", "fla-core", "flash-qla")
 _ROW = "{:36} {:13} {:8} {:>10} {:>8} {:>9} {:>8} {:>8}"
 

@@ -11,6 +11,7 @@ from q7x2_jax._ops.gated_norm import gated_rmsnorm
 from q7x2_jax._ops.gating import fused_gdn_gating
 from q7x2_jax._ops.padding_mask import apply_padding_mask
 from q7x2_jax._ops.parametric_attention import parametric_attention, parametric_attention_pool
+from q7x2_jax._ops.patch_embed import patch_embed, round_tf32
 from q7x2_jax._ops.recurrent_rule import recurrent_gated_delta_rule
 from q7x2_jax._ops.rope import rope_cache, split_qkv_rmsnorm_rope
 from q7x2_jax._ops.segments import cu_seqlens_from_segment_ids
@@ -26,9 +27,11 @@ __all__ = [
     "gated_rmsnorm",
     "parametric_attention",
     "parametric_attention_pool",
+    "patch_embed",
     "recurrent_gated_delta_rule",
     "reference",
     "rope_cache",
+    "round_tf32",
     "split_qkv_rmsnorm_rope",
 ]
 

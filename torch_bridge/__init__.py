@@ -22,7 +22,9 @@ from torch_bridge._ops import (
     gated_rmsnorm,
     parametric_attention,
     parametric_attention_pool,
+    patch_embed,
     recurrent_gated_delta_rule,
+    round_tf32,
     split_qkv_rmsnorm_rope,
 )
 from torch_bridge._rope_cache import rope_cache
@@ -42,9 +44,11 @@ __all__ = [
     "nn",
     "parametric_attention",
     "parametric_attention_pool",
+    "patch_embed",
     "patch_transformers",
     "recurrent_gated_delta_rule",
     "rope_cache",
+    "round_tf32",
     "split_qkv_rmsnorm_rope",
     "to_jax",
     "to_torch",

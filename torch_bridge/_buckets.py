@@ -42,12 +42,12 @@ class Buckets:
 
     Attributes:
         token_axes: How many leading axes of the first tensor count tokens. A negative number
-            counts the axes that do not.
+            counts the axes that do not, and None stands for all.
     """
 
     inputs: Mapping[str, Kind]
     results: Sequence[Kind]
-    token_axes: int = 2
+    token_axes: int | None = 2
 
     def padding(self, tensors: Mapping[str, Tensor | None]) -> Padding:
         first = next(iter(tensors.values()))

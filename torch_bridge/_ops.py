@@ -14,6 +14,7 @@ from q7x2_jax._ops import (
     segments,
 )
 from q7x2_jax._ops import parametric_attention as ragged
+from q7x2_jax._ops import patch_embed as patches
 from torch_bridge._buckets import Buckets, Kind
 from torch_bridge._definition import Definition
 from torch_bridge._register import register
@@ -108,6 +109,18 @@ parametric_attention = _built_in(
 )
 parametric_attention_pool = _built_in(
     ragged.parametric_attention_pool, ragged.describe_pool, buckets=Buckets(_RAGGED, (_STATES,))
+)
+patch_embed = _built_in(
+    patches.patch_embed,
+    patches.describe,
+    activations=("x",),
+    buckets=Buckets(_tokens("x"), (_TOKENS,), 1),
+)
+round_tf32 = _built_in(
+    patches.round_tf32,
+    patches.describe_rounding,
+    has_kernels=False,
+    buckets=Buckets(_tokens("x"), (_TOKENS,), None),
 )
 cu_seqlens_from_segment_ids = _built_in(
     segments.cu_seqlens_from_segment_ids,

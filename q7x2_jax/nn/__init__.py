@@ -7,5 +7,6 @@ if importlib.util.find_spec("flax") is None:
 
 from q7x2_jax.nn._gated_delta_net import GatedDeltaNet, GatedDeltaNetCache
 from q7x2_jax.nn._parametric_attention import ParametricAttention
+from q7x2_jax.nn._patch_embed import PatchEmbed
 
-__all__ = ["GatedDeltaNet", "GatedDeltaNetCache", "ParametricAttention"]
+__all__ = ["GatedDeltaNet", "GatedDeltaNetCache", "ParametricAttention", "PatchEmbed"]

@@ -7,6 +7,7 @@ it, and have derivatives of every order and mode.
 from q7x2_jax.reference._conv import causal_conv1d, causal_conv1d_update
 from q7x2_jax.reference._delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from q7x2_jax.reference._parametric_attention import parametric_attention, parametric_attention_pool
+from q7x2_jax.reference._patch_embed import patch_embed, round_tf32
 from q7x2_jax.reference._rope import rope_cache, split_qkv_rmsnorm_rope
 from q7x2_jax.reference._tokenwise import apply_padding_mask, fused_gdn_gating, gated_rmsnorm
 
@@ -19,7 +20,9 @@ __all__ = [
     "gated_rmsnorm",
     "parametric_attention",
     "parametric_attention_pool",
+    "patch_embed",
     "recurrent_gated_delta_rule",
     "rope_cache",
+    "round_tf32",
     "split_qkv_rmsnorm_rope",
 ]

@@ -92,11 +92,21 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
             (ragged(5), {"keys": normal(batch * length, 5), "logit_clip": 2.0})
         ],
         "parametric_attention_pool": [(ragged(), {})],
+        "patch_embed": [
+            ((normal(batch + 1, 3, 9, 6), normal(24, 3, 2, 2), normal(24)), {}),
+            (
+                (normal(batch, 1, 2, 6, 24), normal(128, 1, 2, 6, 12)),
+                {"precision": "tf32x3", "flatten": False},
+            ),
+        ],
+        "round_tf32": [((normal(batch, length),), {"ties": "away"})],
     }
 
 
 def sample_ids():
-    return [(name, index) for name, calls in samples("cpu").items() for index in range(len(calls))]
+    """All but those of `round_tf32`, which has no kernel to compile."""
+    calls = {name: x for name, x in samples("cpu").items() if name != "round_tf32"}
+    return [(name, index) for name, x in calls.items() for index in range(len(x))]
 
 
 def tensors_of(tree):

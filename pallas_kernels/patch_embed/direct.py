@@ -1,0 +1,82 @@
+"""The forward pass in one kernel: each tile of y gathers and rounds its own operands."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.launch import Index, Output, Ref, launch
+from pallas_kernels.patch_embed.patches import Patches
+from pallas_kernels.patch_embed.products import Precision, accumulate, multiply
+from pallas_kernels.patch_embed.settings import Tiling
+from pallas_kernels.tiles import Span, block, load, load_float, program_index, store
+
+# Tensor cores cut their sums short instead of rounding them, so the error grows with the length.
+_LONGEST_TENSOR_CORE_SUM = 2048
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the kernels are compiled for."""
+
+    patches: Patches
+    width: int
+    precision: Precision
+    tiling: Tiling
+
+    def programs(self, count: int) -> int:
+        return pl.cdiv(count, self.tiling.rows) * pl.cdiv(self.width, self.tiling.columns)
+
+    def own_tile(self, count: Index) -> tuple[Span, Span]:
+        """Columns come first, so that programs which read the same patches run together."""
+        column, row = program_index(pl.cdiv(self.width, self.tiling.columns))
+        first, height = row * self.tiling.rows, self.tiling.rows
+        return Span(first, height, count - first), block(column, self.tiling.columns, self.width)
+
+
+class Inputs(NamedTuple):
+    """Arrays or refs: the images' lines, W, and the bias or None."""
+
+    x: Any
+    weight: Any
+    bias: Any
+
+
+def forward(problem: Problem, count: int, inputs: Inputs) -> Array:
+    *_, y = launch(
+        _patch_embed,
+        problem,
+        count,
+        inputs,
+        Output((count, problem.width), inputs.x.dtype),
+        programs=problem.programs(count),
+        warps=problem.tiling.warps,
+        stages=problem.tiling.stages,
+    )
+    return y
+
+
+def _patch_embed(problem: Problem, count: Index, inputs: Inputs, y_ref: Ref) -> None:
+    rows, columns = problem.own_tile(count)
+    store(y_ref, rows, columns, value=embed(problem, inputs, rows, columns, problem.tiling.depth))
+
+
+def embed(problem: Problem, inputs: Inputs, rows: Span, columns: Span, depth: int) -> Array:
+    """A tile of y, in float32."""
+    patches, bias = problem.patches, load_bias(inputs.bias, columns)
+
+    def step(index: Index, y: Array) -> Array:
+        part = block(index, depth, patches.depth)
+        x, weight = patches.load(inputs.x, rows, part), load(inputs.weight, columns, part)
+        if patches.depth > _LONGEST_TENSOR_CORE_SUM and x.dtype == jnp.float32:
+            return y - multiply(-x, weight, problem.precision)  # Triton would fuse an addition.
+        return y + multiply(x, weight, problem.precision)
+
+    zero = jnp.zeros((rows.size, columns.size), jnp.float32)
+    return accumulate(pl.cdiv(patches.depth, depth), step, zero) + bias
+
+
+def load_bias(ref: Ref | None, columns: Span) -> Array | float:
+    return 0.0 if ref is None else load_float(ref, columns)[None, :]
