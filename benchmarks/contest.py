@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,7 @@ class Contest:
     backward: bool = True
     bound: float = 2e-2  # On the relative error of a result or gradient, in root mean squares.
     has_floor: bool = True
+    setting: Callable[[], AbstractContextManager[Any]] = nullcontext  # Holds while the case runs.
 
 
 @dataclass
@@ -54,6 +56,13 @@ class Figure:
 
 
 def run(
+    case: str, contest: Contest, wanted: Callable[[str], bool], bandwidth: float
+) -> Iterator[Figure]:
+    with contest.setting():
+        yield from _figures(case, contest, wanted, bandwidth)
+
+
+def _figures(
     case: str, contest: Contest, wanted: Callable[[str], bool], bandwidth: float
 ) -> Iterator[Figure]:
     cotangent = None

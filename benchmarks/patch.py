@@ -1,6 +1,7 @@
 """The cases of patch embedding. On a CPU they are float32, and have fewer images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,6 +38,17 @@ def _matmul(x: Any, weight: Any, bias: Any, *, tf32: bool) -> Any:
     return jnp.matmul(rows, matrix.T, precision="high" if tf32 else "highest") + bias
 
 
+@contextmanager
+def _torch_tf32(allowed: bool) -> Iterator[None]:
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32
+    cudnn.allow_tf32 = matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32 = before
+
+
 def embedding(
     images: tuple[int, ...],
     patch: tuple[int, ...],
@@ -48,8 +60,6 @@ def embedding(
 ) -> Contest:
     """The peers of `"tf32x3"` run in float32, since they have nothing between that and TF32."""
     tf32 = precision == "tf32"
-    # torch reads these as each pass runs, so they hold until the next such case sets them.
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     inputs = {
         "x": normal(max(images[0] // SHORTER, 1), *images[1:], dtype=dtype),
         "weight": normal(width, images[1], *patch, dtype=dtype) / 32,
@@ -61,7 +71,8 @@ def embedding(
         Contender("XLA matmul", partial(_matmul, tf32=tf32), in_jax=True),
     ]
     contest = _contest("patch_embed", inputs, peers, backward=backward, precision=precision)
-    return replace(contest, bound=2e-3 if tf32 else 1e-4) if dtype == torch.float32 else contest
+    bound = (2e-3 if tf32 else 1e-4) if dtype == torch.float32 else contest.bound
+    return replace(contest, bound=bound, setting=partial(_torch_tf32, tf32))
 
 
 _LATENT, _FRAME = (16, 18, 32), (3, 360, 640)

@@ -46,13 +46,13 @@ def replace_patch_embedding(model: Any, precision: str) -> None:
     model.embeddings.patch_embeddings = FusedPatchEmbeddings(projection, precision)
 
 
-def feature_error(name: str, precision: str) -> float:
-    """The change in the last layer's features, as a share of their root mean square."""
+def feature_error(name: str, precision: str, side: int | None = None) -> float:
+    """The relative change in the last layer's features, for a random image of `side`² pixels."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).to(device)
     fused = copy.deepcopy(model)
     replace_patch_embedding(fused, precision)
-    side = model.config.image_size
+    side = side or model.config.image_size
     images = torch.randn(1, model.config.num_channels, side, side, device=device)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         ours, theirs = fused(images).last_hidden_state, model(images).last_hidden_state

@@ -1,14 +1,14 @@
 """Images as a matrix with a row for each patch, of which kernels read and write tiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import compat
-from pallas_kernels.launch import Ref
+from pallas_kernels.launch import Index, Ref
 from pallas_kernels.tiles import Span, div, iota
 
 _NOWHERE = 2**31 - 1
@@ -59,61 +59,75 @@ class Patches:
 
     def load(self, ref: Ref, rows: Span, columns: Span) -> Array:
         """A tile, with 0 for what does not exist."""
+        return self.load_along(ref, rows, [columns])[0]
+
+    def load_along(self, ref: Ref, rows: Span, columns: Sequence[Span]) -> list[Array]:
+        """Tiles of one size from the same rows."""
+        tiles = [
+            compat.triton().load(ref.at[line, place], mask=mask, other=None if mask is None else 0)
+            for line, place, mask in self._locate(rows, columns, across=self._is_narrow)
+        ]
         if not self._is_narrow:
-            view, mask = self._tile(ref, rows, columns)
-            return compat.triton().load(view, mask=mask, other=None if mask is None else 0)
-        # Threads lie along the last axis. Let that be a line of the image, across the patches.
-        shape = columns.size // self.run, rows.size * self.run
-        row, within = _divide(iota(shape, 1), self.run)
-        line, place, mask = self._locate(rows, columns, row, iota(shape, 0), within)
-        runs = compat.triton().load(
-            ref.at[line, place], mask=mask, other=None if mask is None else 0
-        )
-        return runs.reshape(-1, rows.size, self.run).transpose(1, 0, 2).reshape(rows.size, -1)
+            return tiles
+        by_run = (tile.reshape(-1, rows.size, self.run) for tile in tiles)
+        return [tile.transpose(1, 0, 2).reshape(rows.size, -1) for tile in by_run]
 
     def store(self, ref: Ref, rows: Span, columns: Span, *, value: Array) -> None:
-        view, mask = self._tile(ref, rows, columns, writing=True)
-        compat.triton().store(view, value.astype(ref.dtype), mask=mask)
+        ((line, place, mask),) = self._locate(rows, [columns], across=False)
+        if mask is not None:  # The interpreter writes a masked element's old value back.
+            line = jnp.where(mask, line, _NOWHERE)
+        compat.triton().store(ref.at[line, place], value.astype(ref.dtype), mask=mask)
 
     @property
     def _is_narrow(self) -> bool:
+        """Whether threads that lay along a patch would each read another cache line."""
         return self.patch[-1] <= 4 and self.patch[-1] == self.run and self.grid[-1] > 1
 
-    def _tile(
-        self, ref: Ref, rows: Span, columns: Span, *, writing: bool = False
-    ) -> tuple[Ref, Array | None]:
-        shape = rows.size, columns.size
-        line, place, mask = self._locate(
-            rows, columns, iota(shape, 0), *_divide(iota(shape, 1), self.run)
-        )
-        if writing and mask is not None:  # The interpreter writes a masked element's value back.
-            line = jnp.where(mask, line, _NOWHERE)
-        return ref.at[line, place], mask
-
     def _locate(
-        self, rows: Span, columns: Span, row: Array, run: Array, within: Array
-    ) -> tuple[Array, Array, Array | None]:
-        """The line and the place in it of a tile's elements, and whether they exist.
+        self, rows: Span, columns: Sequence[Span], *, across: bool
+    ) -> Iterator[tuple[Array, Array, Array | None]]:
+        """For each tile, its elements' lines, their places in those, and whether they exist.
 
+        Threads lie along a tile's last axis. With `across`, that goes over one run of each row.
         Counting in runs lets Triton prove that it may move each with one instruction.
         """
-        mask = None if rows.count is None else row < rows.count
-        if columns.count is not None:
-            inside = run < div(columns.count, self.run)
-            mask = inside if mask is None else mask & inside
-        row, run = rows.start + row, div(columns.start, self.run) + run
-        if len(self.image) == 1:
-            return row, run * self.run + within, mask
-        runs_across = self.patch[-1] // self.run
-        (row, across), (run, offset) = _divide(row, self.grid[-1]), _divide(run, runs_across)
-        place = (across * runs_across + offset) * self.run + within
+        if across:
+            shape = columns[0].size // self.run, rows.size * self.run
+            run, (row, within) = iota(shape, 0), _divide(iota(shape, 1), self.run)
+        else:
+            shape = rows.size, columns[0].size
+            row, (run, within) = iota(shape, 0), _divide(iota(shape, 1), self.run)
+        row_exists = None if rows.count is None else row < rows.count
+        first_line, first_run = self._corner(rows.start + row)
+        for span in columns:
+            mask = row_exists
+            if span.count is not None:
+                inside = run < div(span.count, self.run)
+                mask = inside if mask is None else mask & inside
+            line, place = self._offset(div(span.start, self.run) + run)
+            yield first_line + line, (first_run + place) * self.run + within, mask
+
+    def _corner(self, row: Array) -> tuple[Array, Array]:
+        """The line and the run in it where a patch starts."""
+        row, across = _divide(row, self.grid[-1])
         line, stride = jnp.zeros_like(row), 1
         for axis in reversed(range(len(self.image) - 1)):
             row, number = _divide(row, self.grid[axis])
-            run, offset = _divide(run, self.patch[axis]) if axis else (run, run)
-            line += (number * self.patch[axis] + offset) * stride
+            line += number * (self.patch[axis] * stride)
             stride *= self.image[axis]
-        return line + row * stride, place, mask
+        return line + row * stride, across * (self.patch[-1] // self.run)
+
+    def _offset(self, run: Array) -> tuple[Index, Array]:
+        """How many lines and runs past its corner a patch's run lies."""
+        if len(self.image) == 1:
+            return 0, run
+        patch_line, across = _divide(run, self.patch[-1] // self.run)
+        line, stride = patch_line, 1
+        for axis in reversed(range(1, len(self.image) - 1)):  # Skip the lines of other patches.
+            patch_line = div(patch_line, self.patch[axis])
+            line += patch_line * ((self.image[axis] - self.patch[axis]) * stride)
+            stride *= self.image[axis]
+        return line, across
 
 
 def _divide(index: Array, size: int) -> tuple[Array, Array]:

@@ -94,14 +94,13 @@ def _stage(patches: Patches, ref: Ref, rows: Span, out: _Staged) -> None:
         return Span(start, size, extent - start if start + size > extent else None)
 
     padded = out.high.shape[1]
-    tiles = {
-        start: patches.load(ref, rows, columns(start, patches.depth)).astype(jnp.float32)
-        for start in range(0, padded, size)
-    }
-    exponent, fits = _scale_exponent(list(tiles.values()))
+    starts = range(0, padded, size)
+    tiles = patches.load_along(ref, rows, [columns(start, patches.depth) for start in starts])
+    tiles = [tile.astype(jnp.float32) for tile in tiles]
+    exponent, fits = _scale_exponent(tiles)
     store(out.scale, rows, value=jnp.where(fits, from_bits((_BIAS + exponent) << 23), 0.0))
     inverse = from_bits((_BIAS - exponent) << 23)[:, None]
-    for start, tile in tiles.items():
+    for start, tile in zip(starts, tiles, strict=True):
         scaled = tile * inverse
         high = scaled.astype(jnp.float16)
         store(out.high, rows, columns(start, padded), value=high)

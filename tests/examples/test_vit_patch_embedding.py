@@ -15,7 +15,7 @@ def test_dinov2_keeps_its_features():
     except Exception as error:  # Each version of the client has its own for a network that fails.
         pytest.skip(f"needs the Hugging Face hub: {type(error).__name__}")
     torch.manual_seed(0)
-    assert example.feature_error(folder, "tf32x3") < 1e-4
+    assert example.feature_error(folder, "tf32x3", side=70) < 1e-4
 
 
 def test_a_vit_from_a_folder(tmp_path, monkeypatch, capsys):
