@@ -28,6 +28,7 @@ class FusedPatchEmbeddings(nn.Module):
     def __init__(self, projection: nn.Conv2d, precision: str) -> None:
         super().__init__()
         self.projection, self.precision = projection, precision
+        self.patch_size = projection.kernel_size  # The model reads it for other image sizes.
 
     def forward(self, pixel_values: Tensor, **_: Any) -> Tensor:
         weight, bias = self.projection.weight, self.projection.bias

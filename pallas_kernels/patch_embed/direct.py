@@ -1,5 +1,6 @@
 """The forward pass in one kernel: each tile of y gathers and rounds its own operands."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,11 +46,19 @@ class Inputs(NamedTuple):
 
 
 def forward(problem: Problem, count: int, inputs: Inputs) -> Array:
+    return launch_tiles(_patch_embed, problem, count, inputs)
+
+
+def launch_tiles(
+    kernel: Callable[..., None], problem: Problem, count: int, inputs: Inputs, *more: Any
+) -> Array:
+    """Gives y, from a program for each of its tiles."""
     *_, y = launch(
-        _patch_embed,
+        kernel,
         problem,
         count,
         inputs,
+        *more,
         Output((count, problem.width), inputs.x.dtype),
         programs=problem.programs(count),
         warps=problem.tiling.warps,

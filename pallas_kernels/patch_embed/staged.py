@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Index, Output, Ref, launch
-from pallas_kernels.patch_embed.direct import Inputs, Problem, embed, load_bias
+from pallas_kernels.patch_embed.direct import Inputs, Problem, embed, launch_tiles, load_bias
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.products import Precision, accumulate, dot
 from pallas_kernels.patch_embed.settings import REPAIR, staging_tile
@@ -57,18 +57,7 @@ def forward(problem: Problem, count: int, inputs: Inputs) -> Array:
         (blank(count), blank(problem.width)),
         programs=pl.cdiv(count, height) + pl.cdiv(problem.width, height),
     )
-    *_, y = launch(
-        _embed_staged,
-        problem,
-        count,
-        inputs,
-        staged,
-        Output((count, problem.width), inputs.x.dtype),
-        programs=problem.programs(count),
-        warps=tiling.warps,
-        stages=tiling.stages,
-    )
-    return y
+    return launch_tiles(_embed_staged, problem, count, inputs, staged)
 
 
 def _stage_patches(
