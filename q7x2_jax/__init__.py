@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from q7x2_jax import reference
+from q7x2_jax import reference, shapes
 from q7x2_jax._dispatch import FallbackWarning
 from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
 from q7x2_jax._ops.conv import causal_conv1d, causal_conv1d_update
@@ -29,6 +29,7 @@ __all__ = [
     "recurrent_gated_delta_rule",
     "reference",
     "rope_cache",
+    "shapes",
     "split_qkv_rmsnorm_rope",
 ]
 

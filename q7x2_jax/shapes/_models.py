@@ -1,0 +1,82 @@
+"""Turns a name or a path into a model."""
+
+import difflib
+import json
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from q7x2_jax.shapes._config import Config, language_config, read_config
+from q7x2_jax.shapes._heads import (
+    Attention,
+    LatentAttention,
+    LinearAttention,
+    read_attention,
+    read_linear_attention,
+)
+
+ModelName = str | os.PathLike[str]
+
+_TP_SIZES = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Model:
+    config: Config
+    attention: Attention | LatentAttention
+    linear: LinearAttention | None
+    tp_sizes: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return self.config.source
+
+
+def built_in_models() -> list[str]:
+    """The names of the models that need no `config.json`.
+
+    Example:
+        >>> "Qwen3.5-27B" in built_in_models()
+        True
+    """
+    return list(_built_in())
+
+
+def find_model(name: ModelName) -> Model:
+    """The model of a `config.json` or its folder, or else the built-in one of that name."""
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"a model must be given as a name or a path, got {name!r}")
+    name = os.fspath(name)
+    path = Path(os.path.expanduser(name))
+    is_folder = os.path.isdir(path)
+    if name and os.path.exists(file := path / "config.json" if is_folder else path):
+        return _model(read_config(file), _TP_SIZES)
+    for known, entry in _built_in().items():
+        if plain(name) in (plain(known), plain(entry["repository"])):
+            return _model(language_config(known, entry["config"]), entry.get("tp", _TP_SIZES))
+    if name and is_folder:
+        raise ValueError(f"the folder {name} has no config.json")
+    spellings = {plain(known): known for known in _built_in()}
+    close = difflib.get_close_matches(plain(name), spellings, n=1, cutoff=0.8)
+    raise ValueError(
+        f"{name!r} is neither a file nor a built-in model. "
+        + (f"Did you mean {spellings[close[0]]}? " if close else "")
+        + f"Give the path of a config.json, or one of {', '.join(_built_in())}"
+    )
+
+
+def plain(name: str) -> str:
+    """A name without the case and punctuation that people vary."""
+    return re.sub(r"[-_./\s]", "", name).casefold()
+
+
+def _model(config: Config, tp_sizes: Any) -> Model:
+    return Model(config, read_attention(config), read_linear_attention(config), tuple(tp_sizes))
+
+
+@cache
+def _built_in() -> dict[str, Any]:
+    return json.loads(Path(__file__).with_name("models.json").read_bytes())
