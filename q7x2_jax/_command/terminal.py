@@ -1,0 +1,34 @@
+"""What the commands say besides their results. It goes to standard error."""
+
+import contextlib
+from collections.abc import Iterator
+
+import typer
+from rich.console import Console
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: str, style: str | None = None) -> None:
+    """Prints one line, whatever characters a file or its name has put into it."""
+    line = "".join(x if x.isprintable() else repr(x)[1:-1] for x in message)
+    console.print(line, style=style)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turns an error in the user's input into one line and the exit status 2."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (ValueError, OSError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        say(f"error: {message}", "red")
+        raise typer.Exit(2) from None
