@@ -1,5 +1,6 @@
 """`q7x2 profile`."""
 
+import re
 import statistics
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from q7x2_jax.shapes._files import check_writable, has_content, write_atomically
 from q7x2_jax.shapes._grid_file import GridFile, format_shapes
 
 _LONGEST_REASON = 200
+_NO_MEMORY = re.compile(r"out.of.memory|RESOURCE_EXHAUSTED(?!.*shared memory)", re.IGNORECASE)
 
 
 def profile_grid(source: Path, output: Path, op: str, *, repeats: int, redo: bool) -> int:
@@ -124,6 +126,6 @@ def _measure_row(grid: GridFile, row: int, device: str, repeats: int) -> str:
 
 def _reason(error: Exception) -> str:
     text = " ".join(str(error).split()) or type(error).__name__
-    if isinstance(error, MemoryError) or "out of memory" in text.lower().replace("_", " "):
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         return "out of memory"
     return text if len(text) <= _LONGEST_REASON else text[: _LONGEST_REASON - 3] + "..."

@@ -16,7 +16,7 @@ _OTHER_NAMES = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads"),
     "num_key_value_heads": ("num_kv_heads", "multi_query_group_num"),
-    "head_dim": ("kv_channels",),
+    "head_dim": ("attention_head_dim", "kv_channels"),
     "partial_rotary_factor": ("rotary_pct",),
     "intermediate_size": ("ffn_hidden_size", "n_inner"),
     "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
@@ -94,9 +94,11 @@ class Config:
 def read_config(path: Path) -> Config:
     text, _ = read_text(path)
     try:
-        values = json.loads(text)
+        values = json.loads(text, object_pairs_hook=_without_conflicts)
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except KeyError as error:
+        raise ValueError(f"{path} gives {error.args[0]} twice, with different values") from None
     except (RecursionError, ValueError):
         raise ValueError(f"{path} is nested too deeply, or has an endless number") from None
     if not isinstance(values, dict):
@@ -120,6 +122,14 @@ def language_config(source: str, values: dict[str, Any]) -> Config:
     if isinstance(rope, dict) and rope.get("partial_rotary_factor") is not None:
         values = values | {"partial_rotary_factor": rope["partial_rotary_factor"]}
     return Config(source, values)
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    for key, value in pairs:
+        if value is not values[key] and value != values[key]:
+            raise KeyError(key)
+    return values
 
 
 def _is_number(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import re
 import reprlib
 import statistics
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,9 @@ HEADER = (_STATE, _DEVICE, *_CALL, *_DURATIONS, "Op", "Parameters")
 _FAILURE = re.compile(r"(^|; )failed: .*", re.DOTALL | re.IGNORECASE)
 _QUOTES = "\"'“”„‘’ \t"
 _NO_NUMBER = {"", "-", "–", "—", "n/a", "#n/a", "na", "nan", "null", "none"}
-_NUMBER = re.compile(r"\+?(?P<digits>[.,]?\d[\d.,'’\s]*)(e[+-]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(
+    r"\+?(?P<digits>\d+([.,'’ ]\d{3})*([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE
+)
 _WORDS = {"true": 1, "false": 0}
 
 
@@ -93,7 +96,7 @@ class GridFile:
 
     def is_measured(self, row: int) -> bool:
         """Whether an average or the median is above 0. TensorCast writes 0 for none."""
-        return any(_is_positive(self._sheet.get(row, column)) for column in list(_DURATIONS)[:3])
+        return any(_is_positive(self._cell(row, column)) for column in list(_DURATIONS)[:3])
 
     def has_failed(self, row: int) -> bool:
         return _FAILURE.search(self._sheet.get(row, _STATE)) is not None
@@ -119,6 +122,10 @@ class GridFile:
             row, _STATE, "; ".join(filter(None, [kept, failure and f"failed: {failure}"]))
         )
 
+    def _cell(self, row: int, column: str) -> str:
+        """A cell to interpret, with full-width digits and punctuation made plain."""
+        return unicodedata.normalize("NFKC", self._sheet.get(row, column))
+
     def _check_header(self) -> None:
         place = f"{self._source}, row {self._sheet.header_row + 1}"
         for column in HEADER:
@@ -134,7 +141,7 @@ class GridFile:
         return not any(self._sheet.get(row, column) for column in (*_CALL, "Op", "Parameters"))
 
     def _read(self, row: int) -> Case:
-        cells = {column: self._sheet.get(row, column) for column in HEADER}
+        cells = {column: self._cell(row, column) for column in HEADER}
         try:
             for column in _DURATIONS:
                 if cells[column].casefold() not in _NO_NUMBER and not _NUMBER.fullmatch(
@@ -149,7 +156,7 @@ class GridFile:
         for row in self.cases:
             for column in _DURATIONS:
                 # A lone mark before three digits may group thousands, so it decides nothing.
-                text = self._sheet.get(row, column)
+                text = self._cell(row, column)
                 if found := re.search(r"([.,])(\d{1,2}|\d{4,})(e[+-]?\d+)?$", text, re.IGNORECASE):
                     return found[1]
                 if found := re.fullmatch(r"(?:0|\d{4,}|\d+[.,]\d{3})([.,])\d{3}", text):

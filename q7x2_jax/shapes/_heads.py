@@ -56,6 +56,12 @@ class LinearAttention:
 
 def read_attention(config: Config) -> Attention | LatentAttention:
     heads = config.size("num_attention_heads")
+    for key in ("global_head_dim", "per_layer_config"):
+        if config.get(key):
+            raise ValueError(
+                f"{config.source} sets {key}, and only one size of attention head can be read. "
+                "Give a copy without it for each kind of layer"
+            )
     if kv_rank := config.size("kv_lora_rank", 0, least=0):
         return LatentAttention(
             heads,

@@ -1,9 +1,12 @@
 """A CSV file as a spreadsheet may have saved it, which is written back in the same dialect."""
 
+import contextlib
 import csv
 import io
+import itertools
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from q7x2_jax.shapes._files import LARGEST_FILE, encode, read_text
@@ -11,6 +14,8 @@ from q7x2_jax.shapes._files import LARGEST_FILE, encode, read_text
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 100
 _MOST_COLUMNS = 1000
+# A spreadsheet's own limit. It may save that many empty ones.
+_MOST_ROWS = 2**20
 # A spreadsheet that expects another delimiter cuts a cell there, so a formula may start inside one.
 _FORMULA = re.compile(
     r"""(^\s*|[,;\t|\r\n])
@@ -31,6 +36,8 @@ class Sheet:
     newline: str = "\n"
     encoding: str = "utf-8"
     _columns: dict[str, list[int]] = field(init=False, default_factory=dict)
+    # A long grid is saved after each of its rows, so lines are formatted only when they change.
+    _lines: dict[int, str] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         for index, title in enumerate(self.header):
@@ -54,20 +61,23 @@ class Sheet:
         if not self.count(column):
             self._columns[column_key(column)] = [len(self.header)]
             self.header.append(column)
+            self._lines.clear()
+        self._lines.pop(row, None)
         cells = self.rows[row]
         cells.extend([""] * (len(self.header) - len(cells)))
         cells[self._columns[column_key(column)][0]] = text
 
     def to_bytes(self) -> bytes:
-        lines = []
-        for number, cells in enumerate(self.rows):
-            # Short rows get a cell for each column, since a column may have been added.
-            missing = len(self.header) - len(cells) if cells and number > self.header_row else 0
-            lines.append(self._line([*map(defuse, cells), *[""] * missing]))
-        return encode("".join(lines), self.encoding)
+        for row in range(len(self.rows)):
+            if row not in self._lines:
+                self._lines[row] = self._line(row)
+        return encode("".join(self._lines[row] for row in range(len(self.rows))), self.encoding)
 
-    def _line(self, cells: list[str]) -> str:
-        # Before Python 3.13 the writer quotes only the line breaks that are in its terminator.
+    def _line(self, row: int) -> str:
+        cells = [defuse(cell) for cell in self.rows[row]]
+        if cells and row > self.header_row:
+            cells += [""] * (len(self.header) - len(cells))
+        # Older Pythons quote only the line breaks that are in the terminator.
         line = io.StringIO()
         csv.writer(line, delimiter=self.delimiter, lineterminator="\r\n").writerow(cells)
         return line.getvalue().removesuffix("\r\n") + self.newline
@@ -78,6 +88,7 @@ def defuse(cell: str) -> str:
     return _FORMULA.sub(r"\1'", cell)
 
 
+@lru_cache(maxsize=256)
 def column_key(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold().replace("μ", "u"))
 
@@ -85,8 +96,8 @@ def column_key(title: str) -> str:
 def read_sheet(path: Path, landmark: str) -> Sheet:
     """Reads a file whose header is the first row that has a column named `landmark`."""
     text, encoding = read_text(path)
-    delimiter, header_row = _find_header(path, text, landmark)
-    rows = _rows(path, text, delimiter)
+    header_row, delimiter, spaced = _find_header(path, text, landmark)
+    rows = _rows(path, text, delimiter, spaced)
     header = rows[header_row]
     if len(header) > _MOST_COLUMNS or len(header) * len(rows) > LARGEST_FILE:
         raise ValueError(f"{path} has too many cells: {len(rows)} rows of {len(header)} columns")
@@ -101,29 +112,33 @@ def read_sheet(path: Path, landmark: str) -> Sheet:
     return Sheet(rows, header_row, delimiter, newline[0] if newline else "\n", encoding)
 
 
-def _find_header(path: Path, text: str, landmark: str) -> tuple[str, int]:
+def _find_header(path: Path, text: str, landmark: str) -> tuple[int, str, bool]:
+    """The header's row, the delimiter, and whether a space follows each delimiter."""
     found = []
     for delimiter in _DELIMITERS:
-        reader = _reader(text, delimiter)
-        try:
-            for number, cells in zip(range(_MOST_TITLE_ROWS + 1), reader, strict=False):
-                if len(cells) > 1 and column_key(landmark) in map(column_key, cells):
-                    found.append((number, -len(cells), delimiter))
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        with contextlib.suppress(csv.Error):
+            for row, cells in enumerate(itertools.islice(reader, _MOST_TITLE_ROWS + 1)):
+                if len(cells) > 1 and column_key(landmark) in map(
+                    column_key, cells[:_MOST_COLUMNS]
+                ):
+                    found.append((row, delimiter, all(cell[:1] == " " for cell in cells[1:3])))
                     break
-        except csv.Error:
-            continue
     if not found:
         raise ValueError(f"{path} is not a shape grid: it has no header with {landmark!r}")
-    number, _, delimiter = min(found)
-    return delimiter, number
+    return min(found)
 
 
-def _rows(path: Path, text: str, delimiter: str) -> list[list[str]]:
+def _rows(path: Path, text: str, delimiter: str, spaced: bool) -> list[list[str]]:
+    # A quote that is never closed swallows the rows after it, and so this last one too.
+    text += "\0" if text.endswith(("\r", "\n")) else "\n\0"
     rows: list[list[str]] = []
     try:
-        # A quote that is never closed would swallow the rows after it, this last one included.
-        for cells in _reader(text.rstrip("\r\n\x1a") + "\n\0", delimiter):
+        lines = io.StringIO(text, newline="")
+        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced):
             rows.append(cells)
+            if len(rows) > _MOST_ROWS + 1:
+                raise ValueError(f"{path} has more than the limit of {_MOST_ROWS:,} rows")
     except csv.Error:
         raise ValueError(
             f"{path}, row {len(rows) + 1}: a quote is not closed, or a cell has more than "
@@ -132,7 +147,3 @@ def _rows(path: Path, text: str, delimiter: str) -> list[list[str]]:
     if rows[-1] != ["\0"]:
         raise ValueError(f"{path}, row {len(rows)}: a quote is not closed. Is the file cut short?")
     return rows[:-1]
-
-
-def _reader(text: str, delimiter: str) -> "csv._reader":
-    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
