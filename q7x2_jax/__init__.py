@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from q7x2_jax import reference
+from q7x2_jax import cost, markers, reference
 from q7x2_jax._dispatch import FallbackWarning
 from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
 from q7x2_jax._ops.conv import causal_conv1d, causal_conv1d_update
@@ -21,9 +21,11 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
+    "cost",
     "cu_seqlens_from_segment_ids",
     "fused_gdn_gating",
     "gated_rmsnorm",
+    "markers",
     "parametric_attention",
     "parametric_attention_pool",
     "recurrent_gated_delta_rule",
