@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from q7x2_jax._command.estimate import estimate_model
 from q7x2_jax._command.profile import profile_grid
 from q7x2_jax._command.shapes import write_grid
-from q7x2_jax._command.terminal import plain_errors
+from q7x2_jax._command.terminal import plain_errors, say, show
 from q7x2_jax.shapes import built_in_models
+from q7x2_jax.shapes._files import check_writable
 from q7x2_jax.shapes._grid_file import find_op
 from q7x2_jax.shapes._grids import GRIDS, ROPE
 
@@ -68,6 +70,36 @@ def _profile(
     with plain_errors():
         status = profile_grid(file, output or file, _known(op), repeats=repeats, redo=redo)
     raise typer.Exit(status)
+
+
+@app.command("estimate", epilog=_MODELS)
+def _estimate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A built-in model, or the path of a config.json.")
+    ],
+    tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The length of each prompt.")],
+    batch: Annotated[int, typer.Option(min=1, metavar="B", help="The number of prompts.")] = 1,
+    tp: Annotated[int, typer.Option(min=1, metavar="N", help="Tensor-parallel GPUs.")] = 1,
+    device: Annotated[
+        str, typer.Option(metavar="D", help="H100, H200, A100, or a file from q7x2 calibrate.")
+    ] = "H100",
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a Chrome trace, for Perfetto.")
+    ] = None,
+) -> None:
+    """Estimate a model's prefill and decode time. It needs no GPU and no weights."""
+    with plain_errors():
+        estimate_model(model, tokens=tokens, batch=batch, tp=tp, device=device, trace=trace)
+
+
+@app.command("calibrate")
+def _calibrate(output: Annotated[Path, _output("Where to write the profile.")]) -> None:
+    """Measure this machine's GPU, and write a device profile for --device."""
+    from q7x2_jax.cost._calibration import calibrate
+
+    with plain_errors():
+        check_writable(output)
+        show(calibrate(output, progress=say))
 
 
 def _known(name: str) -> str:

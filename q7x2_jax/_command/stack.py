@@ -43,6 +43,7 @@ class Stack:
     layers: tuple[Layer, ...]
     hidden: int
     vocabulary: int
+    tied_embeddings: bool
     attention: Attention | LatentAttention
     qk_norm: bool
     output_gate: bool
@@ -65,6 +66,7 @@ def read_stack(model: Model, tp: int) -> Stack:
         layers=tuple(map(Layer, mixers, feed_forwards)),
         hidden=config.size("hidden_size"),
         vocabulary=_share(config.size("vocab_size"), tp),
+        tied_embeddings=config.flag("tie_word_embeddings", config.family.startswith("gemma")),
         attention=attention,
         qk_norm=config.flag("use_qk_norm", config.family.startswith(_NORMED)),
         output_gate=config.flag("attn_output_gate", config.family.startswith(_GATED)),

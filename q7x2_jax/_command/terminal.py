@@ -1,6 +1,7 @@
-"""What the commands say besides their results. It goes to standard error."""
+"""What the commands print: results on standard output, and all else on standard error."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
 import typer
@@ -13,6 +14,14 @@ def say(message: str, style: str | None = None) -> None:
     """Prints one line, whatever characters a file or its name has put into it."""
     line = "".join(x if x.isprintable() else repr(x)[1:-1] for x in message)
     console.print(line, style=style)
+
+
+def show(text: str) -> None:
+    """Prints a result, even where standard output cannot encode all of it."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if encoding.lower() != "utf-8":
+        text = text.replace("µ", "u").replace("×", "x").replace("…", "~")
+    print(text.encode(encoding, "replace").decode(encoding))
 
 
 def count(number: int, noun: str) -> str:

@@ -11,6 +11,7 @@ from q7x2_jax.shapes._files import read_text
 LARGEST_SIZE = 2**24
 
 _SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+_INHERITED = ("model_type", "quantization_config", "tie_word_embeddings")
 _OTHER_NAMES = {
     "hidden_size": ("n_embd", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
@@ -111,7 +112,7 @@ def language_config(source: str, values: dict[str, Any]) -> Config:
     for section in _SECTIONS:
         if isinstance(inner := values.get(section), dict) and inner:
             # The outer sizes may be another tower's.
-            values = {key: values.get(key) for key in ("model_type", "quantization_config")} | inner
+            values = {key: values.get(key) for key in _INHERITED} | inner
     rope = values.get("rope_parameters") or values.get("rope_scaling")
     if isinstance(rope, dict):
         rope = rope.get("full_attention", rope)

@@ -1,0 +1,69 @@
+"""The config reader and the estimate's decoder, against the models that transformers builds."""
+
+import json
+import math
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from q7x2_jax._command.blocks import Step
+from q7x2_jax._command.decoder import Decoder
+from q7x2_jax._command.estimate import CHECKED_FAMILIES
+from q7x2_jax._command.stack import LINEAR, SLIDING, read_stack
+from q7x2_jax.shapes._config import _DEFAULTS
+from q7x2_jax.shapes._models import find_model
+
+# What a family's class leaves without a usable default.
+SIZES = {"glm4_moe": {"head_dim": 128}}
+
+
+def text_config(family, **changes):
+    return type(AutoConfig.for_model(family).get_text_config())(**changes)
+
+
+@pytest.mark.parametrize("family", CHECKED_FAMILIES)
+def test_the_decoder_has_the_matrices_of_the_model(family, tmp_path):
+    config = text_config(family, num_hidden_layers=6, **SIZES.get(family, {}))
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    # An estimate says that it leaves the indexer out.
+    matrices = [x for name, x in model.named_parameters() if x.ndim > 1 and "indexer" not in name]
+
+    stack = read_stack(find_model(tmp_path), 1)
+    decoder = Decoder(stack, Step(1, 1, 0))
+    blocks = [block for region in decoder._regions for block in decoder._blocks[region]]
+    ours = [x for block in blocks for x in block.weights.values() if x.ndim > 1]
+    ours += [decoder.arrays["head"]] * (1 if stack.tied_embeddings else 2)
+    assert sum(math.prod(x.shape) for x in ours) == sum(x.numel() for x in matrices)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma2", {}),
+        ("gemma3", {}),
+        ("olmo_hybrid", {}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 5}),
+        ("qwen3", {}),
+        ("qwen3_next", {}),
+    ],
+)
+def test_layer_types_that_a_file_leaves_out(family, changes, tmp_path):
+    config = text_config(family, **changes).to_dict()
+    expected = config.pop("layer_types")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    names = {LINEAR: "linear_attention", SLIDING: "sliding_attention"}
+    layers = read_stack(find_model(tmp_path), 1).layers
+    assert [names.get(layer.mixer, "full_attention") for layer in layers] == expected
+
+
+@pytest.mark.parametrize("family", _DEFAULTS)
+def test_head_sizes_that_a_file_leaves_out(family, tmp_path):
+    sizes = {"hidden_size": 640, "num_attention_heads": 8, "num_key_value_heads": 8}
+    config = text_config(family, **sizes)
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": config.model_type}))
+    heads, head_dim = find_model(tmp_path).attention, getattr(config, "head_dim", 80)
+    rotated = config.rope_parameters.get("partial_rotary_factor", 1) * head_dim
+    assert (heads.head_dim, heads.rotary_dim) == (head_dim, rotated)
