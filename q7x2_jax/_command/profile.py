@@ -30,7 +30,7 @@ def profile_grid(source: Path, output: Path, op: str, *, repeats: int, redo: boo
 
     failed = 0
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = Progress(*columns, console=console, transient=True, disable=not (rows and console.is_terminal))
     try:
         with bar:
             for number, row in enumerate(bar.track(rows), 1):

@@ -24,7 +24,7 @@ def write_grid(op: str, names: list[str] | None, output: Path | None) -> None:
 
     check_writable(output)
     if has_content(output):
-        grid = GridFile.read(output)
+        grid = GridFile.read(output, op)
     kept, added = len(grid.cases), grid.add(rows)
     if added or not kept:
         write_atomically(output, grid.to_bytes())
