@@ -10,7 +10,8 @@ except ModuleNotFoundError as error:
         'torch_bridge needs torch. Install it with: pip install "q7x2[torch]"', name="torch"
     ) from error
 
-from torch_bridge import _tensorcast, fla, nn  # noqa: F401
+from torch_bridge import _markers, _tensorcast, fla, nn  # noqa: F401
+from torch_bridge._estimate import estimate
 from torch_bridge._exchange import to_jax, to_torch
 from torch_bridge._ops import (
     apply_padding_mask,
@@ -26,6 +27,7 @@ from torch_bridge._ops import (
     split_qkv_rmsnorm_rope,
 )
 from torch_bridge._rope_cache import rope_cache
+from torch_bridge._streams import streams
 from torch_bridge._transformers import patch_transformers
 from torch_bridge._user_ops import jax_op
 
@@ -35,6 +37,7 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "cu_seqlens_from_segment_ids",
+    "estimate",
     "fla",
     "fused_gdn_gating",
     "gated_rmsnorm",
@@ -46,6 +49,7 @@ __all__ = [
     "recurrent_gated_delta_rule",
     "rope_cache",
     "split_qkv_rmsnorm_rope",
+    "streams",
     "to_jax",
     "to_torch",
 ]

@@ -1,8 +1,23 @@
 """The private interfaces of torch that this package uses."""
 
+import types
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException as DataDependentOutputException,
+)
+from torch._subclasses.fake_tensor import (
+    DynamicOutputShapeException as DynamicOutputShapeException,
+)
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.autograd import forward_ad
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 def raw_stream(device_index: int) -> int:
@@ -42,3 +57,51 @@ def in_forward_mode() -> bool:
 
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def keep_in_order(library: torch.library.Library, name: str) -> None:
+    """Tells compilers to neither drop nor reorder an op."""
+    library._register_effectful_op(name, EffectType.ORDERED)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an op is made of others. A dispatch mode sees those only under `inference_mode`."""
+    name, key = op.name(), "CompositeImplicitAutograd"
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, key
+    )
+
+
+def run_parts(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def schema_arguments(op: Any) -> Any:
+    """An op's parameters, each with its `name` and `alias_info`."""
+    return op._schema.arguments
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in _pytree.tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def ignoring_overrides(function: Any) -> Callable[..., Any]:
+    """One of torch's Python functions, without its own hand-over to a function mode.
+
+    A mode is off while it handles a call. Through this it can stay on for the calls inside.
+    """
+    checks = "has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"
+    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(
+        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

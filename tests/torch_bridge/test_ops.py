@@ -50,9 +50,23 @@ class Recorder(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+def marker_samples(device):
+    x, token = torch.ones(2, 3, device=device, requires_grad=True), torch.tensor(0)
+    calls = {
+        "_internal_mark_region_begin": (x, 0),
+        "_internal_mark_region_end": (x, 0),
+        "_internal_copy_region": (x, 0),
+        "_internal_wait_and_bind": (x, 1, [token]),
+        "_internal_record": (x, 1),
+        "_mark": (x, "wait_and_bind", 1, [token]),
+        "_token": (x, 1),
+    }
+    return {name: [(args, {})] for name, args in calls.items()}
+
+
 @pytest.mark.parametrize("name", REGISTERED)
 def test_opcheck(device, name):
-    known = samples(device) | tensorcast_samples(device)
+    known = samples(device) | tensorcast_samples(device) | marker_samples(device)
     calls = known.get(name, [])
     if not calls:
         owner = max((x for x in known if name.startswith("_" + x.lstrip("_"))), key=len)

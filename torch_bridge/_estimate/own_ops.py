@@ -1,0 +1,58 @@
+"""The work of q7x2's ops: what the JAX front end finds in the function behind each."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+from torch import Tensor
+
+import q7x2_jax
+from q7x2_jax._ops.conv import causal_conv1d_split
+from q7x2_jax._ops.gating import gdn_gates
+from q7x2_jax.cost._jaxpr import trace
+from q7x2_jax.cost._profile import Profile
+from q7x2_jax.cost._schedule import kernels
+from q7x2_jax.cost._work import Work
+from torch_bridge._definition import Definition, Job, static
+from torch_bridge._dtypes import jax_dtype, narrowed_dtype
+from torch_bridge._runtime import start_jax
+
+_LAYER_ONLY = {"causal_conv1d_split": causal_conv1d_split, "gdn_gates": gdn_gates}
+
+
+def work_of(op: Any, args: Sequence[Any], profile: Profile) -> tuple[str, Work] | None:
+    """The event's name and work, or None if this is not the private op behind a built-in one."""
+    definition, backward = _definition(op.name())
+    if definition is None:
+        return None
+    cotangents, wanted = (args[0], tuple(args[1])) if backward else ((), None)
+    args, count = args[2 * backward :], len(definition.signature.tensors)
+    job = Job(definition, static(args[count:]), wanted)
+    name = definition.name + "_backward" * backward
+    tasks = kernels(trace(job, [_abstract(x) for x in (*args[:count], *cotangents)], {}, profile))
+    works = [(task.name, task.work) for task in tasks if task.work is not None]
+    # The bridge folds what stands around an op's primitive into the call.
+    named = [pair for pair in works if pair[1].kind != "elementwise"]
+    if named:
+        return max(named, key=lambda pair: profile.microseconds(pair[1]))
+    flops, moved = sum(x.flops for _, x in works), sum(x.bytes for _, x in works)
+    return name, Work("elementwise", flops, moved)
+
+
+@cache
+def _definition(private_name: str) -> tuple[Definition | None, bool]:
+    if not (found := re.fullmatch(r"q7x2::_(\w+)_(forward|backward|in_pool)", private_name)):
+        return None, False
+    name, part = found.groups()
+    function = _LAYER_ONLY.get(name) or getattr(q7x2_jax, name, None)
+    # A job only calls the function, and so needs no `describe`.
+    return function and Definition(name, function, describe=function), part == "backward"
+
+
+def _abstract(x: Tensor | None) -> Any:
+    start_jax()
+    if x is None:
+        return None
+    return jax.ShapeDtypeStruct(x.shape, jax_dtype(narrowed_dtype("a tensor", x.dtype)))
