@@ -44,11 +44,12 @@ def test_values_and_gradients_are_unchanged(device, context):
         assert_is_the_fourth_power(lambda x: checkpoint(marked, x, use_reentrant=False), device)
 
 
-def test_they_survive_compilation_in_order():
-    compiled = torch.compile(marked, fullgraph=True)
-    assert_is_the_fourth_power(compiled)
+def test_they_survive_compilation_in_order(device):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(marked, fullgraph=True, backend=backend)
+    assert_is_the_fourth_power(compiled, device)
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording:
-        assert_is_the_fourth_power(compiled)
+        assert_is_the_fourth_power(compiled, device)
     calls = [x.name for x in recording.events() if x.name.startswith("q7x2::")]
     assert calls == [*["q7x2::_mark"] * 3, "q7x2::_token", "q7x2::_mark"]
 

@@ -1,0 +1,99 @@
+"""Makes a device profile from measurements of this machine's GPU."""
+
+import os
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from q7x2_jax.cost import _profile_file
+from q7x2_jax.cost._calibration.cases import Case, Role, cases
+from q7x2_jax.cost._calibration.fit import Sample, fit, works_of
+from q7x2_jax.cost._calibration.measure import measure
+from q7x2_jax.cost._files import write_json
+
+
+def calibrate(
+    output: Path, *, progress: Callable[[str], None], seconds: float | None = None
+) -> str:
+    """Measures the GPU and writes its profile. Returns a summary with the held-out errors.
+
+    The measurements go into the profile, and with each case's kernels into a file beside it.
+
+    Args:
+        output: The profile's file.
+        progress: Is told of each step.
+        seconds: After this long, the cases that have not been compiled are left out.
+    """
+    output = Path(output)
+    if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
+        raise ValueError(f"cannot write {str(output)!r}: give a file in a folder that is writable")
+    if (backend := jax.default_backend()) != "gpu":
+        raise ValueError(
+            f"calibration needs an NVIDIA GPU, and JAX has only a {backend.upper()}. If there is "
+            'one, install JAX\'s CUDA support with: pip install "q7x2[cuda]"'
+        )
+    chosen = cases()
+    measurements = measure(chosen, progress, seconds)
+    write_json(output.with_name(f"{output.stem}.measurements.json"), {"calibration": measurements})
+    progress("Fitting")
+    return write_profile(output, measurements, chosen)
+
+
+def refit(source: Path, output: Path) -> str:
+    """`calibrate` without a GPU, from the measurements in either of the files that it wrote."""
+    try:
+        data = _profile_file.read_json(source)
+        measurements = data.get("calibration") if isinstance(data, dict) else None
+        _check_measurements(measurements)
+    except ValueError as error:
+        raise ValueError(f"cannot refit from {str(source)!r}: {error}") from None
+    return write_profile(output, measurements, cases())
+
+
+def _check_measurements(data: Any) -> None:
+    types = {"device": str, "jax": str, "measured_us": dict, "failed": dict}
+    if not isinstance(data, dict) or any(type(data.get(key)) is not t for key, t in types.items()):
+        raise ValueError("it holds no measurements")
+    for name, us in data["measured_us"].items():
+        if type(us) not in (int, float) or not 1e-3 <= us <= 1e9:
+            raise ValueError(f"the time of {name!r:.80} is {us!r:.40}")
+
+
+def write_profile(output: Path, measurements: Any, chosen: Sequence[Case]) -> str:
+    measured = measurements["measured_us"]
+    samples = {x: Sample(works_of(x), measured[x.name]) for x in chosen if x.name in measured}
+    fitted = [sample for case, sample in samples.items() if case.role is Role.FIT]
+    source = f"calibrated on {measurements['device']} with JAX {measurements['jax']}"
+    profile = fit(fitted, measurements["device"], source)
+    kept = {key: value for key, value in measurements.items() if key != "kernels"}
+    data = _profile_file.as_json(profile, kept)
+    _profile_file.parse(data)
+    write_json(output, data)
+    times = {case: (x.measured_us, x.estimated_us(profile)) for case, x in samples.items()}
+    return _summary(times, measurements["failed"]) + f"\nWrote {output}, {source}."
+
+
+def _summary(times: Mapping[Case, tuple[float, float]], failed: Mapping[str, str]) -> str:
+    width = max(len(case.name) for case in times)
+    lines = [f"{'held-out case':{width}}  measured µs  estimated µs    error"]
+    medians = []
+    for role in Role:
+        errors = []
+        for case, (measured, estimated) in times.items():
+            if case.role is role:
+                errors.append(error := estimated / measured - 1)
+                row = f"{case.name:{width}}  {measured:11.1f}  {estimated:12.1f}  {error:+7.1%}"
+                lines += [row] * (role is not Role.FIT)
+        label = "Fitted cases" if role is Role.FIT else f"Held out, {role.value}"
+        medians.append(f"{label}: {_spread(errors)}.")
+    return "\n".join([*lines, "", *(f"Failed: {x}: {why}" for x, why in failed.items()), *medians])
+
+
+def _spread(errors: Sequence[float]) -> str:
+    if not errors:
+        return "none was measured"
+    sizes = [abs(error) for error in errors]
+    return f"median error {statistics.median(sizes):.1%}, largest {max(sizes):.1%}, of {len(sizes)}"
