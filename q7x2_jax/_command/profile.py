@@ -8,7 +8,7 @@ import jax
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from q7x2_jax._command import measure
-from q7x2_jax._command.terminal import console, count, say
+from q7x2_jax._command.terminal import console, count, say, sure_interruption
 from q7x2_jax.shapes._files import check_writable, has_content, write_atomically
 from q7x2_jax.shapes._grid_file import GridFile, format_shapes
 
@@ -30,7 +30,9 @@ def profile_grid(source: Path, output: Path, op: str, *, repeats: int, redo: boo
 
     failed = 0
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=console, transient=True, disable=not (rows and console.is_terminal))
+    bar = Progress(
+        *columns, console=console, transient=True, disable=not (rows and console.is_terminal)
+    )
     try:
         with bar:
             for number, row in enumerate(bar.track(rows), 1):
@@ -103,9 +105,10 @@ class _Destination:
 
 def _run_row(grid: GridFile, row: int, destination: _Destination, device: str, repeats: int) -> str:
     try:
-        grid.mark(row, "the process ended during this row")
-        destination.save(grid)
-        outcome = _measure_row(grid, row, device, repeats)
+        with sure_interruption():
+            grid.mark(row, "the process ended during this row")
+            destination.save(grid)
+            outcome = _measure_row(grid, row, device, repeats)
     except KeyboardInterrupt:
         grid.mark(row, None)
         raise

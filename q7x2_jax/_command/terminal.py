@@ -1,6 +1,7 @@
 """What the commands print: results on standard output, and all else on standard error."""
 
 import contextlib
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -26,6 +27,32 @@ def show(text: str) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def sure_interruption() -> Iterator[None]:
+    """Raises KeyboardInterrupt on Ctrl-C or SIGTERM, at the latest when the block ends.
+
+    One that is raised in a callback, such as JAX's for the garbage collector, gets dropped.
+    """
+    received = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    handlers = {
+        number: signal.signal(number, interrupt)
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if signal.getsignal(number) is not signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if received:
+        raise KeyboardInterrupt
 
 
 @contextlib.contextmanager

@@ -1,4 +1,7 @@
+import contextlib
 import csv
+import shutil
+import signal
 from pathlib import Path
 
 import jax
@@ -81,6 +84,15 @@ def test_rows_are_measured_and_those_that_fail_are_marked(q7x2):
     assert "Measured 2 rows into grid.csv. 9 failed" in result.stderr
 
 
+@pytest.mark.gpu
+def test_every_op_is_timed_on_a_gpu(q7x2):
+    shutil.copy(Path(__file__).parents[1] / "shapes/stored/grid-0.1.csv", "grid.csv")
+    result = q7x2("profile grid.csv --redo --repeats 2")
+    assert result.exit_code == 0, result.stderr
+    assert set(column("Accelerator Core")) == {jax.devices()[0].device_kind}
+    assert all(float(median) > 0 for median in column(MEDIAN))
+
+
 def test_the_rule_gets_inputs_in_its_range(q7x2):
     write(("recurrent_gated_delta_rule", "1,9,1,256;1,9,1,256;1,9,1,8;1,9,1;1,9,1", "1,9,1,8"))
     _, make_arguments = measure.prepare(GridFile.read(Path("grid.csv")).cases[1])
@@ -101,6 +113,22 @@ def test_an_interrupted_run_resumes(q7x2, timer, output):
     assert column(MEDIAN, output) == ["1.0000", "2.0000", "3.0000"]
     assert timer.calls == [1, 2, 2, 3]
     assert (Path("grid.csv").read_bytes() == before) == (output == "out.csv")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_run_even_if_a_library_drops_its_exception(q7x2, timer, number):
+    def dropped():
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(number)
+
+    write_norms(3)
+    timer.mishaps[2] = dropped
+    before = signal.signal(number, lambda *_: None)
+    try:
+        assert q7x2("profile grid.csv").exit_code == 130
+    finally:
+        signal.signal(number, before)
+    assert (column(MEDIAN), column("OP State")) == (["1.0000", "2.0000", ""], [""] * 3)
 
 
 def test_a_row_that_ended_the_process_is_tried_last(q7x2, timer):

@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -158,3 +160,11 @@ for command in ("shapes Qwen3-32B", "estimate Qwen3.5-35B-A3B --tokens 64"):
     assert result.returncode == 0, result.stderr
     assert "1,10240;128" in result.stdout
     assert "Decode" in result.stdout
+
+
+def test_the_manual_s_example_runs_and_it_names_every_model_and_op():
+    text = (Path(__file__).parents[3] / "docs/shape-grids.md").read_text(encoding="utf-8")
+    (example,), names = re.findall(r"```python\n(.*?)```", text, re.DOTALL), {}
+    exec(example, names)
+    assert names["rows"]
+    assert [name for name in (*shapes.built_in_models(), *GRIDS) if name not in text] == []
