@@ -177,7 +177,8 @@ def linear_attention(stack: Stack, heads: LinearAttention, step: Step) -> Block:
         beta, g = gdn_gates(b, a, w["a_log"], w["dt_bias"])
         rule = q7x2_jax.recurrent_gated_delta_rule if step.past else q7x2_jax.chunk_gated_delta_rule
         y, state = rule(
-            *(part.reshape(*x.shape[:2], heads.k_heads, -1) for part in (q, k)),
+            q.reshape(*x.shape[:2], heads.k_heads, -1),
+            k.reshape(*x.shape[:2], heads.k_heads, -1),
             v.reshape(*x.shape[:2], heads.v_heads, -1),
             g=g,
             beta=beta,

@@ -4,7 +4,7 @@ import re
 import reprlib
 import statistics
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +22,7 @@ _CALL = (
     "Output Data Types",
     "Output Formats",
 )
-_DURATIONS = {
+_DURATIONS: dict[str, Callable[[Sequence[float]], float]] = {
     "Average Duration(us)": statistics.fmean,
     "Profiling Average Duration(us)": statistics.fmean,
     "Profiling Median Duration(us)": statistics.median,

@@ -73,7 +73,8 @@ def generate_split_qkv_rmsnorm_rope_rows(
 
 
 def rows_of(op: str, models: Iterable[Model]) -> list[ShapeRow]:
-    grid, rows = GRIDS[op], {}
+    grid = GRIDS[op]
+    rows: dict[str, ShapeRow] = {}
     for model in models:
         for heads in _shares(op, model):
             for tokens in grid.tokens:
