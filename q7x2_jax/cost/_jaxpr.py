@@ -127,12 +127,15 @@ class _Reader:
         if name in _MARKERS:
             return self.marker(_MARKERS[name], params, inputs, place)
         if name.startswith("q7x2_"):
-            return self.own_op(eqn, inputs, place)
+            return self.own_op(name.removeprefix("q7x2_"), eqn, inputs, place)
         if name in _CALLS:
             body = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
+            body = getattr(body, "jaxpr", body)
+            if name == "custom_jvp_call" and body.debug_info.func_name == "round_tf32":
+                return self.own_op("round_tf32", eqn, inputs, place)  # It has no primitive.
             if name == "shard_map":
                 self.program.notes.add("A shard_map is charged for one of its devices.")
-                inputs = self.views(inputs, getattr(body, "jaxpr", body).invars)
+                inputs = self.views(inputs, body.invars)
             return self.jaxpr(body, inputs, place)
         if name in ("scan", "while", "cond"):
             return getattr(self, f"{name}_")(eqn, inputs, place)
@@ -187,8 +190,8 @@ class _Reader:
         )
         return [result]
 
-    def own_op(self, eqn: Any, inputs: list[Value], place: _Place) -> tuple[Value, ...]:
-        name, call = eqn.primitive.name.removeprefix("q7x2_"), eqn.params.get("call")
+    def own_op(self, name: str, eqn: Any, inputs: list[Value], place: _Place) -> Sequence[Value]:
+        call = eqn.params.get("call")
         operands, results = [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars]
         supply, backward = iter(operands), name.endswith("_backward")
         present = [True] * len(operands) if call is None else call.present
@@ -197,7 +200,7 @@ class _Reader:
             backward,
             [next(supply) if here else None for here in present],
             operands[: len(results)] if backward else results,
-            eqn.params if call is None else dict(call.options),
+            {} if call is None else dict(call.options),
         )
         outputs = self.task(use.public_name, eqn, inputs, _ops.work_of(use), Fusion.NEVER, place)
         if backward:  # A parameter's gradient comes by row, and its sum counts as part of the op.

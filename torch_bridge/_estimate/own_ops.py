@@ -17,12 +17,16 @@ from q7x2_jax.cost._schedule import kernels
 from q7x2_jax.cost._work import Work
 from torch_bridge._definition import Definition, Job, static
 from torch_bridge._dtypes import jax_dtype, narrowed_dtype
+from torch_bridge._estimate.aten import touched
 from torch_bridge._runtime import start_jax
+from torch_bridge._torch_internals import tensors_in
 
 _LAYER_ONLY = {"causal_conv1d_split": causal_conv1d_split, "gdn_gates": gdn_gates}
 
 
-def work_of(op: Any, args: Sequence[Any], profile: Profile) -> tuple[str, Work] | None:
+def work_of(
+    op: Any, args: Sequence[Any], outputs: Sequence[Tensor], profile: Profile
+) -> tuple[str, Work] | None:
     """The event's name and work, or None if this is not the private op behind a built-in one."""
     definition, backward = _definition(op.name())
     if definition is None:
@@ -37,8 +41,8 @@ def work_of(op: Any, args: Sequence[Any], profile: Profile) -> tuple[str, Work] 
     named = [pair for pair in works if pair[1].kind != "elementwise"]
     if named:
         return max(named, key=lambda pair: profile.microseconds(pair[1]))
-    flops, moved = sum(x.flops for _, x in works), sum(x.bytes for _, x in works)
-    return name, Work("elementwise", flops, moved)
+    moved = touched(*tensors_in((cotangents or args[:count], outputs)))
+    return name, Work("elementwise", sum(x.flops for _, x in works), moved)
 
 
 @cache

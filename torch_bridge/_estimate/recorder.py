@@ -59,9 +59,8 @@ class Recorder(Watcher):
             if inputs and inputs[0] in self.marks:
                 self.marks.update((x, self.marks[inputs[0]]) for x in outputs)
         elif not is_allocation(op) and (changed := outputs + written(op, args, kwargs)):
-            name, work = own_ops.work_of(op, args, self.profile) or aten.work_of(
-                op, args, kwargs, outputs
-            )
+            own = own_ops.work_of(op, args, outputs, self.profile)
+            name, work = own or aten.work_of(op, args, kwargs, outputs)
             if work is None:
                 name = short_name(op)
                 self.program.unknown.add(name)

@@ -180,7 +180,10 @@ def _layer(n: Shrink, step: str, batch: int, length: int, width: int, heads: int
 
 
 def cases(shrink: int = 1) -> list[Case]:
-    """The slowest to compile come first. `shrink` divides the large sizes, for a trial on a CPU."""
+    """All cases: first what is slow to compile, and last what a time limit may best leave out.
+
+    `shrink` divides the large sizes, for a trial on a CPU.
+    """
 
     def n(size: int) -> int:
         return max(size // shrink, 1)
@@ -201,32 +204,19 @@ def cases(shrink: int = 1) -> list[Case]:
                 yield Case(name, Role.FIT if sizes in fitted else role, build)
 
     forward = partial(family, passes=("forward",))
+    layers = partial(forward, _layer, [], role=Role.LAYER)
+    ragged = [(1024, 256, 16), (262144, 256, 2048)], [(200000, 128, 500)]
     return [
+        *family(_chunk_gated_delta_rule, [(1, 2048, 16, 32, 128, "float32")]),
+        *layers([("training", 1, 8192, 2048, 32), ("training", 4, 2048, 5120, 48)]),
         *family(
             _chunk_gated_delta_rule,
-            [
-                (1, 2048, 16, 32, 128, "float32"),
-                (1, 256, 16, 32),
-                (1, 4096, 16, 32),
-                (1, 32768, 4, 8),
-                (8, 2048, 16, 32),
-                (2, 4096, 16, 32, 64),
-            ],
+            [(1, 256, 16, 32), (1, 4096, 16, 32), (1, 32768, 4, 8), (8, 2048, 16, 32)],
             [(1, 12288, 16, 32), (4, 1024, 8, 16)],
         ),
-        *forward(
-            _layer,
-            [],
-            [
-                ("training", 1, 8192, 2048, 32),
-                ("training", 4, 2048, 5120, 48),
-                ("prefill", 1, 2048, 2048, 32),
-                ("prefill", 1, 16384, 4096, 32),
-                ("decode", 8, 1, 2048, 32),
-                ("decode", 128, 1, 5120, 48),
-            ],
-            role=Role.LAYER,
-        ),
+        *layers([("prefill", 1, 2048, 2048, 32), ("prefill", 1, 16384, 4096, 32)]),
+        *layers([("decode", 8, 1, 2048, 32), ("decode", 128, 1, 5120, 48)]),
+        *forward(_chunk_gated_delta_rule, [(2, 4096, 16, 32, 64)]),
         *forward(_elementwise, [(8, 2048), (2048, 4096), (16384, 4096)]),
         *forward(
             _matmul,
@@ -258,23 +248,15 @@ def cases(shrink: int = 1) -> list[Case]:
         ),
         *forward(_causal_conv1d_update, [(1, 8192), (512, 8192)], [(64, 10240)]),
         *family(_gated_rmsnorm, [(8, 32), (2048, 32), (16384, 32)], [(8192, 48), (1024, 16)]),
-        *family(
-            _split_qkv_rmsnorm_rope,
-            [(16, 64, 8), (2048, 64, 8), (8192, 64, 8)],
-            [(16384, 32, 8), (512, 16, 2)],
-        ),
         *family(_gates, [(8, 32), (65536, 32)]),
-        *family(_fused_gdn_gating, [(8, 16, 32), (16384, 16, 32)], [(4096, 16, 48)]),
+        *family(_split_qkv_rmsnorm_rope, [(16, 64, 8), (8192, 64, 8)], [(4096, 32, 8)]),
+        *forward(_split_qkv_rmsnorm_rope, [(2048, 64, 8)], [(512, 16, 2)]),
+        *forward(_convolution, [(1, 16, 64), (64, 64, 256)]),
         *family(_apply_padding_mask, [(1, 8, 2048), (8, 4096, 4096)], [(4, 2048, 5120)]),
-        *(
-            case
-            for builder in (_parametric_attention, _parametric_attention_pool)
-            for case in family(
-                builder, [(1024, 256, 16), (262144, 256, 2048)], [(200000, 128, 500)]
-            )
-        ),
+        *family(_fused_gdn_gating, [(8, 16, 32), (16384, 16, 32)], [(4096, 16, 48)]),
         *family(
             _patch_embed, [(4, 16, 32, 2, 1024), (64, 3, 224, 16, 768)], [(16, 3, 384, 16, 1024)]
         ),
-        *forward(_convolution, [(1, 16, 64), (64, 64, 256)]),
+        *family(_parametric_attention, *ragged),
+        *family(_parametric_attention_pool, *ragged),
     ]

@@ -19,6 +19,7 @@ from q7x2_jax.cost._work import Work
 # How firmly a parameter is held near that of the nearest kind, against 1 for a measurement. This
 # settles what a few shapes leave open: an op that is slower than its bytes is bound by arithmetic.
 _PULL = {"launch_us": 0.03, "arithmetic": 0.01, "memory": 0.05, "step_us": 0.02}
+_LIGHT_PULL = _PULL | {"arithmetic": 0.1, "memory": 0.02}  # Unless it does little arithmetic.
 _FIRST_STEP_US = 0.5
 
 
@@ -83,10 +84,10 @@ def _fit_kind(samples: Sequence[Sample], profile: Profile) -> Efficiency:
     if work.steps:
         prior = prior._replace(step_us=prior.step_us or _FIRST_STEP_US)
         free.append("step_us")
-    if work.steps or work.unit != "float32":  # The other ops' arithmetic hides behind their bytes.
-        free.append("arithmetic")
+    free.append("arithmetic")
     centre = np.log([getattr(prior, name) for name in free])
-    pull = np.array([_PULL[name] for name in free])
+    is_light = work.unit == "float32" and not work.steps
+    pull = np.array([(_LIGHT_PULL if is_light else _PULL)[name] for name in free])
 
     def efficiency(logs: np.ndarray) -> Efficiency:
         return prior._replace(**dict(zip(free, np.exp(logs).tolist(), strict=True)))
@@ -97,8 +98,7 @@ def _fit_kind(samples: Sequence[Sample], profile: Profile) -> Efficiency:
         return np.concatenate([np.log(ratios), pull * (logs - centre)])
 
     # Only the larger of arithmetic and memory has a slope, so start from either side.
-    last = np.arange(len(free)) == len(free) - 1
-    starts = [centre - shift * last for shift in (0, 1.5, 3, 5)]
+    starts = [centre - shift * (np.array(free) == "arithmetic") for shift in (0, 1.5, 3, 5)]
     bounds = centre - 12, centre + 12
     best = min((least_squares(residuals, x, bounds=bounds) for x in starts), key=lambda x: x.cost)
     return Efficiency(*(float(f"{x:.4g}") for x in efficiency(best.x)))
