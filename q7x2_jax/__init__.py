@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from q7x2_jax import reference
+from q7x2_jax import cost, markers, reference, shapes
 from q7x2_jax._dispatch import FallbackWarning
 from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
 from q7x2_jax._ops.conv import causal_conv1d, causal_conv1d_update
@@ -22,9 +22,11 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
+    "cost",
     "cu_seqlens_from_segment_ids",
     "fused_gdn_gating",
     "gated_rmsnorm",
+    "markers",
     "parametric_attention",
     "parametric_attention_pool",
     "patch_embed",
@@ -32,6 +34,7 @@ __all__ = [
     "reference",
     "rope_cache",
     "round_tf32",
+    "shapes",
     "split_qkv_rmsnorm_rope",
 ]
 
