@@ -12,8 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from q7x2_jax.cost._program import BIND
 from torch_bridge import _markers
-from torch_bridge._torch_internals import tensors_in
-from torch_bridge._watching import Watcher, is_allocation, is_view, storage, written
+from torch_bridge._watching import Watcher, is_allocation, is_view, storage, tensors_in, written
 
 
 @contextlib.contextmanager

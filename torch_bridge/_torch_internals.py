@@ -81,10 +81,6 @@ def schema_arguments(op: Any) -> Any:
     return op._schema.arguments
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [x for x in _pytree.tree_leaves(tree) if isinstance(x, Tensor)]
-
-
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 

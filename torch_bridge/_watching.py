@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_bridge import _torch_internals as internals
 
+_LISTS = list, tuple
 _UNMARKED_VIEWS = {"_unsafe_view", "_reshape_alias", "unsafe_split", "unsafe_split_with_sizes"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -31,6 +32,15 @@ class Watcher(internals.TorchDispatchMode):
         raise NotImplementedError
 
 
+def tensors_in(values: Any) -> list[Tensor]:
+    """The tensors among an op's arguments or results. Much quicker than a pytree's leaves."""
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    return [x for part in values for x in tensors_in(part)] if isinstance(values, _LISTS) else []
+
+
 @cache
 def short_name(op: Any) -> str:
     """`"add_"` for `aten::add_.Tensor`. An op of another library keeps its namespace."""
@@ -48,7 +58,7 @@ def is_allocation(op: Any) -> bool:
 
 def written(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """The arguments that the op changes in place."""
-    return internals.tensors_in(
+    return tensors_in(
         [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_places(op)]
     )
 

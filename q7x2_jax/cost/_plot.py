@@ -36,7 +36,7 @@ def timeline(groups: Mapping[str, Sequence["Event"]], title: str) -> "Figure":
     for _, events, colour in series:
         for row, stream in enumerate(streams):
             bars = [(x.start_us, x.duration_us) for x in events if x.stream == stream]
-            axes.broken_barh(bars, (row - 0.35, 0.7), fc=colour, ec="white", linewidth=outline)
+            axes.broken_barh(bars, (row - 0.35, 0.7), fc=colour, ec="white", lw=outline, snap=False)
     axes.set_yticks(range(len(streams)), [f"stream {stream}" for stream in streams])
     axes.invert_yaxis()
     axes.margins(x=0)
@@ -45,5 +45,5 @@ def timeline(groups: Mapping[str, Sequence["Event"]], title: str) -> "Figure":
     axes.spines[["top", "right"]].set_visible(False)
     if series:
         handles = [Patch(color=colour, label=name) for name, _, colour in series]
-        figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     return figure

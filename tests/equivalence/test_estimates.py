@@ -1,5 +1,8 @@
 """The JAX and the torch estimate of the same layer agree."""
 
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -90,3 +93,13 @@ def test_transformer_block():
     in_jax, in_torch = transformer_block()
     assert in_torch.total_us == pytest.approx(in_jax.total_us, rel=0.05)
     assert in_torch.flops == pytest.approx(in_jax.flops, rel=0.01)
+
+
+def test_the_manuals_examples(tmp_path):
+    text, names = (Path(__file__).parents[2] / "docs/cost.md").read_text(), {}
+    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(snippet, names)
+    assert names["forty"].total_us == pytest.approx(40 * names["report"].total_us)
+    assert "chunk_gated_delta_rule_backward" in names["training"].table()
+    (path := tmp_path / "card.json").write_text(re.search(r"```json\n(.*?)```", text, re.DOTALL)[1])
+    assert q7x2_jax.cost.estimate(jnp.sin, array(8), device=path).device == "my card"

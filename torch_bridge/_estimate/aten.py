@@ -9,8 +9,7 @@ from torch import Tensor
 
 from q7x2_jax.cost import _work
 from q7x2_jax.cost._work import Work
-from torch_bridge._torch_internals import tensors_in
-from torch_bridge._watching import short_name
+from torch_bridge._watching import short_name, tensors_in
 
 # Each of these sets leaves out the underscore that marks an op as private or in place.
 _ONE_PASS = frozenset(

@@ -19,7 +19,7 @@ from torch_bridge._definition import Definition, Job, static
 from torch_bridge._dtypes import jax_dtype, narrowed_dtype
 from torch_bridge._estimate.aten import touched
 from torch_bridge._runtime import start_jax
-from torch_bridge._torch_internals import tensors_in
+from torch_bridge._watching import tensors_in
 
 _LAYER_ONLY = {"causal_conv1d_split": causal_conv1d_split, "gdn_gates": gdn_gates}
 

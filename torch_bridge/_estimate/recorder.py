@@ -25,7 +25,15 @@ from q7x2_jax.cost._work import Work
 from torch_bridge import _markers
 from torch_bridge import _torch_internals as internals
 from torch_bridge._estimate import aten, own_ops
-from torch_bridge._watching import Watcher, is_allocation, is_view, short_name, storage, written
+from torch_bridge._watching import (
+    Watcher,
+    is_allocation,
+    is_view,
+    short_name,
+    storage,
+    tensors_in,
+    written,
+)
 
 
 class Recorder(Watcher):
@@ -46,11 +54,13 @@ class Recorder(Watcher):
             return self.mark(*args)
         if internals.in_backward():
             self.differentiated |= self.tracked
-        if not aten.is_constant(op):
+        inputs = tensors_in((args, kwargs))
+        if any(type(x) is not internals.FakeTensor for x in inputs) and not aten.is_constant(op):
             # A fake mode would run arithmetic on real tensors and numbers for real.
             args, kwargs = internals.map_tensors(self.as_fake, (args, kwargs))
+            inputs = list(map(self.as_fake, inputs))
         results = op(*args, **kwargs)
-        inputs, outputs = internals.tensors_in((args, kwargs)), internals.tensors_in(results)
+        outputs = tensors_in(results)
         if op is _markers.token:
             self.marks[results] = token = self.program.value(0)
             sources = self.sources(inputs)[:1]

@@ -15,6 +15,7 @@ from torch_bridge import _tensorcast
 from torch_bridge import _torch_internals as internals
 from torch_bridge._estimate.aten import matmul_unit, touched
 from torch_bridge._estimate.recorder import Recorder
+from torch_bridge._watching import tensors_in
 
 # Attention may be called inside these: a checkpoint runs its forward pass during the backward one.
 _CONTAINERS = (
@@ -29,6 +30,7 @@ class WholeOps(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
+        self.results: dict[Any, Tensor] = {}
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -46,6 +48,15 @@ class WholeOps(TorchFunctionMode):
             return self.cover(name, function, args, kwargs)
         return function(*args, **kwargs)
 
+    def result_like(self, function: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Has torch check a call and shape its result, once for all the layers that are alike."""
+        kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in args]
+        key = function, *kinds, *kwargs.items(), internals.any_autocast()
+        if key not in self.results:
+            with self.recorder.aside(), torch.no_grad():
+                self.results[key] = function(*args, **kwargs)
+        return self.results[key]
+
     def attention(
         self,
         query: Tensor,
@@ -56,10 +67,8 @@ class WholeOps(TorchFunctionMode):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        with self.recorder.aside(), torch.no_grad():  # For torch's own checks, and the shape.
-            like = functional.scaled_dot_product_attention(
-                query, key, value, attn_mask, dropout_p, is_causal, **options
-            )
+        given = query, key, value, attn_mask, dropout_p, is_causal
+        like = self.result_like(functional.scaled_dot_product_attention, *given, **options)
 
         def work(moved: int, backward: bool) -> _work.Work:
             shape, window = (*like.shape[:-1], query.shape[-1]), (None, 0 if is_causal else None)
@@ -67,20 +76,20 @@ class WholeOps(TorchFunctionMode):
             return _work.attention(*sizes, window=window, backward=backward)
 
         # A fused kernel's result is laid out as the query is, which spares its caller a copy.
-        out = torch.empty_like(query, dtype=like.dtype) if query.shape == like.shape else like
-        tensors = internals.tensors_in((query, key, value, attn_mask))
+        out = torch.empty_like(query if query.shape == like.shape else like, dtype=like.dtype)
+        tensors = tensors_in((query, key, value, attn_mask))
         return _OneKernel.apply(self.recorder, "attention", work, [out], *tensors)
 
     def rms_norm(
         self, input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Any = None
     ) -> Tensor:
-        with self.recorder.aside(), torch.no_grad():
-            out = torch.rms_norm(input, normalized_shape, weight, eps)
+        like = self.result_like(torch.rms_norm, input, tuple(normalized_shape), weight, eps)
+        out = torch.empty_like(like)
 
         def work(moved: int, backward: bool) -> _work.Work:
             return _work.elementwise(4 * out.numel(), moved - backward * touched(out))
 
-        tensors = internals.tensors_in((input, weight))
+        tensors = tensors_in((input, weight))
         return _OneKernel.apply(self.recorder, "rms_norm", work, [out], *tensors)
 
     def cover(self, name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -94,8 +103,8 @@ class WholeOps(TorchFunctionMode):
             state = 4 * batch * heads * given["key"].shape[3] * size
             passes = given["state_read_passes"] + given["state_write_passes"]
             work = work._replace(bytes=work.bytes + passes * state)
-        outputs = internals.tensors_in((results, given.get("state")))
-        self.recorder.add(name, work, internals.tensors_in(given), outputs)
+        outputs = tensors_in((results, given.get("state")))
+        self.recorder.add(name, work, tensors_in(given), outputs)
         return results
 
 
@@ -117,7 +126,7 @@ class _OneKernel(torch.autograd.Function):
         (recorder, name, work), saved = ctx.event, ctx.saved_tensors
         pairs = zip(saved, ctx.needs_input_grad[4:], strict=False)
         gradients = [torch.empty_like(x) if wanted else None for x, wanted in pairs]
-        inputs, outputs = (*saved, cotangent), internals.tensors_in(gradients)
+        inputs, outputs = (*saved, cotangent), tensors_in(gradients)
         moved = sum(map(touched, (*inputs, *outputs)))
         recorder.add(f"{name}_backward", work(moved, True), inputs, outputs)
         return None, None, None, None, *gradients
