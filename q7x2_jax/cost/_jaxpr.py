@@ -76,7 +76,7 @@ def trace(
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, kinds)}
 
     def of_arrays(traced: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten([traced.get(i, x) for i, x in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])
         results = fn(*args, **kwargs)
         return [x for x in jax.tree.leaves(results) if isinstance(x, jax.Array)]
 

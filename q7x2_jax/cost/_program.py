@@ -52,6 +52,7 @@ class Marker(NamedTuple):
 Node = Task | Marker
 
 BEGIN, END, COPY = "mark_region_begin", "mark_region_end", "copy_region"
+REGION_MARKERS = BEGIN, END, COPY
 BIND, RECORD = "wait_and_bind", "record"
 PASS = "pass"  # What is left of a marker that has nothing more to say.
 
@@ -85,7 +86,7 @@ def without_dead_code(nodes: list[Node], results: set[int]) -> list[Node]:
     """The nodes that a result, an effect or a region needs."""
     needed, kept = set(results), []
     for node in reversed(nodes):
-        is_root = node.has_effect if isinstance(node, Task) else node.name in (BEGIN, END, COPY)
+        is_root = node.has_effect if isinstance(node, Task) else node.name in REGION_MARKERS
         if is_root or any(x.buffer in needed for x in node.outputs):
             needed.update(x.buffer for x in node.inputs)
             kept.append(node)

@@ -1,6 +1,16 @@
 """Checks a program's regions, and writes out their copies."""
 
-from q7x2_jax.cost._program import BEGIN, COPY, END, PASS, Marker, Node, Program, Value
+from q7x2_jax.cost._program import (
+    BEGIN,
+    COPY,
+    END,
+    PASS,
+    REGION_MARKERS,
+    Marker,
+    Node,
+    Program,
+    Value,
+)
 
 _MOST_NODES = 2_000_000  # A region may hold copies, so a few markers can stand for very many ops.
 
@@ -25,7 +35,7 @@ def checked_regions(nodes: list[Node]) -> list[Node]:
 
 
 def _is_region_marker(node: Node) -> bool:
-    return isinstance(node, Marker) and node.name in (BEGIN, END, COPY)
+    return isinstance(node, Marker) and node.name in REGION_MARKERS
 
 
 def _check_order(markers: list[Marker]) -> None:

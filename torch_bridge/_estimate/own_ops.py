@@ -33,7 +33,7 @@ def work_of(
         return None
     cotangents, wanted = (args[0], tuple(args[1])) if backward else ((), None)
     args, count = args[2 * backward :], len(definition.signature.tensors)
-    job = Job(definition, static(args[count:]), wanted)
+    job: Any = Job(definition, static(args[count:]), wanted)
     name = definition.name + "_backward" * backward
     tasks = kernels(trace(job, [_abstract(x) for x in (*args[:count], *cotangents)], {}, profile))
     works = [(task.name, task.work) for task in tasks if task.work is not None]
@@ -50,7 +50,7 @@ def _definition(private_name: str) -> tuple[Definition | None, bool]:
     if not (found := re.fullmatch(r"q7x2::_(\w+)_(forward|backward|in_pool)", private_name)):
         return None, False
     name, part = found.groups()
-    function = _LAYER_ONLY.get(name) or getattr(q7x2_jax, name, None)
+    function: Any = _LAYER_ONLY.get(name) or getattr(q7x2_jax, name, None)
     # A job only calls the function, and so needs no `describe`.
     return function and Definition(name, function, describe=function), part == "backward"
 

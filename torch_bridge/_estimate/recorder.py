@@ -9,12 +9,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from q7x2_jax.cost._profile import Profile
 from q7x2_jax.cost._program import (
-    BEGIN,
     BIND,
-    COPY,
-    END,
     PASS,
     RECORD,
+    REGION_MARKERS,
     Marker,
     Node,
     Program,
@@ -57,7 +55,7 @@ class Recorder(Watcher):
         inputs = tensors_in((args, kwargs))
         if any(type(x) is not internals.FakeTensor for x in inputs) and not aten.is_constant(op):
             # A fake mode would run arithmetic on real tensors and numbers for real.
-            args, kwargs = internals.map_tensors(self.as_fake, (args, kwargs))
+            args, kwargs = self.faked(args), {name: self.faked(x) for name, x in kwargs.items()}
             inputs = list(map(self.as_fake, inputs))
         results = op(*args, **kwargs)
         outputs = tensors_in(results)
@@ -77,6 +75,11 @@ class Recorder(Watcher):
                 work = Work("elementwise", 0, aten.touched(*inputs, *changed))
             self.add(name, work, inputs, changed)
         return results
+
+    def faked(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self.faked(x) for x in argument]
+        return self.as_fake(argument) if isinstance(argument, Tensor) else argument
 
     def as_fake(self, x: Tensor) -> Tensor:
         if isinstance(x, internals.FakeTensor):
@@ -129,7 +132,7 @@ class Recorder(Watcher):
     def finished_program(self) -> Program:
         self.program.nodes = [
             x._replace(differentiated=x.number in self.differentiated)
-            if isinstance(x, Marker) and x.name in (BEGIN, END, COPY)
+            if isinstance(x, Marker) and x.name in REGION_MARKERS
             else x
             for x in self.program.nodes
         ]

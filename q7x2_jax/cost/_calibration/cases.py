@@ -168,7 +168,7 @@ def _layer(n: Shrink, step: str, batch: int, length: int, width: int, heads: int
     inputs = {"parameters": parameters, "x": _array(batch, length, n(width))}
 
     def serve(parameters: Any, x: Any, cache: Any = None) -> Any:
-        return nnx.merge(graph, tree.unflatten(parameters))(x, cache=cache)
+        return nnx.merge(graph, jax.tree.unflatten(tree, parameters))(x, cache=cache)
 
     def train(parameters: Any, x: Any, cotangent: Any) -> Any:
         y, pull_back = jax.vjp(lambda *arrays: serve(*arrays)[0], parameters, x)

@@ -22,7 +22,7 @@ class Inputs:
     def make(self, shapes: dict[str, Any]) -> dict[str, Any]:
         leaves, tree = jax.tree.flatten_with_path(shapes)
         values = (self._values(path[0].key, x, i, shapes) for i, (path, x) in enumerate(leaves))
-        return jax.block_until_ready(tree.unflatten(map(jax.device_put, values)))
+        return jax.block_until_ready(jax.tree.unflatten(tree, map(jax.device_put, values)))
 
     def _values(self, name: str, like: Any, index: int, shapes: dict[str, Any]) -> np.ndarray:
         if name == "attention_mask":

@@ -30,7 +30,8 @@ def measure(
     """
     deadline = None if seconds is None else time.monotonic() + seconds
     _check_timer()
-    inputs, failed = Inputs(), {}
+    inputs = Inputs()
+    failed: dict[str, str] = {}
     programs = _compile_all(cases, inputs, failed, progress, deadline)
     measured, kernels = {}, {}
     for number, name in enumerate(list(programs), 1):
