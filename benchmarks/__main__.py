@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, clock, contest, layer, ops, patch
+from benchmarks import clock, contest, schedule
+from benchmarks.schedule import CASES
 
-CASES = ops.CASES | layer.CASES | attention.CASES | patch.CASES
 _PACKAGES = ("jax", "torch", "triton", "transformers", "fla-core", "flash-qla")
 _ROW = "{:36} {:13} {:8} {:>10} {:>8} {:>9} {:>8} {:>8}"
 
@@ -24,6 +24,12 @@ def main() -> int:
     parser.add_argument("--only", default="", help="a pattern over the contenders' names")
     parser.add_argument("--kernels", action="store_true", help="also print each kernel's time")
     parser.add_argument("--json", type=Path, help="write the figures to this file")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=1,
+        help="compile this many cases at once; one is timed at a time",
+    )
     arguments = parser.parse_args()
     cases = [name for name in CASES if re.search(arguments.cases, name)]
     if not cases:
@@ -38,38 +44,24 @@ def main() -> int:
     }
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     print(
-        _ROW.format(
-            "case",
-            "contender",
-            "passes",
-            "µs",
-            "of floor",
-            "peak MiB",
-            "first s",
-            "error",
-        )
+        _ROW.format("case", "contender", "passes", "µs", "of floor", "peak MiB", "first s", "error")
     )
     figures = []
-    for case in cases:
-        torch.manual_seed(0)
-        for figure in contest.run(
-            case, CASES[case](), lambda x: bool(re.search(arguments.only, x)), bandwidth
-        ):
-            figures.append(figure)
-            _print(figure, arguments.kernels)
-            if arguments.json:
-                rows = [dataclasses.asdict(x) for x in figures]
-                arguments.json.write_text(
-                    json.dumps({"machine": machine, "figures": rows}, indent=1)
-                )
-    return int(any(x.us is None and x.contender.startswith("q7x2") for x in figures))
+    for figure in schedule.run(cases, arguments.only, arguments.jobs):
+        figures.append(figure)
+        _print(figure, bandwidth, arguments.kernels)
+        if arguments.json:
+            rows = [dataclasses.asdict(x) for x in figures]
+            arguments.json.write_text(json.dumps({"machine": machine, "figures": rows}, indent=1))
+    is_wrong = any(x.us is None and x.contender.startswith("q7x2") for x in figures)
+    return int(is_wrong or {x.case for x in figures} != set(cases))
 
 
-def _print(figure: contest.Figure, kernels: bool) -> None:
+def _print(figure: contest.Figure, bandwidth: float, kernels: bool) -> None:
     def cell(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 
-    share = figure.floor_us / figure.us if figure.us and figure.floor_us else None
+    share = figure.least_bytes / bandwidth / figure.us if figure.us and figure.least_bytes else None
     row = _ROW.format(
         figure.case,
         figure.contender,

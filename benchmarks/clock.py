@@ -1,9 +1,11 @@
 """Measures time and memory."""
 
+import itertools
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-_ROUNDS, _CALLS = 3, 4
+_WARM_UPS, _CALLS = 2, 9
 
 
 def finish(call: Callable[[], Any]) -> Any:
@@ -22,28 +24,39 @@ def finish(call: Callable[[], Any]) -> Any:
     return results
 
 
-def microseconds(call: Callable[[], Any]) -> tuple[float, dict[str, float]]:
-    """The median time of a call, and its parts by kernel.
+def microseconds(calls: Sequence[Callable[[], Any]]) -> list[tuple[float, dict[str, float]]]:
+    """The median time of each call, and its parts by kernel.
 
     On a GPU it is the summed duration of the kernels and copies, whichever framework launched
     them. On a CPU it is the time that passes.
     """
-    finish(call)
     if not ON_GPU:
-        return statistics.median(_elapsed(lambda: finish(call)) for _ in range(3)), {}
-    rounds = sorted((_kernels(call) for _ in range(_ROUNDS)), key=Counter.total)
-    return rounds[_ROUNDS // 2].total(), dict(rounds[_ROUNDS // 2])
+        rounds = ([_elapsed(partial(finish, call)) for _ in range(3)] for call in calls)
+        return [(statistics.median(times), {}) for times in rounds]
+    recorded = iter(_kernels([call for call in calls for _ in range(_WARM_UPS + _CALLS)]))
+    medians = []
+    for _ in calls:
+        own = list(itertools.islice(recorded, _WARM_UPS + _CALLS))[_WARM_UPS:]
+        medians.append(sorted(own, key=Counter.total)[_CALLS // 2])
+    return [(kernels.total(), dict(kernels)) for kernels in medians]
 
 
-def _kernels(call: Callable[[], Any]) -> Counter[str]:
+def _kernels(calls: Sequence[Callable[[], Any]]) -> list[Counter[str]]:
+    """Starting the profiler is slow, so it runs once, and an idle kernel ends each call."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recording:
-        for _ in range(_CALLS):
+        for call in calls:
             finish(call)
-    kernels: Any = Counter()
-    for event in recording.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            kernels[event.name] += event.device_time / _CALLS
-    return kernels
+            finish(lambda: torch.cuda._sleep(1))
+    events = (x for x in recording.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+    found: list[Any] = [Counter()]
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        if "spin_kernel" in event.name:
+            found.append(Counter())
+        else:
+            found[-1][event.name] += event.device_time
+    if len(found) != len(calls) + 1:
+        raise RuntimeError(f"The profiler recorded {len(found) - 1} of {len(calls)} calls")
+    return found[:-1]
 
 
 def _elapsed(call: Callable[[], Any]) -> float:
@@ -65,4 +78,4 @@ def torch_peak_bytes(call: Callable[[], Any]) -> int | None:
 def copy_bytes_per_microsecond() -> float:
     source = torch.ones(1 << (30 if ON_GPU else 27), dtype=torch.uint8, device=DEVICE)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / microseconds(lambda: target.copy_(source))[0]
+    return 2 * source.nbytes / microseconds([lambda: target.copy_(source)])[0][0]

@@ -1,7 +1,7 @@
 """A case's contenders, and how each is checked and then measured."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,41 +51,44 @@ class Figure:
     first_call_s: float
     us: float | None = None  # None if the results are wrong.
     peak_mib: float | None = None
-    floor_us: float | None = None
+    least_bytes: int | None = None  # Each input read and each result written once in a pass.
     kernels: dict[str, float] = field(default_factory=dict)
 
 
-def run(
-    case: str, contest: Contest, wanted: Callable[[str], bool], bandwidth: float
-) -> Iterator[Figure]:
-    with contest.setting():
-        yield from _figures(case, contest, wanted, bandwidth)
+Checked = tuple[Figure, Callable[[], Any]]
 
 
-def _figures(
-    case: str, contest: Contest, wanted: Callable[[str], bool], bandwidth: float
-) -> Iterator[Figure]:
+def check(case: str, contest: Contest, wanted: Callable[[str], bool]) -> Iterator[Checked]:
+    """Compiles and checks the contenders. Their figures still lack the times."""
     cotangent = None
     for passes in ("forward", "both")[: 1 + contest.backward]:
         right = _as_tensors(clock.finish(_prepare(contest.standard, contest.inputs, cotangent)[0]))
         moved = [*contest.inputs.values(), *right]
         if cotangent is not None:  # The backward pass reads the inputs again.
             moved += [*contest.inputs.values(), cotangent]
-        floor = sum(x.nbytes for x in moved) / bandwidth if contest.has_floor else None
+        size = sum(x.nbytes for x in moved) if contest.has_floor else None
         for contender in (x for x in contest.contenders if wanted(x.name)):
             start = time.perf_counter()
             call, peak = _prepare(contender, contest.inputs, cotangent)
             results = _as_tensors(clock.finish(call))
             seconds = time.perf_counter() - start
             error = max(_error(x, y) for x, y in zip(results, right, strict=True))
-            figure = Figure(case, contender.name, passes, error, seconds, floor_us=floor)
             del results
+            figure = Figure(case, contender.name, passes, error, seconds, least_bytes=size)
             if error <= contest.bound:
-                figure.us, figure.kernels = clock.microseconds(call)
                 peak = peak if contender.in_jax else clock.torch_peak_bytes(call)
                 figure.peak_mib = None if peak is None else peak / 2**20
-            yield figure
+            yield figure, call
         cotangent = torch.randn_like(right[0])
+
+
+def measure(contest: Contest, checked: Sequence[Checked]) -> list[Figure]:
+    """Times those that were right."""
+    right = [(figure, call) for figure, call in checked if figure.error <= contest.bound]
+    times = clock.microseconds([call for _, call in right])
+    for (figure, _), time_and_parts in zip(right, times, strict=True):
+        figure.us, figure.kernels = time_and_parts
+    return [figure for figure, _ in checked]
 
 
 def _prepare(

@@ -4,9 +4,6 @@ import copy
 from typing import Any
 
 import torch
-from flax import nnx
-from transformers import Qwen3_5TextConfig
-from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
 import q7x2_jax
 import torch_bridge
@@ -16,6 +13,11 @@ from benchmarks.ops import DTYPE, SHORTER, normal
 
 
 def layer() -> Contest:
+    # These are slow to import, and no other case needs them.
+    from flax import nnx
+    from transformers import Qwen3_5TextConfig
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
+
     config = Qwen3_5TextConfig(
         hidden_size=2048,
         linear_num_key_heads=16,

@@ -88,9 +88,9 @@ def rule(
         peers += peer("transformers", path, _transformers_rule, on_gpu=False)
     else:
         inputs["cu_seqlens"] = torch.tensor(offsets // SHORTER, dtype=torch.int32, device=DEVICE)
-    if ON_GPU and torch.cuda.get_device_capability() == (9, 0) and dtype == torch.bfloat16:
-        mosaic = partial(q7x2_jax.chunk_gated_delta_rule, implementation="mosaic")
-        peers.insert(0, Contender("q7x2 mosaic", mosaic, in_jax=True))
+    if ON_GPU and torch.cuda.get_device_capability() == (9, 0):  # Elsewhere it is the default.
+        triton = partial(q7x2_jax.chunk_gated_delta_rule, implementation="triton")
+        peers.insert(0, Contender("q7x2 triton", triton, in_jax=True))
     return _contest("chunk_gated_delta_rule", inputs, peers)
 
 
@@ -137,6 +137,7 @@ CASES: dict[str, Callable[[], Contest]] = {
     "rule A, 8 sequences in 256 offsets": partial(
         rule, 1, 8192, offsets=np.pad(_EIGHT, (0, 247), "edge")
     ),
+    "rule A, 256 tokens": partial(rule, 1, 256),
     "rule A, odd length": partial(rule, 1, 5003),
     "rule A, 10 times as long": partial(rule, 1, 81920),
     "rule A, float16": partial(rule, 1, 8192, dtype=torch.float16),

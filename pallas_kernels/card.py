@@ -13,6 +13,7 @@ class Card:
 
     capability: int
     multiprocessors: int
+    has_mosaic: bool = True  # Whether the compiler for Mosaic kernels is at hand.
 
     @property
     def shared_bytes(self) -> int:

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
 
 
 @cache
@@ -77,8 +79,33 @@ def abstract_gpu(kind: str = "NVIDIA H100") -> contextlib.AbstractContextManager
 def lower_to_triton(function: Callable[..., Any], specs: Sequence[Any]) -> str:
     """The Triton IR of the one `pallas_call` that `function` makes."""
     from jax._src.pallas.triton.lowering import _new_ir_context
-    from jaxlib.mlir import ir
 
+    bytecode = _kernel_code(function, specs, "ir")
+    with _new_ir_context():
+        return str(ir.Module.parse(bytecode))
+
+
+@contextlib.contextmanager
+def lower_to_mosaic(function: Callable[..., Any], specs: Sequence[Any]) -> Iterator[Any]:
+    """The module of the one Mosaic kernel that `function` calls, open for editing."""
+    from jax.experimental.mosaic.gpu.core import _run_serde_pass
+
+    bytecode = _kernel_code(function, specs, "module")
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        context.allow_unregistered_dialects = True
+        yield _run_serde_pass(ir.Module.parse(bytecode), serialize=False)
+
+
+def serialize_mosaic(module: Any, name: str) -> Any:
+    """The module as the compiler takes it, with no trace of the program that lowered it."""
+    from jax.experimental.mosaic.gpu.core import _run_serde_pass
+
+    module.operation.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name)
+    text = module.operation.get_asm(enable_debug_info=False, print_generic_op_form=True)
+    return _run_serde_pass(ir.Module.parse(text), serialize=True)
+
+
+def _kernel_code(function: Callable[..., Any], specs: Sequence[Any], key: str) -> bytes:
     with abstract_gpu():
         lowered = jax.jit(function).trace(*specs).lower(lowering_platforms=("cuda",))
     module: Any = lowered.compiler_ir()
@@ -87,9 +114,7 @@ def lower_to_triton(function: Callable[..., Any], specs: Sequence[Any]) -> str:
         for operation in module.body.operations[0].regions[0].blocks[0].operations
         if "mhlo.backend_config" in operation.attributes
     )
-    bytecode = ir.StringAttr(ir.DictAttr(call.attributes["mhlo.backend_config"])["ir"]).value_bytes
-    with _new_ir_context():
-        return str(ir.Module.parse(bytecode))
+    return ir.StringAttr(ir.DictAttr(call.attributes["mhlo.backend_config"])[key]).value_bytes
 
 
 @contextlib.contextmanager

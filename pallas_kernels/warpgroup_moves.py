@@ -220,7 +220,7 @@ class Window(NamedTuple):
     axes: tuple[int, ...]  # The array's axes along the rows and the columns.
 
     def read(self, count: Index = SIDE) -> Array:
-        """In float32. A vector is 0 from `count` on."""
+        """A vector is 0 from `count` on."""
         layout = self._layout
         blank = plgpu.layout_cast(jnp.zeros((SIDE,) * len(self.axes), self.ref.dtype), layout)
 
@@ -232,7 +232,7 @@ class Window(NamedTuple):
             return blank.foreach(element, create_array=True)
 
         result = plgpu.ShapeDtypeStruct(blank.shape, blank.dtype, layout=layout)
-        return self._inline(read, count, blank, result).astype(jnp.float32)
+        return self._inline(read, count, blank, result)
 
     def write(self, values: Array, count: Index = SIDE) -> None:
         """Of a vector, only the first `count`."""

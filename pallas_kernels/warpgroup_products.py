@@ -99,7 +99,8 @@ def _multiply(
                 return [("", _group(words[4 * i : 4 * i + 4])) for i in range(4)]
             (address,) = bind(llvm.lshr(shared_address(operand), _int32(4)))
             offsets = (0x400000 + 128 * i if is_across else 2 * i for i in range(4))
-            ready = f"and.b32 low, {address}, 0x3fff; add.u32 low, low, %d; mov.b64 {name}, {{low, {_LAYOUT}}};"
+            ready = f"and.b32 low, {address}, 0x3fff; add.u32 low, low, %d; "
+            ready += f"mov.b64 {name}, {{low, {_LAYOUT}}};"
             return [(ready % offset, name) for offset in offsets]
 
         for number, (start, pairs) in enumerate(sums):
@@ -122,7 +123,7 @@ def _multiply(
 
 
 def _run(lines: Sequence[str], element: Any, tiles: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    """Runs PTX whose first operands are the registers of tiles, which it updates or, if None, sets."""
+    """Runs PTX whose first operands are tiles' registers, which it updates or, if None, sets."""
     is_wide = str(element) == "f32"
     width, kind, constraint = (32, "f32", "f") if is_wide else (16, "i32", "r")
     count, split = width * len(tiles), _as_floats if is_wide else as_words

@@ -78,9 +78,9 @@ def choose(
         return wanted
     if card is None:
         return "xla"
-    # Mosaic kernels run only by name: torch cannot launch them without XLA.
-    if not obstacle("triton"):
-        return "triton"
+    for name in ("mosaic", "triton"):
+        if not obstacle(name):
+            return name
     warn_once(f'{op_name} runs on "xla", not on a kernel, because {obstacle("triton")}')
     return "xla"
 
@@ -88,6 +88,8 @@ def choose(
 def _device_obstacle(name: str, card: Card | None) -> str | None:
     if name == "mosaic" and (card is None or card.capability != 90):
         return "Mosaic kernels need a Hopper GPU"
+    if name == "mosaic" and card is not None and not card.has_mosaic:
+        return 'Mosaic kernels need JAX\'s CUDA plugin. Install it with: pip install "q7x2[cuda]"'
     if name != "xla" and compat.triton() is None:
         return f"JAX {jax.__version__} has no Triton lowering"
     if name == "triton" and card is not None and card.capability < 80:

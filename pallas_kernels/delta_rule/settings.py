@@ -1,5 +1,6 @@
 """Launch settings of the delta rule's kernels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -115,11 +116,31 @@ def choose_split(
     return Split(piece, stretch, ceil_div(length, stretch))
 
 
+def choose_fused_split(
+    settings: Settings, card: Card, rows: int, length: int, count: int | None
+) -> Split:
+    """The same for Mosaic, whose programs each fill a multiprocessor and are slow to start."""
+    chunks = ceil_div(length, settings.chunk)
+    room = max(card.multiprocessors // (rows * settings.value_heads), 1)
+    pieces = max(min(room, chunks // _SHORTEST_PIECE), 1)
+    piece = stretch = ceil_div(chunks, pieces) * settings.chunk
+    if count is not None:
+        wanted = min(2 * count - 2 + pieces, max(chunks // _SHORTEST_PIECE, room), 4 * room)
+        stretch = ceil_div(chunks, wanted) * settings.chunk
+    return Split(piece, stretch, ceil_div(length, stretch))
+
+
 def lay_out(
-    k: Any, v: Any, offsets: Any, *, card: Card, **options: Any
+    k: Any,
+    v: Any,
+    offsets: Any,
+    choose: Callable[..., Split] = choose_split,
+    *,
+    card: Card,
+    **options: Any,
 ) -> tuple[Settings, Rows, Split]:
     """The launch arguments for k and v of shape `[B, T, ...]`."""
     batch, length = v.shape[:2]
     settings, rows = choose_settings(k, v, card=card, **options), flat_rows(length, offsets)
     count = None if offsets is None else rows.count
-    return settings, rows, choose_split(settings, card, batch, length, count)
+    return settings, rows, choose(settings, card, batch, length, count)

@@ -23,7 +23,9 @@ from tests.support.rule import TOKENS, rule_inputs, unit
 
 PACK = [3, 78, 78, 142, 290]  # Padding at both ends, a ragged, an empty and a one-chunk sequence.
 LONG = 4200  # Enough for the kernels to cut a sequence into pieces.
-wide_and_narrow = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+wide_and_narrow = pytest.mark.parametrize(
+    "dtype", ["float32", "bfloat16", pytest.param("float16", marks=pytest.mark.hopper)]
+)
 
 
 @pytest.fixture(params=["xla", "triton", pytest.param("mosaic", marks=pytest.mark.hopper)])
@@ -33,8 +35,8 @@ def implementation(request):
 
 def skip_unless_served(arrays, implementation):
     k, v = arrays["k"], arrays["v"]
-    if implementation == "mosaic" and (k.dtype, k.shape[3], v.shape[3]) != ("bfloat16", 128, 128):
-        pytest.skip("the Mosaic kernels take bfloat16 heads of 128")
+    if implementation == "mosaic" and (k.itemsize, k.shape[3], v.shape[3]) != (2, 128, 128):
+        pytest.skip("the Mosaic kernels take 16-bit heads of 128")
 
 
 def packed(dtype, offsets=PACK):
@@ -89,6 +91,7 @@ def test_a_batch_without_states_and_with_the_norm(implementation, dtype):
     ("heads", "sizes", "dtype", "chunk_size"),
     [
         ((10, 30), (96, 192), "bfloat16", 64),
+        pytest.param((2, 10), (128, 128), "bfloat16", 16, marks=pytest.mark.hopper),
         ((1, 1), (256, 256), "bfloat16", 64),
         ((1, 1), (256, 40), "float32", 64),
         ((2, 2), (5, 3), "float32", 32),
@@ -258,9 +261,16 @@ def test_the_same_bits_at_every_call(implementation):
 def test_the_mosaic_pipeline_has_no_race_in_a_thousand_calls():
     arrays = jax.device_put(rule_inputs(1, 8000, (16, 32), dtype="bfloat16", offsets=[9, 99, 7000]))
     options = {"output_final_state": True, "normalize_qk": True, "implementation": "mosaic"}
-    first = chunk_gated_delta_rule(**arrays, **options)
-    same = jax.jit(lambda x, y: jnp.array_equal(x[0], y[0]) & jnp.array_equal(x[1], y[1]))
-    assert all([same(chunk_gated_delta_rule(**arrays, **options), first) for _ in range(1000)])
+    cotangents = jax.device_put(cotangents_for(chunk_gated_delta_rule, arrays, **options))
+
+    def call():
+        return jax.tree.leaves(
+            with_gradients(chunk_gated_delta_rule, arrays, cotangents, **options)
+        )
+
+    same = jax.jit(lambda xs, ys: jnp.stack(list(map(jnp.array_equal, xs, ys))).all())
+    first = call()
+    assert all([same(call(), first) for _ in range(1000)])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import collections
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -100,13 +101,14 @@ def test_the_direct_path_needs_a_few_kernels():
 @pytest.mark.gpu
 @limits
 def test_the_direct_path_compiles_a_few_kernels(monkeypatch, varying, most):
-    compiled, compile_ir = collections.Counter(), plan.compile_ir
+    compiled = collections.Counter()
 
-    def counting(text, *, name, **options):
+    def counting(compiler, code, *, name, **options):
         compiled[name] += 1
-        return compile_ir(text, name=name, **options)
+        return compiler(code, name=name, **options)
 
-    monkeypatch.setattr(plan, "compile_ir", counting)
+    for name in ("compile_ir", "compile_module"):
+        monkeypatch.setattr(plan, name, partial(counting, getattr(plan, name)))
     for size in sizes(varying):
         args, kwargs = rule_tensors("cuda", **size, heads=3 + varying, size=128)
         out, _ = torch.ops.q7x2.chunk_gated_delta_rule(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Replays a job's steps in torch, for one set of shapes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor
 
 from pallas_kernels.card import Card
-from pallas_kernels.launch import Kernel, launch_p
-from pallas_kernels.standalone import Operand, triton_ir
+from pallas_kernels.launch import Kernel, Role, launch_p
+from pallas_kernels.standalone import Operand, mosaic_module, triton_ir
 from q7x2_jax._dispatch import warn_once
 from torch_bridge._definition import Job
+from torch_bridge._direct.binary import Binary
 from torch_bridge._direct.driver import Context, Function, Launcher
+from torch_bridge._direct.mosaic_compiler import compile_module, plugin_path
 from torch_bridge._direct.steps import Program, Step, Value, buffers_of, flatten
-from torch_bridge._direct.triton_compiler import Binary, compile_ir
+from torch_bridge._direct.triton_compiler import compile_ir
 from torch_bridge._dtypes import jax_dtype, torch_dtype
 from torch_bridge._exchange import dense
 from torch_bridge._runtime import start_jax
@@ -47,15 +50,31 @@ def make_plan(job: Job, tensors: Sequence[Tensor | None], device: torch.device) 
     """The plan for tensors like these, or None if they have to take the general path."""
     start_jax()
     properties = torch.cuda.get_device_properties(device)
-    card = Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+    capability, multiprocessors = (
+        10 * properties.major + properties.minor,
+        properties.multi_processor_count,
+    )
+    return _make_plan(job, tensors, device, Card(capability, multiprocessors, bool(plugin_path())))
+
+
+def _make_plan(
+    job: Job, tensors: Sequence[Tensor | None], device: torch.device, card: Card
+) -> "Plan | None":
     with jax.enable_x64(False):
         program = flatten(job, [x if x is None else _spec(x) for x in tensors], card)
-    if not any(step.primitive is launch_p for step in program.steps):
+    kernels = [step.params["kernel"] for step in program.steps if step.primitive is launch_p]
+    if not kernels:
         return None  # The op chose "xla", and has said why unless it was asked to.
     pool = job.definition.pool_position if job.definition.updates_pool(tensors) else None
     try:
         return Plan(program, len(tensors), pool, device, card)
     except (ImportError, NotImplementedError, RuntimeError) as error:
+        if any(x.mosaic for x in kernels) and "mosaic" not in job.options:
+            warn_once(
+                f"{job.definition.name} cannot launch its Mosaic kernels, and takes the slower "
+                f"Triton ones: {error}"
+            )
+            return _make_plan(job, tensors, device, replace(card, has_mosaic=False))
         warn_once(
             f"{job.definition.name} cannot launch its kernels directly, and goes through XLA, "
             f"which takes more host time and cannot be captured in a CUDA graph: {error}"
@@ -124,14 +143,14 @@ class Plan:
 
     def _launch(self, step: Step, spare: set[int]) -> Action:
         kernel, device = step.params["kernel"], self._device
-        if kernel.mosaic:
-            raise NotImplementedError(f"{kernel.name} is a Mosaic kernel")
         if not all(isinstance(x, Value) for x in step.inputs):
             raise NotImplementedError(f"{kernel.name} takes a constant array")
         operands = (tuple(map(Operand.of, values)) for values in (step.inputs, step.outputs))
         function = _function(_binary(kernel, *operands, self._card.capability), device.index)
         arguments = [value.buffer for value in step.inputs + step.outputs]
-        launcher = Launcher(function, step.params["programs"], step.params["sizes"], len(arguments))
+        launcher = Launcher(
+            function, step.params["programs"], step.params["sizes"], step.inputs + step.outputs
+        )
         split = len(step.outputs) - kernel.in_place
         fresh = [
             (value.buffer, self._shapes.get(value.buffer, value.shape), torch_dtype(value.dtype))
@@ -168,6 +187,13 @@ class Plan:
 def _binary(
     kernel: Kernel, inputs: tuple[Operand, ...], outputs: tuple[Operand, ...], capability: int
 ) -> Binary:
+    if kernel.mosaic:
+        return compile_module(
+            mosaic_module(kernel, inputs, outputs),
+            name=kernel.name,
+            warps=kernel.warps,
+            arguments=kernel.leaves.count(Role.SIZE) + len(inputs) + len(outputs),
+        )
     return compile_ir(
         triton_ir(kernel, inputs, outputs),
         name=kernel.name,

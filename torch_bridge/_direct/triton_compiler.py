@@ -6,14 +6,9 @@ The package keeps what it compiles on disk, under `TRITON_CACHE_DIR` or `~/.trit
 import hashlib
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Binary(NamedTuple):
-    name: str
-    cubin: bytes
-    threads: int
-    shared_bytes: int
+from torch_bridge._direct.binary import Binary
 
 
 def compile_ir(text: str, *, name: str, capability: int, warps: int, stages: int) -> Binary:

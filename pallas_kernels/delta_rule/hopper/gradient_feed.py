@@ -1,10 +1,11 @@
 """The gradient kernel's shared memory, and the copies that fill it.
 
-A value head's tiles take half of it, so there is no room for a ring. The next ones are fetched as
-soon as the products with the states are through, and arrive during the rest of the work.
+A value head's tiles take half of it, so there is no room for a ring. The next ones wait in the L2
+cache, and are fetched as soon as the products with the states are through.
 """
 
 import enum
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,9 +20,10 @@ from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Inputs, window
 from pallas_kernels.delta_rule.settings import Settings
 from pallas_kernels.launch import Index, Ref
 from pallas_kernels.warpgroup import SIDE, indices, tiles
-from pallas_kernels.warpgroup_moves import clear_rows, load_woven, meet, round_to_bfloat16
+from pallas_kernels.warpgroup_moves import Window, clear_rows, load_woven, meet, round_to_bfloat16
 
 D_OUT, D_VALUES, ERRORS = range(3)
+Gates = tuple[Array, Array]  # g and β, as they are stored.
 
 
 class Vector(enum.IntEnum):
@@ -46,6 +48,14 @@ class Sources(NamedTuple):
     d_values: Ref
     states: States
     d_states: States
+
+
+class Turn(NamedTuple):
+    """A value head in a chunk, if there is one more."""
+
+    chunk: Chunk
+    head: Index
+    exists: Array
 
 
 class Workspace(NamedTuple):
@@ -99,28 +109,41 @@ class Feed(NamedTuple):
         woven = (load_woven(self.memory.landing.at[self.half, which]) for which in range(2))
         return [jnp.where(indices(0) < tokens, x.astype(jnp.float32), 0.0) for x in woven]
 
-    def fetch(self, chunk: Chunk, head: Index) -> None:
-        def fetch_tokens(which: int, ref: Ref, head: Index) -> None:
-            source = window(ref, chunk.position, head, self.half)
-            plgpu.copy_gmem_to_smem(source, self._own(which), self.memory.tokens_arrived)
+    def warm(self, turn: Turn) -> None:
+        """Starts to bring a turn's tiles into the L2 cache."""
+        self._each_copy(turn, lambda source, *_: plgpu.async_prefetch(source))
 
-        def fetch_state(which: int, states: States) -> None:
-            slot, kept = states.place(chunk, reverse=bool(which))
+    def fetch(self, turn: Turn) -> Gates:
+        self._each_copy(turn, plgpu.copy_gmem_to_smem)
+        position, end = turn.chunk.position, turn.chunk.sequence.end
+        corner = jnp.where(turn.exists, position, 0), turn.head
+        g, beta = (
+            Window(ref, corner, (0,)).read(jnp.where(turn.exists, end - position, 0))
+            for ref in (self.sources.inputs.g, self.sources.inputs.beta)
+        )
+        return g, beta
+
+    def _each_copy(self, turn: Turn, copy: Callable[[Ref, Ref, Ref], None]) -> None:
+        def copy_tokens(which: int, ref: Ref, head: Index) -> None:
+            source = window(ref, turn.chunk.position, head, self.half)
+            copy(source, self._own(which), self.memory.tokens_arrived)
+
+        def copy_state(which: int, states: States) -> None:
+            slot, kept = states.place(turn.chunk, reverse=bool(which))
 
             @pl.when(kept is None or kept)
             def _() -> None:
-                for half in HALVES:
+                for half, tile in enumerate(self.state(which)):
                     place = pl.ds(half * SIDE, SIDE), pl.ds(self.half * SIDE, SIDE)
-                    tile = self.state(which)[half]
-                    plgpu.copy_gmem_to_smem(
-                        states.ref.at[slot, head, *place], tile, self._arrival(which)
-                    )
+                    copy(states.ref.at[slot, turn.head, *place], tile, self._arrival(which))
 
-        fetch_tokens(D_OUT, self.sources.inputs.v, head)
-        fetch_tokens(D_VALUES, self.sources.d_values, head)
-        self.errors.visit(self.settings, head, lambda *home: fetch_tokens(ERRORS, *home))
-        fetch_state(0, self.sources.states)
-        fetch_state(1, self.sources.d_states)
+        @pl.when(turn.exists)
+        def _() -> None:
+            copy_tokens(D_OUT, self.sources.inputs.v, turn.head)
+            copy_tokens(D_VALUES, self.sources.d_values, turn.head)
+            self.errors.visit(self.settings, turn.head, partial(copy_tokens, ERRORS))
+            copy_state(0, self.sources.states)
+            copy_state(1, self.sources.d_states)
 
     def await_tokens(self, tokens: Index) -> None:
         plgpu.barrier_wait(self.memory.tokens_arrived)

@@ -22,7 +22,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.delta_rule.chunks import Chunk
 from pallas_kernels.delta_rule.gradients import SMALL_BETA, Gradients
 from pallas_kernels.delta_rule.hopper.decay import log2_gates, running_sums, weigh
-from pallas_kernels.delta_rule.hopper.gradient_feed import D_OUT, D_VALUES, ERRORS, Feed, Vector
+from pallas_kernels.delta_rule.hopper.gradient_feed import (
+    D_OUT,
+    D_VALUES,
+    ERRORS,
+    Feed,
+    Gates,
+    Turn,
+    Vector,
+)
 from pallas_kernels.delta_rule.settings import FORGOTTEN, NORM_EPSILON
 from pallas_kernels.launch import Index, Ref
 from pallas_kernels.warpgroup import (
@@ -39,6 +47,8 @@ from pallas_kernels.warpgroup import (
 from pallas_kernels.warpgroup_moves import Window, load_tile, meet, store_tile, store_woven
 from pallas_kernels.warpgroup_products import Transposed, add_products, overlap, products
 
+WARM = True
+_Carry = tuple[Array, Array, Gates]  # dQ, dK and the next gates.
 _LEAST_BETA = 2.0**-60  # dβ is found by dividing by β, so this stands in for 0.
 _SQUARES = Vector.QUERY_SQUARES, Vector.KEY_SQUARES
 _ALONG = Vector.ALONG_QUERY, Vector.ALONG_KEY
@@ -63,18 +73,20 @@ class ChunkGradients(NamedTuple):
         meet()
         return self
 
-    def finish(self, fetch_next: Callable[[Index], None]) -> None:
+    def finish(self, gates: Gates, following: Callable[[Index], Turn]) -> Gates:
+        """Takes the gates of its first turn, and gives those of the next chunk's."""
         settings, half = self.chunk.settings, self.feed.half
         norms: list[Any] = [1.0, 1.0]  # Their inverses.
         if settings.normalize:
             norms = [lax.rsqrt(self._total(x) + NORM_EPSILON) for x in _SQUARES]
 
-        def add_head(member: Index, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        def add_head(member: Index, carry: _Carry) -> _Carry:
             head = self.key_head * settings.group + member
-            scales = norms[0] * settings.scale, norms[1]
-            return self._add_head(head, *scales, *sums, release=lambda: fetch_next(member))
+            return self._add_head(
+                head, norms[0] * settings.scale, norms[1], carry, following(member)
+            )
 
-        sums = list(lax.fori_loop(0, settings.group, add_head, (zeros(), zeros())))
+        *sums, gates = lax.fori_loop(0, settings.group, add_head, (zeros(), zeros(), gates))
         if settings.normalize:  # So far the norms were held constant.
             keys = [self._load_keys(which) for which in range(2)]
             for vector, x, dx in zip(_ALONG, keys, sums, strict=True):
@@ -85,18 +97,20 @@ class ChunkGradients(NamedTuple):
         corner = self.chunk.position, self.key_head, half * SIDE
         for ref, dx in zip((self.out.q, self.out.k), sums, strict=True):
             store_woven(dx, ref, corner, 0, self._tokens)
+        return gates
 
     def _add_head(
         self,
         head: Index,
         query_scale: Any,
         key_scale: Any,
-        dq: Array,
-        dk: Array,
-        release: Callable[[], None],
-    ) -> tuple[Array, Array]:
-        feed, half, inputs = self.feed, self.feed.half, self.feed.sources.inputs
-        g, beta = (self._gates(ref, head).read(self._tokens) for ref in (inputs.g, inputs.beta))
+        carry: _Carry,
+        following: Turn,
+    ) -> _Carry:
+        feed, half, (dq, dk, gates) = self.feed, self.feed.half, carry
+        if WARM:
+            feed.warm(following)
+        g, beta = (x.astype(jnp.float32) for x in gates)
         beta = jnp.where(jnp.abs(beta) < _LEAST_BETA, _LEAST_BETA, beta)
         self._vector(Vector.GATE)[...] = log2_gates(g)
         plgpu.commit_smem()
@@ -127,7 +141,7 @@ class ChunkGradients(NamedTuple):
             self._state_dots,
         )
         meet()
-        release()
+        gates = feed.fetch(following)
 
         x *= by_row(jnp.exp2(c) * query_scale)
         y *= by_row(-jnp.exp2(c) * key_scale)
@@ -152,7 +166,7 @@ class ChunkGradients(NamedTuple):
             lambda: self._write_dg(head, g),
             lambda: self._write_d_beta(head, beta, direct),
         )
-        return dq, dk
+        return dq, dk, gates
 
     def _state_dots(self) -> Array:
         """Shares of ⟨dS', S⟩, one for each row."""

@@ -14,7 +14,14 @@ from jax.experimental import pallas as pl
 from pallas_kernels.card import Card
 from pallas_kernels.delta_rule.chunks import Chunk
 from pallas_kernels.delta_rule.gradients import Gradients
-from pallas_kernels.delta_rule.hopper.gradient_feed import Feed, Sources, Workspace, workspace
+from pallas_kernels.delta_rule.hopper.gradient_feed import (
+    Feed,
+    Gates,
+    Sources,
+    Turn,
+    Workspace,
+    workspace,
+)
 from pallas_kernels.delta_rule.hopper.gradient_step import ChunkGradients
 from pallas_kernels.delta_rule.hopper.homes import Errors
 from pallas_kernels.delta_rule.settings import Settings
@@ -72,36 +79,29 @@ def _delta_rule_fused_gradients(
     def run(memory: Workspace) -> None:
         feed = Feed(settings, sources, Errors(out.q, out.k, other_errors), memory, half)
 
-        def visit(place: tuple[Sequence, Index]) -> tuple[Sequence, Index]:
-            sequence, position = place
+        def visit(place: tuple[Sequence, Index, Gates]) -> tuple[Sequence, Index, Gates]:
+            sequence, position, gates = place
             after = jnp.minimum(position + SIDE, sequence.end)
             later = lax.cond(after < sequence.end, lambda: sequence, lambda: sequence_at(after))
 
-            def fetch_next(member: Index) -> None:
+            def following(member: Index) -> Turn:
                 stays = member + 1 < settings.group
                 *own, start = (
                     jnp.where(stays, x, y)
                     for x, y in zip((*sequence, position), (*later, after), strict=True)
                 )
                 head = first_head + jnp.where(stays, member + 1, 0)
-                pl.when(start < stop)(
-                    lambda: feed.fetch(Chunk(settings, Sequence(*own), start), head)
-                )
+                return Turn(Chunk(settings, Sequence(*own), start), head, start < stop)
 
             chunk = ChunkGradients.start(feed, Chunk(settings, sequence, position), key_head, out)
             pl.when(after < stop)(lambda: feed.fetch_keys(after, key_head))
-            chunk.finish(fetch_next)
-            return later, after
+            return later, after, chunk.finish(gates, following)
 
         begin = rows.first_segment(row, stretch * stretch_size, SIDE)
         sequence = sequence_at(begin)
-
-        @pl.when(begin < stop)
-        def _() -> None:
-            feed.fetch_keys(begin, key_head)
-            feed.fetch(Chunk(settings, sequence, begin), first_head)
-
-        lax.while_loop(lambda place: place[1] < stop, visit, (sequence, begin))
+        pl.when(begin < stop)(lambda: feed.fetch_keys(begin, key_head))
+        gates = feed.fetch(Turn(Chunk(settings, sequence, begin), first_head, begin < stop))
+        lax.while_loop(lambda place: place[1] < stop, visit, (sequence, begin, gates))
 
     def clear(padding: Span) -> None:
         for ref in (out.q, out.k):

@@ -11,7 +11,7 @@ from pallas_kernels.delta_rule.hopper.homes import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HEAD, Inputs
 from pallas_kernels.delta_rule.hopper.scan import scan
 from pallas_kernels.delta_rule.scan import Written, Yield
-from pallas_kernels.delta_rule.settings import lay_out
+from pallas_kernels.delta_rule.settings import choose_fused_split, lay_out
 from pallas_kernels.launch import Output
 from pallas_kernels.sequences import flatten, unflatten
 from pallas_kernels.warpgroup import SIDE
@@ -19,7 +19,9 @@ from pallas_kernels.warpgroup import SIDE
 
 def forward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array, Array | None]:
     _, k, v, *_, offsets = arrays
-    settings, rows, _ = layout = lay_out(k, v, offsets, **options | {"chunk": SIDE})
+    settings, rows, _ = layout = lay_out(
+        k, v, offsets, choose_fused_split, **options | {"chunk": SIDE}
+    )
     batch, inputs, (state,) = v.shape[0], Inputs(*flatten(*arrays[:5])), flatten(arrays[5])
     last = Output((batch * rows.count, settings.value_heads, HEAD, HEAD), jnp.float32)
     written = Written(Output.like(inputs.v), last if final_state else None, None)
@@ -28,7 +30,9 @@ def forward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array, Arr
 
 def backward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array | None, ...]:
     _, k, v, _, _, state, offsets, d_out, d_final = arrays
-    settings, rows, _ = layout = lay_out(k, v, offsets, **options | {"chunk": SIDE})
+    settings, rows, _ = layout = lay_out(
+        k, v, offsets, choose_fused_split, **options | {"chunk": SIDE}
+    )
     batch, inputs = v.shape[0], Inputs(*flatten(*arrays[:5]))
     state, d_out, d_final = flatten(state, d_out, d_final)
     tokens = d_out.shape[0]

@@ -52,7 +52,7 @@ def prepare_range(
         step, place = carry
         following = tokens.after(place)
         g, beta = (
-            Window(ref, (place.position, head), (0,)).read(place.tokens)
+            Window(ref, (place.position, head), (0,)).read(place.tokens).astype(jnp.float32)
             for ref in (inputs.g, inputs.beta)
         )
         pl.when(step >= MATRIX_SLOTS)(

@@ -76,7 +76,10 @@ class Scanner(NamedTuple):
         ]
 
     def read(self, ref: Ref, number: Index, *, keys_first: bool) -> State:
-        return [tile.read() for tile in self.tiles(ref, number, keys_first=keys_first)]
+        return [
+            tile.read().astype(jnp.float32)
+            for tile in self.tiles(ref, number, keys_first=keys_first)
+        ]
 
     def write(self, state: State, ref: Ref, number: Index, *, keys_first: bool) -> None:
         for tile, values in zip(self.tiles(ref, number, keys_first=keys_first), state, strict=True):

@@ -1,9 +1,7 @@
-"""A launch's kernel as Triton IR that runs without XLA, for any leading dimensions and sizes."""
+"""A Triton kernel as IR that takes its sizes by value."""
 
-import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,28 +9,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import compat
 from pallas_kernels.launch import Kernel, Output, Ref, Role, pallas_call
-
-_NARROW_BYTES = 2**32  # Pallas indexes a larger array with 64 bits.
-
-
-@dataclass(frozen=True)
-class Operand:
-    """All that compiled code knows of an array."""
-
-    trailing: tuple[int, ...]
-    dtype: Any
-    wide: bool
-
-    @classmethod
-    def of(cls, array: Any) -> "Operand":
-        dtype = jnp.dtype(array.dtype)
-        return cls(
-            tuple(array.shape[1:]), dtype, math.prod(array.shape) * dtype.itemsize > _NARROW_BYTES
-        )
-
-    def example(self) -> Output:
-        row_bytes = math.prod(self.trailing) * self.dtype.itemsize
-        return Output((_NARROW_BYTES // row_bytes + self.wide, *self.trailing), self.dtype)
+from pallas_kernels.standalone.operand import Operand
 
 
 def triton_ir(kernel: Kernel, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> str:

@@ -1,0 +1,105 @@
+"""Compiles Mosaic GPU modules with JAX's CUDA plugin, whose private interfaces stay in this module.
+
+The plugin would launch a kernel for one shape only, and keeps nothing on disk. So its PTX is taken,
+and kept in `~/.cache/q7x2`, or under `XDG_CACHE_HOME`. The driver has a cache for the rest.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import os
+import re
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import jax
+import torch
+
+from pallas_kernels.standalone import MosaicModule
+from torch_bridge._direct.binary import Binary
+
+_MOST_FILES = 256  # Of about half a megabyte.
+
+# The plugin gives PTX only by printing it, so it runs in a process of its own.
+_COMPILE = """
+import ctypes, sys
+cuda, context, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), int(sys.argv[2])
+if status := cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
+    sys.exit(f"CUDA failed to start, with error {status}")
+cuda.cuCtxSetCurrent(context)
+module = sys.stdin.buffer.read()
+ctypes.CDLL(sys.argv[1]).MosaicGpuCompile(module, len(module))
+"""
+
+
+@cache
+def plugin_path() -> str | None:
+    for version in (13, 12):
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(f"jax_plugins.xla_cuda{version}")._get_library_path()
+    return None
+
+
+def compile_module(module: MosaicModule, *, name: str, warps: int, arguments: int) -> Binary:
+    """For torch's current device. `arguments` counts the sizes and pointers."""
+    digest = hashlib.sha256(jax.__version__.encode() + module.bytecode).hexdigest()
+    file = f"{name}-{digest[:32]}.ptx"
+    ptx = _read(file)
+    if ptx is None:
+        ptx = _compile(module.bytecode, name)
+        _keep(file, ptx)
+    entry = re.search(r"\.entry (\w+)\(([^)]*)\)", ptx)
+    *words, maps = entry[2].split(",") if entry else [""]
+    if entry is None or len(words) != arguments or "[" not in maps or "[" in "".join(words):
+        raise RuntimeError(f"JAX {jax.__version__} passes {name} its arguments in an unknown way")
+    return Binary(entry[1], ptx.encode(), 32 * warps, module.shared_bytes, module.tensor_maps)
+
+
+def _compile(bytecode: bytes, name: str) -> str:
+    inherited = {key: x for key, x in os.environ.items() if not key.startswith("MOSAIC_GPU_DUMP")}
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-I",
+            "-c",
+            _COMPILE,
+            str(plugin_path()),
+            str(torch.cuda.current_device()),
+        ],
+        input=bytecode,
+        env=inherited | {"MOSAIC_GPU_DUMP_PTX": "1"},
+        capture_output=True,
+    )
+    _, start, rest = done.stdout.decode().partition(".version ")
+    if not start or done.returncode:
+        raise RuntimeError(
+            f"JAX's CUDA plugin did not compile {name}: {done.stderr.decode()[-500:]}"
+        )
+    return start + rest
+
+
+def _folder() -> Path:
+    return Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "q7x2")
+
+
+def _read(file: str) -> str | None:
+    """None if the file is missing or damaged."""
+    with contextlib.suppress(OSError, RuntimeError, UnicodeError):
+        header, _, ptx = (_folder() / file).read_text().partition("\n")
+        if header == _header(ptx):
+            return ptx
+    return None
+
+
+def _keep(file: str, ptx: str) -> None:
+    with contextlib.suppress(OSError, RuntimeError):  # Without a cache it is only slower.
+        _folder().mkdir(parents=True, exist_ok=True)
+        (_folder() / file).write_text(f"{_header(ptx)}\n{ptx}")
+        for old in sorted(_folder().glob("*.ptx"), key=os.path.getmtime)[:-_MOST_FILES]:
+            old.unlink()
+
+
+def _header(ptx: str) -> str:
+    return f"// SHA-256 {hashlib.sha256(ptx.encode()).hexdigest()}"
