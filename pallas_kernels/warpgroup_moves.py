@@ -33,14 +33,21 @@ from pallas_kernels.warpgroup import (
 _RUN = 8  # Elements.
 
 
-def meet() -> None:
-    """Waits for all warpgroups of the program, and shows each what the others have stored."""
+def meet(*, everyone: bool = False, fence: bool = False) -> None:
+    """Waits for the warpgroup's threads, or the program's, and shows each what the others stored.
+
+    TMA and the tensor cores see it only after a `fence`, which also waits for pending loads.
+    """
 
     @plgpu.inline_mgpu()
     def wait(_: Any) -> None:
-        gpu.barrier()
+        if fence:
+            text = "fence.proxy.async.shared::cta;"
+            llvm.inline_asm(
+                ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True
+            )
+        (gpu.barrier if everyone else mgpu.warpgroup_barrier)()
 
-    plgpu.commit_smem()
     wait()
 
 

@@ -6,7 +6,9 @@ Reading and writing the state is all of the cost. A program takes a block of its
 as long as a cache line. Both sums over K come from the old state, so neither waits for the other.
 """
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,10 +17,14 @@ from jax.experimental import pallas as pl
 from pallas_kernels.card import Card
 from pallas_kernels.delta_rule.settings import NORM_EPSILON
 from pallas_kernels.launch import InPlace, Output, Ref, launch
-from pallas_kernels.row_tiles import whole_row
 from pallas_kernels.sequences import Rows, flat_rows, flatten, unflatten
 from pallas_kernels.slots import Slots, unless_padding
 from pallas_kernels.tiles import Span, block, ceil_div, div, load_float, program_index, store
+
+_Parts = list[Array]
+# Keys in a part. Triton loads a vector that is shorter than a program straight into the threads
+# that use it. A longer one passes through shared memory, and the loads after it wait.
+HEIGHT = 64
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,10 @@ def forward(
     return *unflatten(batch, out), slots.result(batch)
 
 
+def _dot(a: _Parts, b: _Parts) -> Array:
+    return jnp.sum(reduce(operator.add, map(operator.mul, a, b)), axis=0)
+
+
 def _delta_rule_recurrent(
     settings: _Settings, rows: Rows, inputs: tuple[Ref, ...], slots: Slots, out_ref: Ref
 ) -> None:
@@ -78,30 +88,36 @@ def _delta_rule_recurrent(
         ceil_div(value_size, settings.width), heads, rows.count
     )
     key_head, sequence = div(head, heads // key_heads), rows.sequence(row, number)
-    keys, columns = whole_row(key_size), block(value_block, settings.width, value_size)
+    height = min(pl.next_power_of_2(key_size), HEIGHT)
+    keys = [block(i, height, key_size) for i in range(ceil_div(key_size, height))]
+    columns = block(value_block, settings.width, value_size)
     slot, real = slots.find(sequence.number)
 
-    def step(token: Array, state: Array) -> Array:
-        q, k = (load_float(ref, token, key_head, keys) for ref in (q_ref, k_ref))
+    def step(token: Array, state: _Parts) -> _Parts:
+        q, k = ([load_float(ref, token, key_head, part) for part in keys] for ref in (q_ref, k_ref))
         v = load_float(v_ref, token, head, columns)
         g, beta = (ref[token, head].astype(jnp.float32) for ref in (g_ref, beta_ref))
-        if settings.normalize:
-            q, k = (x * lax.rsqrt(jnp.sum(x * x) + NORM_EPSILON) for x in (q, k))
-        state *= jnp.exp(g)
-        error = beta * (v - jnp.sum(k[:, None] * state, axis=0))
-        out = settings.scale * (jnp.sum(q[:, None] * state, axis=0) + jnp.sum(q * k) * error)
-        store(out_ref, token, head, columns, value=unless_padding(real, out))
-        return state + k[:, None] * error[None, :]
+        q_scale, k_scale = (
+            lax.rsqrt(_dot(x, x) + NORM_EPSILON) if settings.normalize else 1.0 for x in (q, k)
+        )
+        state = [part * jnp.exp(g) for part in state]
+        # With β used before the sum, the compiler does not put off its load until after it.
+        error = k_scale * (beta * v - k_scale * _dot([beta * x[:, None] for x in k], state))
+        out = _dot([x[:, None] for x in q], state) + _dot(q, k) * error
+        out = unless_padding(real, out * (settings.scale * q_scale))
+        store(out_ref, token, head, columns, value=out)
+        return [part + x[:, None] * error[None, :] for part, x in zip(state, k, strict=True)]
 
-    state = jnp.zeros((keys.size, columns.size), jnp.float32)
+    state = [jnp.zeros((part.size, columns.size), jnp.float32) for part in keys]
     if slots.source is not None:
-        state = load_float(slots.source, slot, head, keys, columns, where=real)
+        state = [load_float(slots.source, slot, head, part, columns, where=real) for part in keys]
     if settings.is_one_token and rows.offsets is None:
         state = step(sequence.start, state)
     else:
         state = lax.fori_loop(sequence.start, sequence.end, step, state)
     if slots.final is not None:
-        store(slots.final, slot, head, keys, columns, value=state, where=real)
+        for part, values in zip(keys, state, strict=True):
+            store(slots.final, slot, head, part, columns, value=values, where=real)
 
     def clear(tokens: Span) -> None:
         store(out_ref, tokens, head, columns, value=jnp.zeros((tokens.size, columns.size)))

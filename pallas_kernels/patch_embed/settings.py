@@ -44,7 +44,8 @@ def forward_tiling(
     card: Card,
 ) -> Tiling:
     """For M = `rows` and E = `width`. M changes the tile, but never the kind of pass."""
-    large = pl.cdiv(rows, 128) * pl.cdiv(width, 128) >= card.multiprocessors
+    waves = pl.cdiv(rows, 128) * pl.cdiv(width, 128) / card.multiprocessors
+    large = waves >= 1
     native = is_native(*dtypes)
     if precision is Precision.FLOAT32 and not native:
         return Tiling(64, 64, 16, stages=2)
@@ -53,9 +54,15 @@ def forward_tiling(
     stages = 4 if card.shared_bytes > 128 * 1024 else 3
     halves = Tiling(128, 128, 64) if large else Tiling(64, 64, 64, stages=stages)
     if native and patches.run >= 4:
-        return halves
+        return (
+            Tiling(128, 256, 64, warps=8, stages=4)
+            if large and card.shared_bytes > 192 * 1024
+            else halves
+        )
     if patches.depth not in _STAGED_DEPTHS or width < _LEAST_STAGED_WIDTH:
         return Tiling(64, 64, 32)
+    if 1 <= waves < 6:
+        halves = Tiling(64, 128, 64)  # With few waves of programs, the last one counts.
     if precision is Precision.TF32X3:  # Twice the operands, and two sums.
         halves = Tiling(128, 128, 32, warps=8) if large else Tiling(64, 64, 64)
     return replace(halves, staged=True)

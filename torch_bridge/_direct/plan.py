@@ -158,14 +158,17 @@ class Plan:
         ]
         sources = step.inputs[len(step.inputs) - kernel.in_place :]
         reused = [
-            (new.buffer, old.buffer) for new, old in zip(step.outputs[split:], sources, strict=True)
+            (new.buffer, old.buffer, self._shapes.get(new.buffer))
+            for new, old in zip(step.outputs[split:], sources, strict=True)
         ]
 
         def action(buffers: list[Any], stream: int) -> None:
             for buffer, shape, dtype in fresh:
                 buffers[buffer] = torch.empty(shape, dtype=dtype, device=device)
-            for new, old in reused:
-                buffers[new] = buffers[old] if old in spare else buffers[old].clone()
+            for new, old, result_shape in reused:
+                own = buffers[old] if old in spare else buffers[old].clone()
+                # A result must not be a view, which autograd would not let the user change.
+                buffers[new] = own if result_shape is None else own.view(result_shape).detach()
             launcher([buffers[buffer].data_ptr() for buffer in arguments], stream)
 
         return action

@@ -94,6 +94,12 @@ class Feed(NamedTuple):
     errors: Errors
     memory: Workspace
     half: Index
+    zero: Index = 0
+
+    def anchored(self, counter: Index) -> "Feed":
+        """Ties all addresses to a loop's counter. Found ahead of the loop, they would spill."""
+        zero = counter >> 31
+        return self._replace(half=self.half + zero, zero=zero)
 
     def fetch_keys(self, position: Index, key_head: Index) -> None:
         for which, ref in enumerate(self.sources.inputs[:2]):
@@ -152,12 +158,12 @@ class Feed(NamedTuple):
         def _() -> None:  # The next sequence may hold NaN.
             for which in (D_OUT, D_VALUES, ERRORS):
                 clear_rows(self._own(which), tokens)
-            meet()
+            meet(everyone=True, fence=True)
 
         if self.sources.d_values.dtype == jnp.float16:
             for which in (D_OUT, D_VALUES):
                 round_to_bfloat16(self._own(which))
-            meet()
+            meet(everyone=True, fence=True)
 
     def await_states(self, chunk: Chunk) -> None:
         def wait(which: int) -> None:
@@ -166,17 +172,17 @@ class Feed(NamedTuple):
         def clear(which: int) -> None:
             for tile in self.state(which):
                 clear_rows(tile, 0)
-            plgpu.commit_smem()
+            meet(fence=True)
 
         for which, states in enumerate((self.sources.states, self.sources.d_states)):
             _, kept = states.place(chunk, reverse=bool(which))
             lax.cond(kept is None or kept, partial(wait, which), partial(clear, which))
 
     def tokens(self, which: Index) -> list[Ref]:
-        return [self.memory.tokens.at[which, half] for half in HALVES]
+        return [self.memory.tokens.at[which + self.zero, half] for half in HALVES]
 
     def matrix(self, which: Index) -> Ref:
-        return self.memory.matrices.at[which]
+        return self.memory.matrices.at[which + self.zero]
 
     def state(self, which: int) -> list[Ref]:
         return [self.memory.states.at[self.half, which, half] for half in HALVES]

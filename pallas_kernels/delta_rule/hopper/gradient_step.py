@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.delta_rule.chunks import Chunk
 from pallas_kernels.delta_rule.gradients import SMALL_BETA, Gradients
@@ -45,9 +44,8 @@ from pallas_kernels.warpgroup import (
     zeros,
 )
 from pallas_kernels.warpgroup_moves import Window, load_tile, meet, store_tile, store_woven
-from pallas_kernels.warpgroup_products import Transposed, add_products, overlap, products
+from pallas_kernels.warpgroup_products import Transposed, add_products, overlap
 
-WARM = True
 _Carry = tuple[Array, Array, Gates]  # dQ, dK and the next gates.
 _LEAST_BETA = 2.0**-60  # dβ is found by dividing by β, so this stands in for 0.
 _SQUARES = Vector.QUERY_SQUARES, Vector.KEY_SQUARES
@@ -70,7 +68,7 @@ class ChunkGradients(NamedTuple):
             store_tile(self._keys(which), x.astype(jnp.bfloat16))
             if self.chunk.settings.normalize:
                 self._vector(_SQUARES[which])[...] = jnp.sum(x * x, axis=1)
-        meet()
+        meet(everyone=True)
         return self
 
     def finish(self, gates: Gates, following: Callable[[Index], Turn]) -> Gates:
@@ -82,7 +80,8 @@ class ChunkGradients(NamedTuple):
 
         def add_head(member: Index, carry: _Carry) -> _Carry:
             head = self.key_head * settings.group + member
-            return self._add_head(
+            own = self._replace(feed=self.feed.anchored(self.chunk.position + member))
+            return own._add_head(
                 head, norms[0] * settings.scale, norms[1], carry, following(member)
             )
 
@@ -91,7 +90,7 @@ class ChunkGradients(NamedTuple):
             keys = [self._load_keys(which) for which in range(2)]
             for vector, x, dx in zip(_ALONG, keys, sums, strict=True):
                 self._vector(vector)[...] = jnp.sum(x * dx, axis=1)
-            meet()
+            meet(everyone=True)
             for which, norm in enumerate(norms):
                 sums[which] -= keys[which] * by_row(self._total(_ALONG[which]) * norm * norm)
         corner = self.chunk.position, self.key_head, half * SIDE
@@ -108,39 +107,39 @@ class ChunkGradients(NamedTuple):
         following: Turn,
     ) -> _Carry:
         feed, half, (dq, dk, gates) = self.feed, self.feed.half, carry
-        if WARM:
-            feed.warm(following)
+        feed.warm(following)
         g, beta = (x.astype(jnp.float32) for x in gates)
         beta = jnp.where(jnp.abs(beta) < _LEAST_BETA, _LEAST_BETA, beta)
-        self._vector(Vector.GATE)[...] = log2_gates(g)
-        plgpu.commit_smem()
-        c, c_last = running_sums(columns(self._vector(Vector.GATE)))
-        self._vector(Vector.LOG2_DECAY)[...] = c
         # The first warpgroup finds M, and the second N.
         is_first = (half == 0).astype(jnp.float32)
         row_scale = zero_vector() + is_first * query_scale - (1 - is_first) * key_scale
-        weights = beta * key_scale
-        self._vector(Vector.WEIGHT)[...] = jnp.where(row_scale < 0, -weights, weights)
-        plgpu.commit_smem()
+
+        def share_factors() -> tuple[Array, Array]:
+            self._vector(Vector.GATE)[...] = log2_gates(g)
+            meet()
+            c, c_last = running_sums(columns(self._vector(Vector.GATE)))
+            self._vector(Vector.LOG2_DECAY)[...] = c
+            self._vector(Vector.WEIGHT)[...] = jnp.where(row_scale < 0, -beta, beta) * key_scale
+            meet()
+            return c, c_last
+
+        def share_matrix() -> tuple[Array, Array]:
+            vectors = map(self._vector, (Vector.LOG2_DECAY, Vector.WEIGHT))
+            rows, direct = c + jnp.log2(jnp.abs(row_scale)), now(diagonal(raw))
+            matrix = weigh(raw, lower_triangle(half), rows, *vectors, dtype=jnp.bfloat16)
+            store_tile(feed.matrix(half), matrix)
+            return direct, self._state_dots()
 
         feed.await_tokens(self._tokens)
-        raw = products(*zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True))
-        vectors = map(self._vector, (Vector.LOG2_DECAY, Vector.WEIGHT))
-        rows = c + jnp.log2(jnp.abs(row_scale))
-        direct = now(diagonal(raw))
-        store_tile(
-            feed.matrix(half), weigh(raw, lower_triangle(half), rows, *vectors, dtype=jnp.bfloat16)
-        )
-
+        pairs = zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True)
+        (raw,), (c, c_last) = overlap([list(pairs)], share_factors)
         feed.await_states(self.chunk)
-        (x, y, z), carried = overlap(
-            [
-                list(zip(feed.tokens(tokens), feed.state(state), strict=True))
-                for tokens, state in ((D_OUT, 0), (D_VALUES, 0), (ERRORS, 1))
-            ],
-            self._state_dots,
-        )
-        meet()
+        with_states = [
+            list(zip(feed.tokens(tokens), feed.state(state), strict=True))
+            for tokens, state in ((D_OUT, 0), (D_VALUES, 0), (ERRORS, 1))
+        ]
+        (x, y, z), (direct, carried) = overlap(with_states, share_matrix)
+        meet(everyone=True, fence=True)
         gates = feed.fetch(following)
 
         x *= by_row(jnp.exp2(c) * query_scale)
@@ -160,7 +159,7 @@ class ChunkGradients(NamedTuple):
         self._vector(Vector.TO_LATER_GATES)[...] = carried
         self._vector(Vector.WRITTEN)[...] = written
         dk = now(dk + y + z)
-        meet()
+        meet(everyone=True)
         lax.cond(
             half == 0,
             lambda: self._write_dg(head, g),

@@ -31,7 +31,7 @@ from pallas_kernels.tiles import Span, ceil_div, program_index
 from pallas_kernels.warpgroup import SIDE, zero_vector
 from pallas_kernels.warpgroup_moves import Window, copy_rows
 
-_LONGEST_STRETCH = 32  # Chunks. Shorter ones even out the load, and longer ones start less often.
+_LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones start less often.
 
 
 def gradients(
@@ -93,7 +93,9 @@ def _delta_rule_fused_gradients(
                 head = first_head + jnp.where(stays, member + 1, 0)
                 return Turn(Chunk(settings, Sequence(*own), start), head, start < stop)
 
-            chunk = ChunkGradients.start(feed, Chunk(settings, sequence, position), key_head, out)
+            chunk = ChunkGradients.start(
+                feed.anchored(position), Chunk(settings, sequence, position), key_head, out
+            )
             pl.when(after < stop)(lambda: feed.fetch_keys(after, key_head))
             return later, after, chunk.finish(gates, following)
 

@@ -20,7 +20,7 @@ from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels.launch import Ref
 from pallas_kernels.warpgroup import MATRIX, TILE, as_words, from_words, thread_number
-from pallas_kernels.warpgroup_moves import store_tile
+from pallas_kernels.warpgroup_moves import meet, store_tile
 from pallas_kernels.warpgroup_products import add_products, overlap, products
 
 Registers = Sequence[Any]
@@ -33,14 +33,14 @@ def invert(minus_a: Array, x_ref: Ref, a_ref: Ref) -> Array:
     store_tile(a_ref, minus_a)
     x = _on_registers(_invert_diagonal, minus_a)
     store_tile(x_ref, x)
-    plgpu.commit_smem()
+    meet(fence=True)
     below = _on_registers(partial(_keep_below, 1), products((x, a_ref), **_FLOAT16))
     (x,) = add_products((x, (below, x_ref)), **_FLOAT16)
 
     def share() -> None:
-        plgpu.commit_smem()  # All warps are through with the old X.
+        meet()  # All warps are through with the old X.
         store_tile(x_ref, x)
-        plgpu.commit_smem()
+        meet(fence=True)
 
     (below,), _ = overlap([[(x, a_ref)]], share, **_FLOAT16)
     below = _on_registers(partial(_keep_below, 2), below)

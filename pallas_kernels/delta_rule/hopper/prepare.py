@@ -28,7 +28,7 @@ from pallas_kernels.warpgroup import (
     load_vector,
     lower_triangle,
 )
-from pallas_kernels.warpgroup_moves import Window, clear_rows, round_to_bfloat16, store_tile
+from pallas_kernels.warpgroup_moves import Window, clear_rows, meet, round_to_bfloat16, store_tile
 from pallas_kernels.warpgroup_products import Transposed, overlap
 
 
@@ -96,7 +96,7 @@ def _prepare_chunk(
 
     def share_gates() -> None:
         shared.vector(step, Vector.GATE)[...] = log2_gates(g)
-        plgpu.commit_smem()
+        meet()
 
     plgpu.barrier_wait(barrier(shared.keys_arrived, step))
 
@@ -110,7 +110,7 @@ def _prepare_chunk(
     def _() -> None:  # The next sequence may hold NaN.
         for tile in copies:
             clear_rows(tile, place.tokens)
-        plgpu.commit_smem()
+        meet(fence=True)
 
     def query_scale() -> Any:
         if not has_query_norms:
@@ -120,7 +120,7 @@ def _prepare_chunk(
     if has_query_norms := with_scores and settings.normalize:
         # The barrier keeps the compiler from overlapping two products, which would not fit.
         shared.vector(step, Vector.QUERY_NORM)[...] = inverse_norms(gram(True, True))
-        plgpu.commit_smem()
+        meet()
     kk = gram(False, False, meanwhile=share_gates)
     key_scale = inverse_norms(kk) if settings.normalize else None
 
@@ -138,19 +138,19 @@ def _prepare_chunk(
     }
     for which, value in vectors.items():
         shared.vector(step, which)[...] = value
-    plgpu.commit_smem()
+    meet()
 
     minus_a = weighted(kk, key_scale, 1, dtype=jnp.float16, negate=True)
     scratch = (shared.matrix(step, scores=x) for x in (False, True))
     inverse = invert(minus_a, *scratch)
-    plgpu.commit_smem()  # All warps are through with the slots' earlier contents.
+    meet()  # All warps are through with the slots' earlier contents.
     store_tile(shared.matrix(step, scores=False), inverse.astype(jnp.float32).astype(jnp.bfloat16))
     if with_scores:
         options = {"dtype": jnp.bfloat16, "negate": settings.scale < 0}
         scores = weighted(gram(True, False), abs(query_scale()), 0, **options)
         store_tile(shared.matrix(step, scores=True), scores)
     if copies[0].dtype == jnp.float16:  # They meet the state, which needs bfloat16's range.
-        plgpu.commit_smem()
+        meet()
         for tile in copies:
             round_to_bfloat16(tile)
-    plgpu.commit_smem()
+    meet(fence=True)

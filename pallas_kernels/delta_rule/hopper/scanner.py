@@ -19,6 +19,7 @@ from pallas_kernels.warpgroup_moves import (
     Window,
     clear_rows,
     copy_rows,
+    meet,
     store_tile,
     store_woven,
 )
@@ -52,7 +53,7 @@ class Scanner(NamedTuple):
         if self.has_values is not True:
             for step in range(2):
                 clear_rows(self._values(step), 0)
-            plgpu.commit_smem()
+            meet(fence=True)
         piece = self.tokens.piece_at(self.tokens.begin)
         self._fetch(jnp.int32(0), piece)
         lax.while_loop(
@@ -112,14 +113,14 @@ class Scanner(NamedTuple):
         @pl.when(place.tokens < SIDE)
         def _() -> None:
             clear_rows(self._values(number), place.tokens)
-            plgpu.commit_smem()
+            meet()
 
     def _yield(self, number: Index, place: Place, result: Array) -> None:
         """A warp overwrites only the columns of the values that it has read itself."""
         tile = self._values(number)
         result = result if self.what is Yield.ERRORS else result.astype(tile.dtype)
         store_tile(tile, result, transpose=True)
-        plgpu.commit_smem()
+        meet(fence=True)
 
         def copy(ref: Ref, head: Index) -> None:
             lax.cond(
