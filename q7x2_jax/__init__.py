@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from q7x2_jax import reference
+from q7x2_jax import parallel, reference
 from q7x2_jax._dispatch import FallbackWarning
 from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
 from q7x2_jax._ops.conv import causal_conv1d, causal_conv1d_update
@@ -24,6 +24,7 @@ __all__ = [
     "cu_seqlens_from_segment_ids",
     "fused_gdn_gating",
     "gated_rmsnorm",
+    "parallel",
     "parametric_attention",
     "parametric_attention_pool",
     "recurrent_gated_delta_rule",

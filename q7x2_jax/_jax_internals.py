@@ -1,12 +1,20 @@
 """The private interfaces of JAX that this package uses."""
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
+from jax._src import config
 from jax._src.dispatch import apply_primitive
+from jax._src.sharding_impls import ShardingContext, SPMDAxisContext, parse_flatten_op_sharding
 from jax._src.xla_bridge import backends_are_initialized
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-__all__ = ["apply_primitive", "backends_are_initialized", "is_donated"]
+__all__ = ["apply_primitive", "backends_are_initialized"]
 
 
 def is_donated(context: Any, operand: Any) -> bool:
@@ -26,3 +34,54 @@ def is_donated(context: Any, operand: Any) -> bool:
         ("tf.aliasing_output" in marks or "jax.buffer_donor" in marks) and kind(x) == kind(operand)
         for x, marks in zip(main.arguments, main.attributes["arg_attrs"], strict=True)
     )
+
+
+@contextlib.contextmanager
+def no_varying_axes(context: Any) -> Iterator[Any]:
+    """A lowering context in which `shard_map` does not track what varies, as kernels need."""
+    plain = jax.sharding.ManualAxisType()
+    with config._check_vma(False):
+        yield context.replace(avals_in=[x.update(manual_axis_type=plain) for x in context.avals_in])
+
+
+def lowering_mesh(context: Any, of_operands: AbstractMesh) -> AbstractMesh:
+    """The mesh that XLA will partition an equation over; empty if it is not to call back."""
+    axes = context.module_context.axis_context
+    if not getattr(jax.config, "jax_use_shardy_partitioner", True):
+        return AbstractMesh((), ())
+    if isinstance(axes, SPMDAxisContext):
+        return axes.mesh.abstract_mesh.update_axis_types(
+            dict.fromkeys(axes.manual_axes, AxisType.Manual)
+        )
+    if getattr(axes, "num_devices", 1) == 1:
+        return AbstractMesh((), ())
+    return of_operands if axes.abstract_mesh is None else axes.abstract_mesh
+
+
+def lower_partitioned(
+    context: Any,
+    operands: Sequence[Any],
+    function: Callable[..., Any],
+    partition: Callable[..., Any],
+    rule: Any,
+) -> Any:
+    """Lowers `function` as a `custom_partitioning`, whose callback gets shardings for `spec_on`.
+
+    JAX wants devices for that, but only to wrap XLA's shardings in. Stand-ins serve as well, and
+    then a program can still be lowered for a mesh that has no devices.
+    """
+    partitioned = custom_partitioning(lambda *arrays: list(function(*arrays)))
+    partitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    stand_ins = ShardingContext(2, (jax.local_devices()[0],) * 2)
+    module = context.module_context.replace(axis_context=stand_ins)
+    return mlir.lower_fun(lambda *arrays: partitioned(*arrays))(
+        context.replace(module_context=module), *operands
+    )
+
+
+def spec_on(mesh: AbstractMesh, sharding: Any) -> PartitionSpec:
+    """A sharding of XLA's in the mesh's names. One that cuts a mesh axis apart counts as none."""
+    try:
+        return parse_flatten_op_sharding(sharding._hlo_sharding, mesh)[0]
+    except (AssertionError, KeyError, NotImplementedError, ValueError):
+        return PartitionSpec()

@@ -17,9 +17,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels.card import H100, Card
+from q7x2_jax import _sharding
 from q7x2_jax._checks import Spec
 from q7x2_jax._dispatch import Passes, choose, target_card
 from q7x2_jax._jax_internals import apply_primitive, is_donated
+from q7x2_jax._layout import Layout
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,15 @@ class Op:
     Args:
         name: Names the primitives.
         inputs: The axes of each input, such as `"b t h d"`. The batch axis is `b`, and comes first
-            in all that have it. Any input may be None. Those that can have a gradient come first.
+            in all that have it. `...` is any number of axes. Any input may be None. Those that can
+            have a gradient come first.
         outputs: The axes of each output. Only a pool of states has no batch axis.
         differentiable: How many of the inputs can have a gradient. For one without a batch axis,
             the backward pass returns a gradient for each row, and they are summed outside.
         specs: Takes the inputs and options, and gives each output's `Spec`, or None.
         implementations: By name; `"xla"` is among them and serves everything.
+        separable: The axes, besides the batch, along which devices can each take a part. A part is
+            a call of its own, with the same options.
     """
 
     def __init__(
@@ -59,10 +64,13 @@ class Op:
         differentiable: int,
         specs: Callable[..., Sequence[Spec | None]],
         implementations: Mapping[str, Passes],
+        separable: str = "",
     ) -> None:
         self.name, self.inputs, self.outputs = name, tuple(inputs), tuple(outputs)
         self.differentiable, self.specs = differentiable, specs
         self.implementations = implementations
+        # Rows that write to one pool have to be on one device.
+        self.separable = {*separable.split(), *["b", "mapped"] * all(map(_is_batched, outputs))}
         self.forward = Pass(self, backward=False)
         self.backward = Pass(self, backward=True)
 
@@ -151,12 +159,32 @@ class Pass(Primitive):
             for x, axes in zip(arguments, self.axes, strict=True)
         ]
 
-    def _abstract_eval(self, *operands: Any, call: Call) -> list[Any]:
+    def _results(self, call: Call, operands: Sequence[Any]) -> tuple[list[Spec], Layout]:
+        """The results' specs, mapped axes included, and how the call can be cut across devices."""
         arguments = _spread(operands, call.present)
         mapped = self._leading(call, arguments)[:-1]
         single = self._over_batched(lambda x: Spec(x.shape[call.mapped :], x.dtype), arguments)
-        specs = _given(self._specs(Call(call.op, call.implementation, call.options), single))
-        return [jax.core.ShapedArray((*mapped, *spec.shape), spec.dtype) for spec in specs]
+        found = self._specs(Call(call.op, call.implementation, call.options), single)
+        specs = [Spec((*mapped, *x.shape), x.dtype) for x in _given(found)]
+        made = self.op.outputs
+        if self.is_backward:
+            made = tuple(axes if _is_batched(axes) else f"b {axes}" for axes in self.op.inputs)
+
+        def names(axes: Sequence[str], arrays: Sequence[Any]) -> list[list[str]]:
+            return [
+                [f"mapped#{i}" for i in range(call.mapped * _is_batched(own))] + own.split()
+                for own, x in zip(axes, arrays, strict=False)
+                if x is not None
+            ]
+
+        shapes = [x.shape for x in (*operands, *specs)]
+        axes = names(self.axes, arguments), names(made, found)
+        return specs, Layout.of(*axes, shapes, self.op.separable)
+
+    def _abstract_eval(self, *operands: Any, call: Call) -> list[Any]:
+        specs, layout = self._results(call, operands)
+        _sharding.check_explicit_cuts(self.op.name, layout, operands)
+        return _sharding.result_types(layout, operands, specs)
 
     def _batch(
         self, operands: Sequence[Array], dims: Sequence[int | None], *, call: Call
@@ -191,9 +219,13 @@ class Pass(Primitive):
         self, find_card: Callable[[], Card | None], context: Any, *operands: Any, call: Call
     ) -> Any:
         spare = _spread((is_donated(context, x) for x in operands), call.present)
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            expand = partial(self.expand, call=call, card=find_card(), spare=spare)
-            return mlir.lower_fun(expand)(context, *operands)
+        card, (_, layout) = find_card(), self._results(call, context.avals_in)
+
+        def compute(*parts: Array) -> list[Array]:
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                return self.expand(*parts, call=call, card=card, spare=spare)
+
+        return _sharding.lower(context, operands, layout, compute, partial(self.bind, call=call))
 
     def _refuse_derivative(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError(
@@ -254,7 +286,9 @@ def _backward_rule(
     if not op.differentiable:
         raise NotImplementedError(f"{op.name} has no gradient")
     gradients = [
-        dx if dx is None or _is_batched(axes) else dx.sum(0).astype(x.dtype)
+        _sharding.sharded_like(
+            dx if dx is None or _is_batched(axes) else dx.sum(0).astype(x.dtype), x
+        )
         for dx, x, axes in zip(
             op.backward.run(call, inputs + cotangents), inputs, op.inputs, strict=False
         )
@@ -263,4 +297,8 @@ def _backward_rule(
 
 
 _differentiable.defvjp(_forward_rule, _backward_rule)
-_apply = jax.jit(_differentiable, static_argnums=0, inline=True)
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _apply(call: Call, *inputs: Any) -> tuple[Any, ...]:
+    return _differentiable(call, *_sharding.vary_alike(*inputs))

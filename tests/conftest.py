@@ -10,9 +10,12 @@ os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
 # Most of the time on a CPU goes to compiling small programs.
 os.environ["XLA_FLAGS"] = "--xla_llvm_disable_expensive_passes=true " + os.getenv("XLA_FLAGS", "")
 
+import jax
 import pytest
 
-from tests.support import HAS_GPU, HAS_HOPPER
+jax.config.update("jax_num_cpu_devices", 8)  # Only the tests of sharding use more than the first.
+
+from tests.support import HAS_GPU, HAS_HOPPER  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):

@@ -131,6 +131,7 @@ chunk_rule = Op(
     inputs=(*TOKEN_AXES, "b n h k v", "b offsets"),
     outputs=("b t h v", "b n h k v"),
     differentiable=6,
+    separable="h",
     specs=rule_specs,
     implementations={
         "xla": Passes(xla.forward, xla.backward),

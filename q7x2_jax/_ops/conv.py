@@ -1,5 +1,7 @@
 """The causal depthwise convolution."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from jaxtyping import Array, Float, Int
@@ -79,7 +81,12 @@ def causal_conv1d_split(
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
     activation: Literal["silu"] | None = "silu",
     implementation: Implementation | None = None,
-) -> tuple[Array, Array, Array, Array | None]:
+) -> tuple[
+    Float[Array, "B T _"],
+    Float[Array, "B T _"],
+    Float[Array, "B T _"],
+    Float[Array, "sequences W-1 C"] | None,
+]:
     """`causal_conv1d`, with the output written as three arrays of `parts` channels. Private."""
     options: dict[str, Any] = {"activation": activation, "implementation": implementation}
     *_, final = describe_split(
@@ -207,9 +214,22 @@ def _specs(
     batch, length, channels = x.shape
     final = Spec((batch, sequences_in_row(offsets), weight.shape[1] - 1, channels), x.dtype)
     return [
-        *(Spec((batch, length, size), x.dtype) for size in parts),
+        *(Spec((batch, length, size), x.dtype) for size in _own(parts, x)),
         final if final_state else None,
     ]
+
+
+def _own(parts: tuple[int, ...], x: Any) -> tuple[int, ...]:
+    """A single part is all of x's channels, of which a device may hold only some."""
+    return parts if len(parts) > 1 else x.shape[2:]
+
+
+def _passes(*functions: Callable[..., Any]) -> Passes:
+    def run(function: Callable[..., Any], x: Any, *rest: Any, parts: Any, **options: Any) -> Any:
+        return function(x, *rest, parts=_own(parts, x), **options)
+
+    bound: list[Any] = [partial(run, function) for function in functions]
+    return Passes(*bound)
 
 
 def _conv_op(name: str, parts: int) -> Op:
@@ -218,8 +238,9 @@ def _conv_op(name: str, parts: int) -> Op:
         inputs=("b t c", "c w", "c", "b n past c", "b offsets"),
         outputs=(*["b t c"] * parts, "b n past c"),
         differentiable=4,
+        separable="c",
         specs=_specs,
-        implementations={"xla": Passes(xla.forward), "triton": Passes(forward, backward)},
+        implementations={"xla": _passes(xla.forward), "triton": _passes(forward, backward)},
     )
 
 
@@ -231,6 +252,7 @@ conv_in_pool = Op(
     inputs=("b t c", "c w", "c", "p past c", "b offsets", "b n"),
     outputs=("b t c", "p past c"),
     differentiable=0,
+    separable="c",
     specs=lambda x, weight, bias, pool, *_, **__: [Spec(y.shape, y.dtype) for y in (x, pool)],
-    implementations={"xla": Passes(xla.forward_in_pool), "triton": Passes(forward)},
+    implementations={"xla": _passes(xla.forward_in_pool), "triton": _passes(forward)},
 )

@@ -1,6 +1,8 @@
 """The gated RMS norm."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from jaxtyping import Array, Float
@@ -31,8 +33,7 @@ def gated_rmsnorm(
     x, z, weight = as_arrays(x, z, weight)
     describe(x, z, weight, eps=eps, activation=activation, implementation=implementation)
     # The first axis is the batch only if there is another for its rows.
-    batch, rows = (x.shape[0], x.shape[1:-1]) if x.ndim > 2 else (1, x.shape[:-1])
-    shape = batch, math.prod(rows), x.shape[-1]
+    shape = (1,) * (3 - x.ndim) + x.shape
     (y,) = gated_norm(
         x.reshape(shape),
         z.reshape(shape),
@@ -61,19 +62,34 @@ def describe(
 
 
 def _obstacle(x: Any, *_: Any, **__: Any) -> str | None:
-    if x.shape[2] > triton.LARGEST_WIDTH:
-        return f"the kernels take rows of up to {triton.LARGEST_WIDTH} channels, got {x.shape[2]}"
+    if x.shape[-1] > triton.LARGEST_WIDTH:
+        return f"the kernels take rows of up to {triton.LARGEST_WIDTH} channels, got {x.shape[-1]}"
     return None
+
+
+def _on_flat_rows(kernel: Callable[..., Any], *arrays: Any, **options: Any) -> list[Any]:
+    """Rows are merged only on a device's own part, since merging sharded axes would gather them."""
+    shape = arrays[0].shape
+    flat = shape[0], math.prod(shape[1:-1]), shape[-1]
+    results = kernel(
+        *(x if x is None or x.ndim == 1 else x.reshape(flat) for x in arrays), **options
+    )
+    return [x.reshape(shape) if x is not None and x.ndim == 3 else x for x in results]
 
 
 gated_norm = Op(
     "gated_rmsnorm",
-    inputs=("b t d", "b t d", "d"),
-    outputs=("b t d",),
+    inputs=("b ... d", "b ... d", "d"),
+    outputs=("b ... d",),
     differentiable=3,
+    separable="...",
     specs=lambda x, *_, **__: [Spec(x.shape, x.dtype)],
     implementations={
         "xla": Passes(xla.gated_norm),
-        "triton": Passes(triton.forward, triton.backward, _obstacle),
+        "triton": Passes(
+            partial(_on_flat_rows, triton.forward),
+            partial(_on_flat_rows, triton.backward),
+            _obstacle,
+        ),
     },
 )

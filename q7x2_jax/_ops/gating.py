@@ -109,6 +109,7 @@ gating = Op(
     inputs=("b t h k", "b t h k", "b t h", "b t h", "h", "h"),
     outputs=("b t h k", "b t h k", "b t h", "b t h"),
     differentiable=6,
+    separable="t h",
     specs=_specs,
     implementations={
         "xla": Passes(xla.gating),

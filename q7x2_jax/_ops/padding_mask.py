@@ -60,9 +60,10 @@ def check_mask(mask: Any, batch: Any, length: Any) -> None:
 
 padding_mask = Op(
     "apply_padding_mask",
-    inputs=("b t d", "b s"),
+    inputs=("b t d", "b t"),
     outputs=("b t d",),
     differentiable=1,
+    separable="t d",
     specs=lambda x, mask: [Spec(x.shape, x.dtype)],
     implementations={
         "xla": Passes(xla.padding_mask),

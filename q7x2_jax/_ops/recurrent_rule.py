@@ -118,6 +118,7 @@ recurrent_rule = Op(
     inputs=(*TOKEN_AXES, "b n h k v", "b offsets"),
     outputs=("b t h v", "b n h k v"),
     differentiable=6,
+    separable="h",
     specs=rule_specs,
     implementations={
         "xla": Passes(xla.forward, partial(xla_chunks.backward, chunk=64)),
@@ -132,6 +133,7 @@ recurrent_rule_in_pool = Op(
     inputs=(*TOKEN_AXES, "p h k v", "b offsets", "b n"),
     outputs=("b t h v", "p h k v"),
     differentiable=0,
+    separable="h",
     specs=_pool_specs,
     implementations={
         "xla": Passes(xla.forward_in_pool),

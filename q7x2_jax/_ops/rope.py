@@ -244,6 +244,7 @@ rope = Op(
     inputs=("b t qkv", "d", "d", "d", "d", "p r", "b t"),
     outputs=("b t q", "b t kv", "b t kv"),
     differentiable=5,
+    separable="t",
     specs=_specs,
     implementations={
         "xla": Passes(xla.forward),

@@ -1,6 +1,7 @@
 """Offsets of packed sequences, from segment ids."""
 
 import numbers
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,6 +34,21 @@ def cu_seqlens_from_segment_ids(
         describe(np.asarray(segment_ids) if readable else segment_ids, max_segments)
     else:
         describe(segment_ids, max_segments)
+    find = partial(_offsets, max_segments=max_segments)
+    if (
+        isinstance(segment_ids, jax.Array)
+        and (own := jax.typeof(segment_ids).sharding).mesh.explicit_axes
+    ):
+        # JAX has no explicit sharding rule for the search.
+        by_rows = jax.NamedSharding(own.mesh, jax.P(own.spec[0]))
+        with jax.sharding.use_abstract_mesh(own.mesh):
+            return jax.jit(
+                jax.sharding.auto_axes(find, axes=own.mesh.explicit_axes, out_sharding=by_rows)
+            )(segment_ids)
+    return find(segment_ids)
+
+
+def _offsets(segment_ids: Any, max_segments: int) -> Array:
     starts, end = _starts(np if isinstance(segment_ids, np.ndarray) else jnp, segment_ids)
     numbers = jnp.cumsum(starts, axis=1, dtype=jnp.int32)
     wanted = jnp.arange(1, max_segments + 2, dtype=jnp.int32)

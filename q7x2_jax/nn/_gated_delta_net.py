@@ -6,6 +6,7 @@ operands are dense, so cutting them out of one wide array would copy them.
 
 import numbers
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
@@ -15,6 +16,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from q7x2_jax import parallel
 from q7x2_jax._checks import Sizes, as_arrays, check_choice, check_epsilon, check_flag
 from q7x2_jax._dispatch import Implementation, check_implementation
 from q7x2_jax._layer import FEW_TOKENS, check_head_counts, check_kernel_size, unless_mosaic
@@ -25,6 +27,7 @@ from q7x2_jax._ops.gating import gdn_gates
 from q7x2_jax._ops.recurrent_rule import recurrent_gated_delta_rule
 from q7x2_jax.nn import _padding, _parameters, _transformers
 from q7x2_jax.nn._parameters import Dims, MeshAxes
+from q7x2_jax.parallel._peers import AxisName, Peers
 
 _LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 
@@ -188,7 +191,7 @@ class GatedDeltaNet(nnx.Module):
         attention_mask: Shaped[Array, "B *ones S"] | None = None,
         cu_seqlens: Int[Array, "*B offsets"] | None = None,
         cache: GatedDeltaNetCache | None = None,
-        axis_name: str | None = None,
+        axis_name: AxisName | None = None,
     ) -> tuple[Float[Array, "B T D"], GatedDeltaNetCache | None]:
         """Runs the layer over whole sequences, or over their next tokens if there is a cache.
 
@@ -201,19 +204,23 @@ class GatedDeltaNet(nnx.Module):
             cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`, in place of a
                 mask. The cache then has B·N rows.
             cache: From `init_cache` or from the call before.
-            axis_name: Must be None: the layer cannot cut a sequence across devices.
+            axis_name: Inside `jax.shard_map`, the mesh axis over which x's tokens are spread. The
+                offsets and the cache are those of whole rows. A mask is cut like x, or is whole.
 
         Returns:
             The output, and the cache after these tokens, or None if none was given.
         """
         (x,) = as_arrays(x)
-        sequences = self._check(x, attention_mask, cu_seqlens, cache, axis_name)
+        peers = None if axis_name is None else Peers.along(axis_name)
+        sequences = self._check(x, attention_mask, cu_seqlens, cache, peers)
         (batch, length, _), dims = x.shape, self._dims
         real, offsets = None, cu_seqlens
-        if attention_mask is not None:
+        if attention_mask is not None and peers is not None:
+            real, offsets = _padding.read_cut_mask(attention_mask, batch, length, peers)
+        elif attention_mask is not None:
             real, offsets = _padding.read_mask(attention_mask, batch, length)
         elif cu_seqlens is not None:
-            real = _padding.tokens_within(cu_seqlens, length)
+            real = _padding.tokens_within(cu_seqlens, length, peers)
 
         dtype = self.dtype
         x = jnp.asarray(x, jnp.promote_types(x.dtype, self.param_dtype) if dtype is None else dtype)
@@ -222,10 +229,11 @@ class GatedDeltaNet(nnx.Module):
             x = jnp.where(real[..., None], x, 0)
         kernels = self.q_kernel, self.k_kernel, self.v_kernel, self.z_kernel
         q, k, v, z, b, a = (
-            x @ kernel[...].astype(x.dtype).reshape(dims.D, -1)
+            _project(x, kernel[...].astype(x.dtype).reshape(dims.D, -1))
             for kernel in (*kernels, self.b_kernel, self.a_kernel)
         )
-        (q, k, v), conv = self._convolve((q, k, v), offsets, None if cache is None else cache.conv)
+        past = None if cache is None else cache.conv
+        (q, k, v), conv = self._convolve((q, k, v), offsets, past, axis_name)
         beta, g = gdn_gates(
             b,
             a,
@@ -236,7 +244,14 @@ class GatedDeltaNet(nnx.Module):
         )
         # A row is decoded if it has a few tokens, or one for each sequence that is packed in it.
         decoding = cache is not None and (length <= FEW_TOKENS or batch * length <= sequences)
-        o, recurrent = (recurrent_gated_delta_rule if decoding else chunk_gated_delta_rule)(
+        rule: Any = partial(chunk_gated_delta_rule, implementation=self.implementation)
+        if axis_name is not None:
+            rule = partial(parallel.chunk_gated_delta_rule, axis_name=axis_name, **rule.keywords)
+        elif decoding:
+            rule = partial(
+                recurrent_gated_delta_rule, implementation=unless_mosaic(self.implementation)
+            )
+        o, recurrent = rule(
             q.reshape(batch, length, dims.Hk, dims.K),
             k.reshape(batch, length, dims.Hk, dims.K),
             v.reshape(batch, length, self.num_v_heads, dims.V),
@@ -246,7 +261,6 @@ class GatedDeltaNet(nnx.Module):
             output_final_state=cache is not None,
             cu_seqlens=offsets,
             normalize_qk=True,
-            implementation=unless_mosaic(self.implementation) if decoding else self.implementation,
         )
         o = gated_rmsnorm(
             o,
@@ -256,7 +270,9 @@ class GatedDeltaNet(nnx.Module):
             activation=self.gate_activation,
             implementation=unless_mosaic(self.implementation),
         )
-        y = o.reshape(z.shape) @ self.out_kernel[...].astype(x.dtype).reshape(-1, dims.D)
+        y = _project(
+            o.reshape(z.shape), self.out_kernel[...].astype(x.dtype).reshape(-1, dims.D), x
+        )
         if attention_mask is not None and real is not None and self.gate_activation == "sigmoid":
             y = jnp.where(real[..., None], y, 0)  # In a hole z is 0, which shuts only a SiLU gate.
         return y, None if conv is None or recurrent is None else GatedDeltaNetCache(conv, recurrent)
@@ -273,13 +289,16 @@ class GatedDeltaNet(nnx.Module):
         )
 
     def _convolve(
-        self, qkv: tuple[Array, ...], offsets: Any, past: Array | None
+        self, qkv: tuple[Array, ...], offsets: Any, past: Array | None, axis_name: Any
     ) -> tuple[list[Array], Array | None]:
         """The convolved q, k and v, and the cache's next `conv` in the dtype of this one."""
         dims, outputs, states = self._dims, [], []
         parts: Any = [None] * 3 if past is None else jnp.split(past, [dims.K, 2 * dims.K], axis=3)
+        convolve: Any = causal_conv1d
+        if axis_name is not None:
+            convolve = partial(parallel.causal_conv1d, axis_name=axis_name)
         for x, taps, part in zip(qkv, (self.q_conv, self.k_conv, self.v_conv), parts, strict=True):
-            y, state = causal_conv1d(
+            y, state = convolve(
                 x,
                 taps[...].reshape(-1, dims.W),
                 initial_state=None if part is None else part.reshape(*part.shape[:2], x.shape[2]),
@@ -292,12 +311,12 @@ class GatedDeltaNet(nnx.Module):
                 states.append(state.reshape(part.shape).astype(part.dtype))
         return outputs, jnp.concatenate(states, axis=3) if states else None
 
-    def _check(self, x: Any, mask: Any, cu_seqlens: Any, cache: Any, axis_name: Any) -> int:
+    def _check(self, x: Any, mask: Any, cu_seqlens: Any, cache: Any, peers: Peers | None) -> int:
         """Checks a call's arguments, and gives the number of sequences."""
-        if axis_name is not None:
-            raise NotImplementedError(
-                f"GatedDeltaNet cannot cut a sequence across devices, so axis_name must be None, "
-                f"got {axis_name!r}"
+        if (shape := self.q_kernel.shape) != (whole := self._dims.shape("q_kernel")):
+            raise ValueError(
+                f"q_kernel must have shape {list(whole)}, got {list(shape)}. If shard_map cut it, "
+                "leave the parameters' mesh axes out of its axis_names."
             )
         if mask is not None and cu_seqlens is not None:
             raise ValueError(
@@ -308,6 +327,7 @@ class GatedDeltaNet(nnx.Module):
         sizes = Sizes(dims._asdict(), Hv=self.num_v_heads)
         sizes.update({"W-1": dims.W - 1, "2K+GV": 2 * dims.K + dims.G * dims.V})
         sizes.floats("x", x, "B T D")
+        sizes["T"] *= 1 if peers is None else peers.count
         sizes.packing(cu_seqlens)
         if cache is not None:
             if not isinstance(cache, GatedDeltaNetCache):
@@ -318,6 +338,17 @@ class GatedDeltaNet(nnx.Module):
             sizes.floats("cache.conv", cache.conv, "sequences W-1 Hk 2K+GV")
             sizes.floats("cache.recurrent", cache.recurrent, "sequences Hv K V")
         return sizes["sequences"]
+
+
+def _project(x: Array, kernel: Array, like: Array | None = None) -> Array:
+    """`x @ kernel`. On explicit mesh axes it is sharded as `like`, or by x's rows and the heads."""
+    rows = jax.typeof(x if like is None else like).sharding
+    columns = jax.typeof(kernel).sharding
+    mesh = columns.mesh if rows.mesh.empty else rows.mesh
+    if not mesh.explicit_axes:
+        return x @ kernel
+    spec = rows.spec if like is not None else jax.P(*rows.spec[:2], columns.spec[1])
+    return jnp.matmul(x, kernel, out_sharding=jax.NamedSharding(mesh, spec))
 
 
 def _size(name: str, value: Any, least: int = 1) -> int:

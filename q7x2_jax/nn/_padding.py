@@ -4,10 +4,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from q7x2_jax._checks import as_int32, host_values
 from q7x2_jax._ops.padding_mask import check_mask
+from q7x2_jax.parallel._peers import Peers
 
 
 def read_mask(mask: Any, batch: int, length: int) -> tuple[Bool[Array, "B T"], Int[Array, "B 2"]]:
@@ -25,10 +27,33 @@ def read_mask(mask: Any, batch: int, length: int) -> tuple[Bool[Array, "B T"], I
     return real, jnp.stack([jnp.minimum(start, end), end], axis=1)
 
 
-def tokens_within(cu_seqlens: Any, length: int) -> Bool[Array, "B T"]:
-    """Which tokens belong to a packed sequence."""
+def read_cut_mask(
+    mask: Any, batch: int, length: int, peers: Peers
+) -> tuple[Bool[Array, "B T"], Int[Array, "B 2"]]:
+    """`read_mask` for a device's part of the rows. The mask is cut like them, or is whole."""
+    check_mask(mask, batch, length)
+    first, total = peers.rank() * length, peers.count * length
+    if mask.shape[-1] >= total:
+        real, offsets = read_mask(mask, batch, total)
+        return lax.dynamic_slice_in_dim(real, first, length, axis=1), offsets
+    if mask.shape[-1] != length:
+        raise ValueError(
+            f"with axis_name, attention_mask must have this device's {length} columns, or at least "
+            f"the whole rows' {total}, got {mask.shape[-1]}"
+        )
+    real, own = read_mask(mask, batch, length)
+    has_tokens = own[:, 1] > 0
+    start = peers.least(jnp.where(has_tokens, first + own[:, 0], total))
+    end = -peers.least(-jnp.where(has_tokens, first + own[:, 1], 0))
+    return real, jnp.stack([jnp.minimum(start, end), end], axis=1)
+
+
+def tokens_within(cu_seqlens: Any, length: int, peers: Peers | None) -> Bool[Array, "B T"]:
+    """Which tokens, of the rows or of a device's part of them, belong to a packed sequence."""
     offsets = jnp.atleast_2d(as_int32(cu_seqlens))
     positions = jnp.arange(length, dtype=jnp.int32)[None]
+    if peers is not None:
+        positions += peers.rank() * length
     return (positions >= offsets[:, :1]) & (positions < offsets[:, -1:])
 
 

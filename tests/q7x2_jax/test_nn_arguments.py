@@ -93,7 +93,7 @@ def test_bad_options(options, error, message):
             ValueError,
             r"cache.conv must have shape \[sequences=4, ",
         ),
-        ({"axis_name": "time"}, NotImplementedError, "axis_name must be None, got 'time'"),
+        ({"axis_name": "time"}, ValueError, "axis_name must be an axis of a jax.shard_map"),
     ],
 )
 def test_bad_calls(layer, arguments, error, message):

@@ -1,0 +1,79 @@
+"""The causal convolution, cut along time: a device hands its last W−1 tokens to the next."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from q7x2_jax._checks import as_arrays, by_row
+from q7x2_jax._dispatch import Implementation
+from q7x2_jax._ops.conv import conv, describe
+from q7x2_jax.parallel._part import Part, describe_part, where
+from q7x2_jax.parallel._peers import AxisName, Peers
+
+
+def causal_conv1d(
+    x: Float[Array, "B T C"],
+    weight: Float[Array, "C W"],
+    bias: Float[Array, " C"] | None = None,
+    *,
+    axis_name: AxisName,
+    initial_state: Float[Array, "sequences W-1 C"] | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Int[Array, "*B offsets"] | None = None,
+    activation: Literal["silu"] | None = "silu",
+    implementation: Implementation | None = None,
+) -> tuple[Float[Array, "B T C"], Float[Array, "sequences W-1 C"] | None]:
+    """`q7x2_jax.causal_conv1d` on rows whose tokens are spread over `axis_name`.
+
+    Call it inside `jax.shard_map`. x and the output are this device's T tokens, which may be fewer
+    than W−1. `cu_seqlens` and the states are those of whole rows, and are the same on every device
+    along the axis.
+    """
+    x, weight, bias, initial_state = as_arrays(x, weight, bias, initial_state)
+    peers = Peers.along(axis_name)
+    options: dict[str, Any] = {"activation": activation, "implementation": implementation}
+    _, final = describe_part(
+        *(describe, peers, x, weight, bias),
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        **options,
+    )
+    (batch, length, _), memory = x.shape, weight.shape[1] - 1
+    part = Part.of(peers, batch, length, cu_seqlens)
+    _, given = by_row(batch, cu_seqlens, initial_state)
+    local = partial(conv, parts=x.shape[2:], **options)
+    if peers.count > 1 and length:
+        given = None if given is None else jnp.asarray(given, jnp.float32)
+        size = min(length, memory)
+        x, edge = _with_edge(x, size)
+        offsets = part.edge_offsets(part.leaving_tokens.clip(max=size), size)
+        state = own = part.own_start(given)
+        for _ in range(min(-(-memory // size), peers.count - 1)):  # Short parts pass tokens on.
+            _, leaving = local(
+                edge, lax.stop_gradient(weight), None, state, offsets, final_state=True
+            )
+            received = peers.shift(leaving, 1).astype(jnp.float32)
+            state = where(part.passes, received, 0 if own is None else own)
+        given = part.starts(given, received)
+    y, state = local(x, weight, bias, given, part.offsets, final_state=final is not None)
+    return y, None if final is None else part.finals(peers, state).reshape(final.shape)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _with_edge(x: Array, size: int) -> tuple[Array, Array]:
+    """x and its last tokens. The gradient of a plain slice would cost a pass over all of x."""
+    return x, x[:, x.shape[1] - size :]
+
+
+def _add_edge(size: int, _: None, cotangents: tuple[Array, Array]) -> tuple[Array]:
+    dx, d_edge = cotangents
+    start = dx.shape[1] - size
+    return (lax.dynamic_update_slice_in_dim(dx, dx[:, start:] + d_edge, start, axis=1),)
+
+
+_with_edge.defvjp(lambda x, size: (_with_edge(x, size), None), _add_edge)

@@ -1,0 +1,54 @@
+"""The devices that share a sequence, and all that they say to each other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+AxisName = str | tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Peers:
+    """`count` devices along a mesh axis, which hold equal parts of each row, in order."""
+
+    axis_name: AxisName
+    count: int
+
+    @classmethod
+    def along(cls, axis_name: Any) -> "Peers":
+        names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+        if not names or not all(isinstance(name, str) for name in names):
+            raise TypeError(
+                f"axis_name must name a mesh axis or a tuple of them, got {axis_name!r}"
+            )
+        try:
+            return cls(names, lax.axis_size(names))
+        except NameError:
+            raise ValueError(
+                f"axis_name must be an axis of a jax.shard_map around this call, got {axis_name!r}"
+            ) from None
+
+    def rank(self) -> Array:
+        return lax.axis_index(self.axis_name)
+
+    def shift(self, arrays: Any, distance: int) -> Any:
+        """The arrays of the device `distance` ranks before this one, around a ring."""
+        pairs = [(i, (i + distance) % self.count) for i in range(self.count)]
+        return lax.ppermute(arrays, self.axis_name, pairs)
+
+    def sum(self, x: Array) -> Array:
+        return lax.psum(x, self.axis_name)
+
+    def least(self, x: Array) -> Array:
+        return lax.pmin(x, self.axis_name)
+
+    def agree(self, flags: Array) -> Array:
+        """Whether all flags hold on all devices of the mesh, not only on the peers.
+
+        They all take part in a `shift`, so they must all take a branch that has one.
+        """
+        axes = dict.fromkeys((*self.axis_name, *jax.sharding.get_abstract_mesh().manual_axes))
+        return lax.pmin(flags.all().astype(jnp.int32), tuple(axes)) == 1
