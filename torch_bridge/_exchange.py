@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_bridge._dtensor import any_dtensor
 from torch_bridge._dtypes import narrow
 from torch_bridge._runtime import start_jax
 
@@ -36,6 +37,8 @@ def to_jax(tensor: Tensor) -> jax.Array:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"to_jax takes a torch tensor, got {type(tensor).__name__}")
+    if any_dtensor([tensor]):
+        raise TypeError("to_jax takes a plain tensor, got a DTensor: pass its to_local()")
     check_storage("the tensor", tensor)
     tensor = dense(narrow("the tensor", tensor.detach(), wait=True))
     array = lend(tensor)
@@ -97,9 +100,16 @@ def lend(tensor: Tensor) -> jax.Array:
     with jax.ensure_compile_time_eval():
         if not tensor.is_cuda:
             return jax.dlpack.from_dlpack(tensor)
-        if not any(device.platform == "gpu" for device in jax.devices()):
+        gpus = [x.local_hardware_id for x in jax.local_devices() if x.platform == "gpu"]
+        if not gpus:
             raise RuntimeError(
                 'JAX sees no GPU, so it cannot take a CUDA tensor. Run: pip install "q7x2[cuda]"'
+            )
+        if tensor.device.index not in gpus:
+            raise RuntimeError(
+                f"JAX sees the GPUs {gpus}, so it cannot take a tensor on {tensor.device}. Name "
+                "all that this process uses before the first op, as in "
+                'jax.config.update("jax_cuda_visible_devices", "0,1")'
             )
         with torch.cuda.device(tensor.device):
             return jax.dlpack.from_dlpack(tensor)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torch_bridge import _torch_internals as internals
 from torch_bridge._definition import Definition, Job, static
+from torch_bridge._dtensor import any_dtensor, call_on_shards
 from torch_bridge._dtypes import spec, torch_dtype
 from torch_bridge._execution import common_device, is_real, route
 from torch_bridge._gradient import register_gradient
@@ -102,6 +103,9 @@ def _call(
     real = is_real(given)
     if real:
         run, tree = route(Job(definition, static(options)), tensors)
+    elif any_dtensor(given):
+        on_shards = functools.partial(_call, definition, forward, eager, in_pool)
+        return call_on_shards(definition, on_shards, tensors, options)
     else:
         common_device(
             definition.signature.tensor_names, [x if x is None else x.device for x in tensors]

@@ -1,10 +1,13 @@
 """Starts JAX as a guest in a torch process."""
 
+import contextlib
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 
 import jax
+import torch
 
 from q7x2_jax._jax_internals import backends_are_initialized
 
@@ -15,12 +18,16 @@ _MEMORY_SETTINGS = (
     "XLA_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
 )
+_VISIBLE = "jax_cuda_visible_devices"
 _starting = threading.Lock()
 _forked_from_jax = False
 
 
 def start_jax() -> None:
-    """Starts JAX unless it runs, without the 75% of each GPU that it would take by default."""
+    """Starts JAX unless it runs, without the 75% of each GPU that it would take by default.
+
+    In a distributed job it is shown only this rank's GPUs, since it opens every one that it sees.
+    """
     if _forked_from_jax:
         raise RuntimeError(
             "q7x2 cannot run in a process that was forked after JAX had started, where it would "
@@ -31,14 +38,39 @@ def start_jax() -> None:
             return
         # Workers that leave JAX alone are safe, and the others get the error above.
         warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
-        if any(name in os.environ for name in _MEMORY_SETTINGS):
+        with _no_preallocation(), _own_gpus_only():
             jax.devices()
-            return
-        os.environ[_PREALLOCATE] = "false"
-        try:
-            jax.devices()
-        finally:
-            del os.environ[_PREALLOCATE]
+
+
+@contextlib.contextmanager
+def _no_preallocation() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if not any(name in os.environ for name in _MEMORY_SETTINGS):
+            os.environ[_PREALLOCATE] = "false"
+            undo.callback(os.environ.pop, _PREALLOCATE)
+        yield
+
+
+@contextlib.contextmanager
+def _own_gpus_only() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        is_open = jax.config.values[_VISIBLE] == "all" and _VISIBLE.upper() not in os.environ
+        if is_open and (gpus := _rank_gpus()):
+            jax.config.update(_VISIBLE, ",".join(map(str, gpus)))
+            undo.callback(jax.config.update, _VISIBLE, "all")
+        yield
+
+
+def _rank_gpus() -> list[int]:
+    """This rank's GPUs, or none if the process is no rank. Finding them opens no other."""
+    is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
+    local_rank, count = os.environ.get("LOCAL_RANK", ""), torch.cuda.device_count()
+    if count < 2 or not (is_rank or local_rank.isdigit()):
+        return []
+    if torch.cuda.is_initialized():
+        in_use = [index for index in range(count) if torch.cuda.memory_reserved(index)]
+        return in_use or [torch.cuda.current_device()]
+    return [(int(local_rank) if local_rank.isdigit() else torch.distributed.get_rank()) % count]
 
 
 def _before_fork() -> None:
