@@ -103,6 +103,11 @@ def where(marks: Array, x: Array, otherwise: Any) -> Array:
     return jnp.where(jnp.expand_dims(marks, range(marks.ndim, x.ndim)), x, otherwise)
 
 
+def zeros(like: Array, width: int) -> Array:
+    """Zeros that are typed and sharded as `like`, with a last axis of `width`."""
+    return jnp.broadcast_to(jnp.zeros_like(like[..., :1]), (*like.shape[:-1], width))
+
+
 def describe_part(
     describe: Callable[..., Any], peers: Peers, *arrays: Any, cu_seqlens: Any, **arguments: Any
 ) -> Any:

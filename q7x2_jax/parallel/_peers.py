@@ -24,6 +24,9 @@ class Peers:
             raise TypeError(
                 f"axis_name must name a mesh axis or a tuple of them, got {axis_name!r}"
             )
+        in_order = tuple(x for x in jax.sharding.get_abstract_mesh().axis_names if x in names)
+        if len(in_order) == len(names) and in_order != names:  # `ppermute` would sort them.
+            raise ValueError(f"axis_name must be in the mesh's order, {in_order}, got {names}")
         try:
             return cls(names, lax.axis_size(names))
         except NameError:

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.delta_rule.settings import FORGOTTEN
-from q7x2_jax.parallel._part import Part, where
+from q7x2_jax.parallel._part import Part, where, zeros
 from q7x2_jax.parallel._peers import Peers
 
 EDGE = 1024
@@ -53,8 +53,7 @@ def relay(
         return part.edge_offsets(jnp.minimum(horizon, own).clip(max=size), size), suffices
 
     def next_door(state: Array) -> tuple[Array, Array]:
-        square = *state.shape[:-1], state.shape[-2]
-        return peers.shift(state, step), jnp.broadcast_to(jnp.zeros_like(state[..., :1]), square)
+        return peers.shift(state, step), zeros(state, state.shape[-2])
 
     def whole() -> tuple[Array, Array]:
         offsets, suffices = search(part.length)

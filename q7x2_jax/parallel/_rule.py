@@ -12,7 +12,7 @@ from q7x2_jax._dispatch import Implementation
 from q7x2_jax._ops.chunk_rule import chunk_rule, describe
 from q7x2_jax._ops.rule import rescaled, split_scale
 from q7x2_jax._sharding import sharded_like, vary_alike
-from q7x2_jax.parallel._part import Part, describe_part, where
+from q7x2_jax.parallel._part import Part, describe_part, where, zeros
 from q7x2_jax.parallel._peers import AxisName, Peers
 from q7x2_jax.parallel._relay import relay
 
@@ -136,16 +136,19 @@ def _retention(rule: Rule, part: Part, tokens: Tokens, size: int) -> Array:
 def _starts(rule: Rule, tokens: Tokens, given: Any, part: Part) -> tuple[Array, Array]:
     """The states that the part's sequences start from, and its M."""
     tokens = tokens._replace(q=tokens.k)  # No state depends on q.
+    (batch, _, heads, value_size), key_size = tokens.v.shape, tokens.k.shape[3]
+    rows = batch, 1, heads, key_size
 
     def summarize(size: int, offsets: Array) -> Array:
-        return rule.local(_edge(part, tokens, size), part.own_start(given), offsets)[1]
+        # With a state in any case, S₀ and M share their compiled kernels.
+        own = (
+            jnp.zeros((*rows, value_size), jnp.float32) if given is None else part.own_start(given)
+        )
+        return rule.local(_edge(part, tokens, size), own, offsets)[1]
 
     def find_transition(offsets: Array) -> Array:
-        (batch, _, heads), size = tokens.g.shape, tokens.k.shape[3]
-        blank = jnp.zeros_like(tokens.v[..., :1])
-        identity = jnp.broadcast_to(jnp.eye(size, dtype=jnp.float32), (batch, 1, heads, size, size))
-        no_values = tokens._replace(v=jnp.broadcast_to(blank, (*tokens.g.shape, size)))
-        return rule.local(no_values, identity, offsets)[1]
+        identity = jnp.broadcast_to(jnp.eye(key_size, dtype=jnp.float32), (*rows, key_size))
+        return rule.local(tokens._replace(v=zeros(tokens.v, key_size)), identity, offsets)[1]
 
     retention = partial(_retention, rule, part, tokens)
     received, transition = relay(rule.peers, part, retention, summarize, find_transition)
@@ -168,8 +171,7 @@ def _forward(rule: Rule, final_state: bool, tokens: Tokens, given: Any, part: Pa
 def _backward(rule: Rule, _: bool, saved: Any, cotangents: Any) -> Any:
     (pull_back, tokens, given, part, transition), (d_out, d_final) = saved, cotangents
     back = part.reversed()
-    blank = jnp.zeros_like(transition[..., :1])
-    blank = jnp.broadcast_to(blank, (*blank.shape[:-1], tokens.v.shape[3]))
+    blank = zeros(transition, tokens.v.shape[3])
 
     def summarize(size: int, offsets: Array) -> Array:
         _, to_state = jax.vjp(

@@ -227,6 +227,7 @@ def test_gpus_get_the_kernels():
     ("changes", "error", "message"),
     [
         ({"axis_name": "heads"}, ValueError, "axis_name must be an axis of a jax.shard_map"),
+        ({"axis_name": ("more", "time")}, ValueError, "axis_name must be in the mesh's order"),
         ({"axis_name": None}, TypeError, "axis_name must name a mesh axis"),
         ({"cu_seqlens": np.int32([0, 17])}, ValueError, "between 0 and T=16, got 17"),
         ({"cu_seqlens": [0, 16]}, TypeError, "cu_seqlens must be an array"),
@@ -238,6 +239,6 @@ def test_bad_arguments(changes, error, message):
         return parallel.causal_conv1d(x, np.ones((6, 4)), **{"axis_name": "time"} | changes)[0]
 
     cut = P(None, "time")
-    mapped = jax.shard_map(convolve, mesh=make_mesh(time=8), in_specs=cut, out_specs=cut)
+    mapped = jax.shard_map(convolve, mesh=make_mesh(time=8, more=1), in_specs=cut, out_specs=cut)
     with pytest.raises(error, match=message):
         jax.eval_shape(mapped, np.ones((1, 16, 6), np.float32))

@@ -11,7 +11,7 @@ from jax import P
 import q7x2_jax
 from q7x2_jax._checks import Spec
 from q7x2_jax._ops import conv, gating
-from tests.support import TRITON_CALL, assert_close, is_float, normal
+from tests.support import HAS_GPU, TRITON_CALL, assert_close, is_float, normal
 from tests.support.meshes import compile_quickly, lower_for_h100s, make_mesh, place, traffic
 from tests.support.rule import rule_inputs
 from tests.support.samples import sample_ids, samples
@@ -184,6 +184,7 @@ def test_a_mapped_axis_stays_sharded_without_a_mesh_in_context(kind):
     assert norm(placed).sharding.is_equivalent_to(placed.sharding, 4)  # Eagerly.
 
 
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
 def test_automatic_axes_get_the_kernels_when_xla_calls_back():
     mesh = make_mesh("Auto", data=2, model=2)
     lowered = lower_for_h100s(rule, mesh, RULE_INPUTS, rule_specs("data", None, "model"))
@@ -191,3 +192,16 @@ def test_automatic_axes_get_the_kernels_when_xla_calls_back():
     # XLA partitions the program before it finds that a CPU cannot run a GPU's kernel.
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"xla\.gpu\.triton"):
         lowered.compile(device_assignment=tuple(mesh.devices.flat))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["Explicit", "Manual"])
+def test_the_kernels_run_on_a_mesh_of_one_gpu(kind):
+    arrays = rule_inputs(2, 200, (2, 4), dtype="bfloat16")
+    specs = rule_specs("data", None, "model") | {"initial_state": P("data", "model")}
+    run, like = program(rule, kind, specs, [specs["v"], specs["initial_state"]])
+    mesh = jax.make_mesh((1, 1, 1), like.axis_names, like.axis_types, devices=jax.devices()[:1])
+    with jax.set_mesh(mesh):
+        got = jax.jit(run)(place(mesh, arrays, specs))
+    wanted = jax.jit(partial(with_gradients, rule))(arrays)
+    jax.tree.map(np.testing.assert_array_equal, got, wanted)

@@ -51,5 +51,7 @@ def lower_for_h100s(function, mesh, arrays, specs):
 
 def compile_quickly(function, *arguments):
     """These programs are small and run once, so optimising their machine code is wasted."""
-    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    options = {"xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
     return jax.jit(function).lower(*arguments).compile(options)
