@@ -155,7 +155,7 @@ def _partition(
 def _rule(layout: Layout) -> SdyShardingRule:
     """Tells XLA which dimensions go together, so that their cuts spread through the op."""
     factors = {name: f"cut{i}" for i, name in enumerate(layout.sizes)}
-    groups: dict[str, int] = {}
+    groups: dict[str, Any] = {}
 
     def factor(name: str | None, size: int, own: str) -> Any:
         if name is None or layout.sizes[name] == 1:

@@ -20,7 +20,7 @@ Roles = list[str | None]
 """For each dimension what it counts, such as `"heads"`, or None if a rank needs all of it."""
 
 _ROLES = {"B": "batch", "sequences": "batch", "Hk": "heads", "Hv": "heads", "C": "heads"}
-_INDEPENDENT_ROWS = ("rows", "tokens")
+_INDEPENDENT_ROWS = ("rows", "tokens", "shape")
 
 
 def any_dtensor(tensors: Sequence[Tensor]) -> bool:
@@ -37,7 +37,7 @@ def call_on_shards(
     names = definition.signature.tensor_names
     mesh = _common_mesh(names, [x.device_mesh if isinstance(x, DTensor) else None for x in tensors])
     whole = [Replicate()] * mesh.ndim
-    spread = [
+    spread: list[Any] = [
         x if x is None or isinstance(x, DTensor) else DTensor.from_local(x, mesh, whole)
         for x in tensors
     ]

@@ -168,7 +168,7 @@ def _forward(rule: Rule, final_state: bool, tokens: Tokens, given: Any, part: Pa
     return (out, final if final_state else None), (pull_back, tokens, given, part, transition)
 
 
-def _backward(rule: Rule, _: bool, saved: Any, cotangents: Any) -> Any:
+def _backward(rule: Rule, final_state: bool, saved: Any, cotangents: Any) -> Any:
     (pull_back, tokens, given, part, transition), (d_out, d_final) = saved, cotangents
     back = part.reversed()
     blank = zeros(transition, tokens.v.shape[3])
@@ -177,7 +177,7 @@ def _backward(rule: Rule, _: bool, saved: Any, cotangents: Any) -> Any:
         _, to_state = jax.vjp(
             partial(rule.local, _edge(back, tokens, size), offsets=offsets), blank
         )
-        own = blank if d_final is None else back.own_start(d_final)
+        own = back.own_start(d_final) if final_state else blank
         return to_state((back.edge(d_out, size), own))[0]
 
     retention = partial(_retention, rule, back, tokens)

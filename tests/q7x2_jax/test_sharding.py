@@ -67,6 +67,8 @@ def sample(name, index):
         for key, own in zip(signature.tensor_names, inputs, strict=True)
         if key in arrays
     }
+    if inputs[0][0] == "batch" and len(given[0]) % 2:
+        arrays |= {k: np.concatenate([x, x[::-1]]) for k, x in arrays.items() if "data" in specs[k]}
     out_specs = [
         P(*(MESH_AXES.get(x) if x in kept else None for x in own)) for own in outputs if own
     ]
