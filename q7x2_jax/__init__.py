@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from q7x2_jax import cost, markers, reference, shapes
+from q7x2_jax import cost, markers, parallel, reference, shapes
 from q7x2_jax._dispatch import FallbackWarning
 from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
 from q7x2_jax._ops.conv import causal_conv1d, causal_conv1d_update
@@ -27,6 +27,7 @@ __all__ = [
     "fused_gdn_gating",
     "gated_rmsnorm",
     "markers",
+    "parallel",
     "parametric_attention",
     "parametric_attention_pool",
     "patch_embed",
