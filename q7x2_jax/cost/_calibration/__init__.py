@@ -15,9 +15,7 @@ from q7x2_jax.cost._calibration.measure import measure
 from q7x2_jax.cost._files import write_json
 
 
-def calibrate(
-    output: Path, *, progress: Callable[[str], None], seconds: float | None = None
-) -> str:
+def calibrate(output: Path, *, progress: Callable[[str], None]) -> str:
     """Measures the GPU and writes its profile. Returns a summary with the held-out errors.
 
     The measurements go into the profile, and with each case's kernels into a file beside it.
@@ -25,7 +23,6 @@ def calibrate(
     Args:
         output: The profile's file.
         progress: Is told of each step.
-        seconds: After this long, the cases that have not been compiled are left out.
     """
     output = Path(output)
     if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
@@ -35,11 +32,14 @@ def calibrate(
             f"calibration needs an NVIDIA GPU, and JAX has only a {backend.upper()}. If there is "
             'one, install JAX\'s CUDA support with: pip install "q7x2[cuda]"'
         )
-    chosen = cases()
-    measurements = measure(chosen, progress, seconds)
+    device = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    measurements = device | measure(cases, progress)
+    if not measurements["measured_us"]:
+        reason = next(iter(measurements["failed"].values()))
+        raise ValueError(f"kernels cannot be timed on this machine: {reason}")
     write_json(output.with_name(f"{output.stem}.measurements.json"), {"calibration": measurements})
     progress("Fitting")
-    return write_profile(output, measurements, chosen)
+    return write_profile(output, measurements, cases())
 
 
 def refit(source: Path, output: Path) -> str:

@@ -180,7 +180,7 @@ def _layer(n: Shrink, step: str, batch: int, length: int, width: int, heads: int
 
 
 def cases(shrink: int = 1) -> list[Case]:
-    """All cases: first what is slow to compile, and last what a time limit may best leave out.
+    """All cases, first those that are slow to compile.
 
     `shrink` divides the large sizes, for a trial on a CPU.
     """

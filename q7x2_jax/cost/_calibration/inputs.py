@@ -1,6 +1,5 @@
 """Plausible values for a case's arguments, made without compiling anything."""
 
-import threading
 from typing import Any
 
 import jax
@@ -12,12 +11,11 @@ _PERIOD = 1_000_003  # A prime, so that no two rows of an array are the same.
 
 
 class Inputs:
-    """Cuts arrays from long runs of random numbers on the host. Threads may share it."""
+    """Cuts arrays from long runs of random numbers on the host."""
 
     def __init__(self) -> None:
         self._normal = np.random.default_rng(0).standard_normal(_PERIOD, np.float32)
         self._runs: dict[Any, np.ndarray] = {}
-        self._lock = threading.Lock()
 
     def make(self, shapes: dict[str, Any]) -> dict[str, Any]:
         leaves, tree = jax.tree.flatten_with_path(shapes)
@@ -34,11 +32,10 @@ class Inputs:
         start = 64 * index  # Else q would equal k.
         stop = start + size(like)
         key = name if name in ("g", "beta", "parameters") else "", like.dtype
-        with self._lock:
-            if len(self._runs.get(key, ())) < stop:
-                period = self._spread(name).astype(like.dtype)
-                self._runs[key] = np.tile(period, 2 ** (stop // _PERIOD).bit_length())
-            return self._runs[key][start:stop].reshape(like.shape)
+        if len(self._runs.get(key, ())) < stop:
+            period = self._spread(name).astype(like.dtype)
+            self._runs[key] = np.tile(period, 2 ** (stop // _PERIOD).bit_length())
+        return self._runs[key][start:stop].reshape(like.shape)
 
     def _spread(self, name: str) -> np.ndarray:
         x = self._normal

@@ -1,6 +1,7 @@
 """Calibration, with a made-up card's times or a CPU's in place of a GPU's."""
 
 import json
+import os
 import re
 from dataclasses import replace
 
@@ -8,20 +9,19 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-import q7x2_jax
 from q7x2_jax._timing import durations_us
 from q7x2_jax.cost import _calibration, _profile_file
-from q7x2_jax.cost._calibration.cases import Case, Role, cases
+from q7x2_jax.cost._calibration.cases import Role, cases
 from q7x2_jax.cost._calibration.fit import Sample, fit, works_of
 from q7x2_jax.cost._calibration.measure import measure
 from q7x2_jax.cost._profile import Efficiency
 from tests.support import HAS_GPU
+from tests.support.calibration import GOOD_CASES, troubled_cases
 
 
 @pytest.fixture(scope="module")
 def works():
-    has_op = hasattr(q7x2_jax, "patch_embed")
-    return {x: works_of(x) for x in cases() if has_op or not x.name.startswith("patch_embed")}
+    return {x: works_of(x) for x in cases()}
 
 
 @pytest.fixture(scope="module")
@@ -74,18 +74,14 @@ def test_a_refit_reports_held_out_cases_and_does_not_learn_from_them(tmp_path, t
         _calibration.refit(_profile_file.built_in()["A100"], first)
 
 
-def test_a_failing_case_does_not_stop_the_others():
-    def fails_to_trace():
-        return jnp.matmul, {"x": jax.ShapeDtypeStruct((2,), jnp.float32)}
-
-    names = "elementwise(8, 2048)", "gates_backward(8, 32)"
-    chosen = [Case("bad", Role.FIT, fails_to_trace), *(x for x in cases(64) if x.name in names)]
+def test_a_case_that_fails_or_crashes_does_not_stop_the_others(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
     steps = []
-    found = measure(chosen, steps.append)
-    assert found["measured_us"].keys() == found["kernels"].keys() == set(names)
+    found = measure(troubled_cases, steps.append)
+    assert found["measured_us"].keys() == found["kernels"].keys() == set(GOOD_CASES)
     assert found["failed"]["bad"].startswith("TypeError")
+    assert found["failed"]["fatal"] == "its process crashed"
     assert sum(step.startswith("Timing") for step in steps) == 2
-    assert len(measure(chosen, steps.append, seconds=0)["failed"]) == 3
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
