@@ -83,7 +83,8 @@ def _multiply(
 
     @plgpu.inline_mgpu(arg_types=([MATRIX] * len(starts), types), return_type=result_type)
     def multiply(_: Any, starts: Any, operands: Any) -> Any:
-        lines, inputs = [".reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"], []
+        lines = [".reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
+        inputs: list[Any] = []
         supply = iter(operands)
 
         def bind(*values: Any) -> list[str]:

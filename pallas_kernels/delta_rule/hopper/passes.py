@@ -11,17 +11,15 @@ from pallas_kernels.delta_rule.hopper.homes import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HEAD, Inputs
 from pallas_kernels.delta_rule.hopper.scan import scan
 from pallas_kernels.delta_rule.scan import Written, Yield
-from pallas_kernels.delta_rule.settings import choose_fused_split, lay_out
+from pallas_kernels.delta_rule.settings import Settings, Split, choose_fused_split, lay_out
 from pallas_kernels.launch import Output
-from pallas_kernels.sequences import flatten, unflatten
+from pallas_kernels.sequences import Rows, flatten, unflatten
 from pallas_kernels.warpgroup import SIDE
 
 
 def forward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array, Array | None]:
     _, k, v, *_, offsets = arrays
-    settings, rows, _ = layout = lay_out(
-        k, v, offsets, choose_fused_split, **options | {"chunk": SIDE}
-    )
+    settings, rows, _ = layout = _lay_out(k, v, offsets, options)
     batch, inputs, (state,) = v.shape[0], Inputs(*flatten(*arrays[:5])), flatten(arrays[5])
     last = Output((batch * rows.count, settings.value_heads, HEAD, HEAD), jnp.float32)
     written = Written(Output.like(inputs.v), last if final_state else None, None)
@@ -30,9 +28,7 @@ def forward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array, Arr
 
 def backward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array | None, ...]:
     _, k, v, _, _, state, offsets, d_out, d_final = arrays
-    settings, rows, _ = layout = lay_out(
-        k, v, offsets, choose_fused_split, **options | {"chunk": SIDE}
-    )
+    settings, rows, _ = layout = _lay_out(k, v, offsets, options)
     batch, inputs = v.shape[0], Inputs(*flatten(*arrays[:5]))
     state, d_out, d_final = flatten(state, d_out, d_final)
     tokens = d_out.shape[0]
@@ -52,3 +48,9 @@ def backward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array | N
     sources = Sources(inputs, dv, states, d_states)
     dq, dk, dg, d_beta = gradients(settings, rows, options["card"], sources, errors)
     return unflatten(batch, dq, dk, dv, dg, d_beta, d_state)
+
+
+def _lay_out(
+    k: Array, v: Array, offsets: Array | None, options: Any
+) -> tuple[Settings, Rows, Split]:
+    return lay_out(k, v, offsets, choose_fused_split, **options | {"chunk": SIDE})

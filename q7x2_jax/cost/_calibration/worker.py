@@ -16,7 +16,7 @@ from q7x2_jax.cost._calibration.inputs import Inputs
 
 _REPEATS = 5
 # Matmuls go to cuBLAS, as in torch. XLA would otherwise spend minutes on tuning its own.
-_UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+_UNTUNED: Any = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 def serve(list_cases: Callable[[], Sequence[Case]], pipe: Connection) -> None:
