@@ -13,7 +13,7 @@ from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref, vector
+from jaxlib.mlir.dialects import arith, gpu, llvm, memref, vector
 
 from pallas_kernels import compat
 from pallas_kernels.launch import Index, Ref
@@ -33,8 +33,8 @@ from pallas_kernels.warpgroup import (
 _RUN = 8  # Elements.
 
 
-def meet(*, pair: bool = False, fence: bool = False) -> None:
-    """Waits for the warpgroup's threads, or those of the first two, and shows each all stores.
+def meet(*, everyone: bool = False, fence: bool = False) -> None:
+    """Waits for the warpgroup's threads, or the program's, and shows each what the others stored.
 
     TMA and the tensor cores see it only after a `fence`, which also waits for pending loads.
     """
@@ -42,17 +42,13 @@ def meet(*, pair: bool = False, fence: bool = False) -> None:
     @plgpu.inline_mgpu()
     def wait(_: Any) -> None:
         if fence:
-            _statement("fence.proxy.async.shared::cta;")
-        if pair:
-            _statement("bar.sync 15, 256;")
-        else:
-            mgpu.warpgroup_barrier()
+            text = "fence.proxy.async.shared::cta;"
+            llvm.inline_asm(
+                ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True
+            )
+        (gpu.barrier if everyone else mgpu.warpgroup_barrier)()
 
     wait()
-
-
-def _statement(text: str) -> None:
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True)
 
 
 def load_tile(tile_ref: Ref, *, transpose: bool = False) -> Array:

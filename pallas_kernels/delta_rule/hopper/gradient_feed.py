@@ -5,7 +5,6 @@ cache, and are fetched as soon as the products with the states are through.
 """
 
 import enum
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,29 +15,30 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.delta_rule.chunks import Chunk, States
-from pallas_kernels.delta_rule.hopper.decay import log2_gates
 from pallas_kernels.delta_rule.hopper.homes import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Inputs, window
+from pallas_kernels.delta_rule.settings import Settings
 from pallas_kernels.launch import Index, Ref
 from pallas_kernels.warpgroup import SIDE, indices, tiles
 from pallas_kernels.warpgroup_moves import Window, clear_rows, load_woven, meet, round_to_bfloat16
 
 D_OUT, D_VALUES, ERRORS = range(3)
-G, LOG2_G, BETA = range(3)
+Gates = tuple[Array, Array]  # g and β, as they are stored.
 
 
 class Vector(enum.IntEnum):
     """Numbers for each token. Each warpgroup writes a copy, or its share of a sum."""
 
-    LOG2_DECAY = 0
-    WEIGHT = 1  # β, over the key's norm.
-    QUERY_SQUARES = 2
-    KEY_SQUARES = 3
-    ALONG_QUERY = 4  # q · dq
-    ALONG_KEY = 5
-    TO_EARLIER_GATES = 6  # dc, with the token's share of ⟨dS', S'⟩.
-    TO_LATER_GATES = 7  # That share alone.
-    WRITTEN = 8  # β dβ
+    GATE = 0
+    LOG2_DECAY = 1
+    WEIGHT = 2  # β, over the key's norm.
+    QUERY_SQUARES = 3
+    KEY_SQUARES = 4
+    ALONG_QUERY = 5  # q · dq
+    ALONG_KEY = 6
+    TO_EARLIER_GATES = 7  # dc, with the token's share of ⟨dS', S'⟩.
+    TO_LATER_GATES = 8  # That share alone.
+    WRITTEN = 9  # β dβ
 
 
 class Sources(NamedTuple):
@@ -50,21 +50,26 @@ class Sources(NamedTuple):
     d_states: States
 
 
+class Turn(NamedTuple):
+    """A value head in a chunk, if there is one more."""
+
+    chunk: Chunk
+    head: Index
+    exists: Array
+
+
 class Workspace(NamedTuple):
-    """An axis of 2 in front is for the halves of K, and one at the end for those of V."""
+    """An axis of 2 in front is for the warpgroups, and one at the end for the halves of V."""
 
     landing: Ref  # q and k as they come: [2, 2].
     keys: Ref  # q and k, woven: [2, 2].
     tokens: Ref  # dO, dV and E: [3, 2].
     states: Ref  # Sᵀ and dS'ᵀ: [2, 2, 2].
     matrices: Ref  # M and N: [2].
-    gates: Ref
     vectors: Ref
     keys_arrived: Ref
-    keys_taken: Ref
-    tokens_arrived: Ref  # With the gates.
+    tokens_arrived: Ref
     states_arrived: Ref
-    head_taken: Ref
 
 
 def workspace(dtype: Any) -> Workspace:
@@ -74,68 +79,19 @@ def workspace(dtype: Any) -> Workspace:
         tiles((3, 2), dtype),
         tiles((2, 2, 2), jnp.bfloat16),
         tiles((2,), jnp.bfloat16),
-        plgpu.SMEM((3, SIDE), jnp.float32),
         plgpu.SMEM((2, len(Vector), SIDE), jnp.float32),
-        plgpu.Barrier(num_arrivals=4),
-        plgpu.Barrier(num_arrivals=2),
-        plgpu.Barrier(num_arrivals=7),
-        plgpu.Barrier(num_arrivals=4, num_barriers=2),
-        plgpu.Barrier(num_arrivals=2),
+        plgpu.Barrier(num_arrivals=2, num_barriers=2),
+        plgpu.Barrier(num_arrivals=6),
+        plgpu.Barrier(num_arrivals=2, num_barriers=4),
     )
 
 
-def token_count(chunk: Chunk) -> Index:
-    return jnp.minimum(chunk.sequence.end - chunk.position, SIDE)
-
-
-def fetch_chunk(
-    sources: Sources, errors: Errors, memory: Workspace, key_head: Index, chunk: Chunk
-) -> None:
-    """The work of the warpgroup that fetches."""
-    settings, inputs = chunk.settings, sources.inputs
-
-    def each_tile(head: Index, copy: Callable[[Ref, Ref, Ref], None]) -> None:
-        def copy_tokens(which: int, ref: Ref, head: Index) -> None:
-            for half in HALVES:
-                source = window(ref, chunk.position, head, half)
-                copy(source, memory.tokens.at[which, half], memory.tokens_arrived)
-
-        def copy_state(which: int, ref: Ref, slot: Index) -> None:
-            for keys, values in itertools.product(HALVES, HALVES):
-                source = ref.at[slot, head, pl.ds(values * SIDE, SIDE), pl.ds(keys * SIDE, SIDE)]
-                copy(source, memory.states.at[keys, which, values], memory.states_arrived.at[which])
-
-        copy_tokens(D_OUT, inputs.v, head)
-        copy_tokens(D_VALUES, sources.d_values, head)
-        errors.visit(settings, head, partial(copy_tokens, ERRORS))
-        for which, states in enumerate((sources.states, sources.d_states)):
-            slot, kept = states.place(chunk, reverse=bool(which))
-            pl.when(kept is None or kept)(partial(copy_state, which, states.ref, slot))
-
-    plgpu.barrier_wait(memory.keys_taken)
-    meet()  # A warp that lagged could miss the barrier's phase.
-    for half, which in itertools.product(HALVES, range(2)):
-        source = window(inputs[which], chunk.position, key_head, half)
-        plgpu.copy_gmem_to_smem(source, memory.landing.at[half, which], memory.keys_arrived)
-
-    @pl.loop(key_head * settings.group, (key_head + 1) * settings.group)
-    def _(head: Array) -> None:
-        each_tile(head, lambda source, *_: plgpu.async_prefetch(source))
-        g, beta = (
-            Window(ref, (chunk.position, head), (0,)).read(token_count(chunk)).astype(jnp.float32)
-            for ref in (inputs.g, inputs.beta)
-        )
-        plgpu.barrier_wait(memory.head_taken)
-        each_tile(head, plgpu.copy_gmem_to_smem)
-        for which, values in ((G, g), (LOG2_G, log2_gates(g)), (BETA, beta)):
-            memory.gates.at[which][...] = values
-        plgpu.barrier_arrive(memory.tokens_arrived)
-
-
 class Feed(NamedTuple):
-    """The other side of the copies, for the warpgroup that has a half of K."""
+    """A warpgroup's side of the copies."""
 
+    settings: Settings
     sources: Sources
+    errors: Errors
     memory: Workspace
     half: Index
     zero: Index = 0
@@ -145,37 +101,73 @@ class Feed(NamedTuple):
         zero = counter >> 31
         return self._replace(half=self.half + zero, zero=zero)
 
-    def release_keys(self) -> None:
-        plgpu.barrier_arrive(self.memory.keys_taken)
+    def fetch_keys(self, position: Index, key_head: Index) -> None:
+        for which, ref in enumerate(self.sources.inputs[:2]):
+            plgpu.copy_gmem_to_smem(
+                window(ref, position, key_head, self.half),
+                self.memory.landing.at[self.half, which],
+                self.memory.keys_arrived.at[self.half],
+            )
 
-    def release_head(self) -> None:
-        plgpu.barrier_arrive(self.memory.head_taken)
-
-    def take_keys(self, chunk: Chunk) -> list[Array]:
+    def take_keys(self, tokens: Index) -> list[Array]:
         """Its half of q and k, woven, and 0 past the chunk's tokens."""
-        plgpu.barrier_wait(self.memory.keys_arrived)
+        plgpu.barrier_wait(self.memory.keys_arrived.at[self.half])
         woven = (load_woven(self.memory.landing.at[self.half, which]) for which in range(2))
-        exists = indices(0) < token_count(chunk)
-        return [jnp.where(exists, x.astype(jnp.float32), 0.0) for x in woven]
+        return [jnp.where(indices(0) < tokens, x.astype(jnp.float32), 0.0) for x in woven]
 
-    def await_tokens(self, chunk: Chunk) -> None:
-        own = [self.memory.tokens.at[which, self.half] for which in (D_OUT, D_VALUES, ERRORS)]
+    def warm(self, turn: Turn) -> None:
+        """Starts to bring a turn's tiles into the L2 cache."""
+        self._each_copy(turn, lambda source, *_: plgpu.async_prefetch(source))
+
+    def fetch(self, turn: Turn) -> Gates:
+        self._each_copy(turn, plgpu.copy_gmem_to_smem)
+        position, end = turn.chunk.position, turn.chunk.sequence.end
+        corner = jnp.where(turn.exists, position, 0), turn.head
+        g, beta = (
+            Window(ref, corner, (0,)).read(jnp.where(turn.exists, end - position, 0))
+            for ref in (self.sources.inputs.g, self.sources.inputs.beta)
+        )
+        return g, beta
+
+    def _each_copy(self, turn: Turn, copy: Callable[[Ref, Ref, Ref], None]) -> None:
+        def copy_tokens(which: int, ref: Ref, head: Index) -> None:
+            source = window(ref, turn.chunk.position, head, self.half)
+            copy(source, self._own(which), self.memory.tokens_arrived)
+
+        def copy_state(which: int, states: States) -> None:
+            slot, kept = states.place(turn.chunk, reverse=bool(which))
+
+            @pl.when(kept is None or kept)
+            def _() -> None:
+                for half, tile in enumerate(self.state(which)):
+                    place = pl.ds(half * SIDE, SIDE), pl.ds(self.half * SIDE, SIDE)
+                    copy(states.ref.at[slot, turn.head, *place], tile, self._arrival(which))
+
+        @pl.when(turn.exists)
+        def _() -> None:
+            copy_tokens(D_OUT, self.sources.inputs.v, turn.head)
+            copy_tokens(D_VALUES, self.sources.d_values, turn.head)
+            self.errors.visit(self.settings, turn.head, partial(copy_tokens, ERRORS))
+            copy_state(0, self.sources.states)
+            copy_state(1, self.sources.d_states)
+
+    def await_tokens(self, tokens: Index) -> None:
         plgpu.barrier_wait(self.memory.tokens_arrived)
 
-        @pl.when(token_count(chunk) < SIDE)
+        @pl.when(tokens < SIDE)
         def _() -> None:  # The next sequence may hold NaN.
-            for tile in own:
-                clear_rows(tile, token_count(chunk))
-            meet(pair=True, fence=True)
+            for which in (D_OUT, D_VALUES, ERRORS):
+                clear_rows(self._own(which), tokens)
+            meet(everyone=True, fence=True)
 
         if self.sources.d_values.dtype == jnp.float16:
             for which in (D_OUT, D_VALUES):
-                round_to_bfloat16(own[which])
-            meet(pair=True, fence=True)
+                round_to_bfloat16(self._own(which))
+            meet(everyone=True, fence=True)
 
     def await_states(self, chunk: Chunk) -> None:
         def wait(which: int) -> None:
-            plgpu.barrier_wait(self.memory.states_arrived.at[which])
+            plgpu.barrier_wait(self._arrival(which))
 
         def clear(which: int) -> None:
             for tile in self.state(which):
@@ -194,3 +186,9 @@ class Feed(NamedTuple):
 
     def state(self, which: int) -> list[Ref]:
         return [self.memory.states.at[self.half, which, half] for half in HALVES]
+
+    def _own(self, which: int) -> Ref:
+        return self.memory.tokens.at[which, self.half]
+
+    def _arrival(self, which: int) -> Ref:
+        return self.memory.states_arrived.at[2 * self.half + which]

@@ -12,6 +12,7 @@ Most of dc cancels in dg, and does so to float32's precision, since M and N are 
 The rest is as in `delta_rule/gradients.py`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,17 +20,15 @@ from jax import Array, lax
 
 from pallas_kernels.delta_rule.chunks import Chunk
 from pallas_kernels.delta_rule.gradients import SMALL_BETA, Gradients
-from pallas_kernels.delta_rule.hopper.decay import running_sums, weigh
+from pallas_kernels.delta_rule.hopper.decay import log2_gates, running_sums, weigh
 from pallas_kernels.delta_rule.hopper.gradient_feed import (
-    BETA,
     D_OUT,
     D_VALUES,
     ERRORS,
-    LOG2_G,
     Feed,
-    G,
+    Gates,
+    Turn,
     Vector,
-    token_count,
 )
 from pallas_kernels.delta_rule.settings import FORGOTTEN, NORM_EPSILON
 from pallas_kernels.launch import Index, Ref
@@ -47,7 +46,7 @@ from pallas_kernels.warpgroup import (
 from pallas_kernels.warpgroup_moves import Window, load_tile, meet, store_tile, store_woven
 from pallas_kernels.warpgroup_products import Transposed, add_products, overlap
 
-_Carry = tuple[Array, Array, Array]  # dQ, dK and row_sums(Q ∘ dQ).
+_Carry = tuple[Array, Array, Gates]  # dQ, dK and the next gates.
 _LEAST_BETA = 2.0**-60  # dβ is found by dividing by β, so this stands in for 0.
 _SQUARES = Vector.QUERY_SQUARES, Vector.KEY_SQUARES
 _ALONG = Vector.ALONG_QUERY, Vector.ALONG_KEY
@@ -61,14 +60,20 @@ class ChunkGradients(NamedTuple):
     key_head: Index
     out: Gradients
 
-    def run(self) -> None:
-        settings, half = self.chunk.settings, self.feed.half
-        for which, x in enumerate(self.feed.take_keys(self.chunk)):
+    @classmethod
+    def start(cls, *fields: Any) -> "ChunkGradients":
+        """Takes q and k, after which the next ones may be fetched."""
+        self = cls(*fields)
+        for which, x in enumerate(self.feed.take_keys(self._tokens)):
             store_tile(self._keys(which), x.astype(jnp.bfloat16))
-            if settings.normalize:
+            if self.chunk.settings.normalize:
                 self._vector(_SQUARES[which])[...] = jnp.sum(x * x, axis=1)
-        self.feed.release_keys()
-        meet(pair=settings.normalize)
+        meet(everyone=True)
+        return self
+
+    def finish(self, gates: Gates, following: Callable[[Index], Turn]) -> Gates:
+        """Takes the gates of its first turn, and gives those of the next chunk's."""
+        settings, half = self.chunk.settings, self.feed.half
         norms: list[Any] = [1.0, 1.0]  # Their inverses.
         if settings.normalize:
             norms = [lax.rsqrt(self._total(x) + NORM_EPSILON) for x in _SQUARES]
@@ -76,43 +81,56 @@ class ChunkGradients(NamedTuple):
         def add_head(member: Index, carry: _Carry) -> _Carry:
             head = self.key_head * settings.group + member
             own = self._replace(feed=self.feed.anchored(self.chunk.position + member))
-            return own._add_head(head, norms[0] * settings.scale, norms[1], carry)
+            return own._add_head(
+                head, norms[0] * settings.scale, norms[1], carry, following(member)
+            )
 
-        *sums, _ = lax.fori_loop(0, settings.group, add_head, (zeros(), zeros(), zero_vector()))
+        *sums, gates = lax.fori_loop(0, settings.group, add_head, (zeros(), zeros(), gates))
         if settings.normalize:  # So far the norms were held constant.
             keys = [self._load_keys(which) for which in range(2)]
             for vector, x, dx in zip(_ALONG, keys, sums, strict=True):
                 self._vector(vector)[...] = jnp.sum(x * dx, axis=1)
-            meet(pair=True)
+            meet(everyone=True)
             for which, norm in enumerate(norms):
                 sums[which] -= keys[which] * by_row(self._total(_ALONG[which]) * norm * norm)
         corner = self.chunk.position, self.key_head, half * SIDE
         for ref, dx in zip((self.out.q, self.out.k), sums, strict=True):
-            store_woven(dx, ref, corner, 0, token_count(self.chunk))
+            store_woven(dx, ref, corner, 0, self._tokens)
+        return gates
 
-    def _add_head(self, head: Index, query_scale: Any, key_scale: Any, carry: _Carry) -> _Carry:
-        feed, half, (dq, dk, earlier_reads) = self.feed, self.feed.half, carry
-        feed.await_tokens(self.chunk)
-        g, beta = (load_vector(feed.memory.gates.at[which]) for which in (G, BETA))
+    def _add_head(
+        self,
+        head: Index,
+        query_scale: Any,
+        key_scale: Any,
+        carry: _Carry,
+        following: Turn,
+    ) -> _Carry:
+        feed, half, (dq, dk, gates) = self.feed, self.feed.half, carry
+        feed.warm(following)
+        g, beta = (x.astype(jnp.float32) for x in gates)
         beta = jnp.where(jnp.abs(beta) < _LEAST_BETA, _LEAST_BETA, beta)
         # The first warpgroup finds M, and the second N.
         is_first = (half == 0).astype(jnp.float32)
         row_scale = zero_vector() + is_first * query_scale - (1 - is_first) * key_scale
 
         def share_factors() -> tuple[Array, Array]:
-            c, c_last = running_sums(columns(feed.memory.gates.at[LOG2_G]))
+            self._vector(Vector.GATE)[...] = log2_gates(g)
+            meet()
+            c, c_last = running_sums(columns(self._vector(Vector.GATE)))
             self._vector(Vector.LOG2_DECAY)[...] = c
             self._vector(Vector.WEIGHT)[...] = jnp.where(row_scale < 0, -beta, beta) * key_scale
             meet()
             return c, c_last
 
-        def share_matrix() -> Array:
+        def share_matrix() -> tuple[Array, Array]:
             vectors = map(self._vector, (Vector.LOG2_DECAY, Vector.WEIGHT))
             rows, direct = c + jnp.log2(jnp.abs(row_scale)), now(diagonal(raw))
             matrix = weigh(raw, lower_triangle(half), rows, *vectors, dtype=jnp.bfloat16)
             store_tile(feed.matrix(half), matrix)
-            return direct
+            return direct, self._state_dots()
 
+        feed.await_tokens(self._tokens)
         pairs = zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True)
         (raw,), (c, c_last) = overlap([list(pairs)], share_factors)
         feed.await_states(self.chunk)
@@ -120,37 +138,34 @@ class ChunkGradients(NamedTuple):
             list(zip(feed.tokens(tokens), feed.state(state), strict=True))
             for tokens, state in ((D_OUT, 0), (D_VALUES, 0), (ERRORS, 1))
         ]
-        # In two batches, or a few values would spill, and each would cost a trip to the L2 cache.
-        (x, y), direct = overlap(with_states[:2], share_matrix)
-        dq = now(dq + x * by_row(jnp.exp2(c) * query_scale))
-        (z,), carried = overlap(with_states[2:], self._state_dots)
-        meet(pair=True, fence=True)
-        feed.release_head()
+        (x, y, z), (direct, carried) = overlap(with_states, share_matrix)
+        meet(everyone=True, fence=True)
+        gates = feed.fetch(following)
 
+        x *= by_row(jnp.exp2(c) * query_scale)
         y *= by_row(-jnp.exp2(c) * key_scale)
         z *= by_row(jnp.exp2(c_last - c) * beta * key_scale)
         carried = now(carried * jnp.exp2(c_last) + jnp.sum(self._load_keys(1) * z, axis=1))
         (m, n), q, k = map(feed.matrix, range(2)), self._keys(0), self._keys(1)
-        dq, y, z = add_products(
-            (dq, (m, k)), (y, (n, k)), (z, (Transposed(m), q), (Transposed(n), k))
+        x, y, z = add_products(
+            (x, (m, k)), (y, (n, k)), (z, (Transposed(m), q), (Transposed(n), k))
         )
 
-        # X has no registers of its own, so its sums are what those of dQ have gained.
-        reads = now(jnp.sum(self._load_keys(0) * dq, axis=1))
+        reads, dq = now((jnp.sum(self._load_keys(0) * x, axis=1), dq + x))
         keys = self._load_keys(1)
         written = jnp.sum(keys * z, axis=1)
-        dc = (reads - earlier_reads) + jnp.sum(keys * y, axis=1) - written
+        dc = reads + jnp.sum(keys * y, axis=1) - written
         self._vector(Vector.TO_EARLIER_GATES)[...] = dc + carried
         self._vector(Vector.TO_LATER_GATES)[...] = carried
         self._vector(Vector.WRITTEN)[...] = written
         dk = now(dk + y + z)
-        meet(pair=True)
+        meet(everyone=True)
         lax.cond(
             half == 0,
             lambda: self._write_dg(head, g),
             lambda: self._write_d_beta(head, beta, direct),
         )
-        return dq, dk, reads
+        return dq, dk, gates
 
     def _state_dots(self) -> Array:
         """Shares of ⟨dS', S⟩, one for each row."""
@@ -166,13 +181,15 @@ class ChunkGradients(NamedTuple):
             for which in (Vector.TO_EARLIER_GATES, Vector.TO_LATER_GATES)
         )
         dg = jnp.sum(jnp.where(lower_triangle(1), earlier, later), axis=1)
-        self._gates(self.out.g, head).write(
-            jnp.where(g < FORGOTTEN, 0.0, dg), token_count(self.chunk)
-        )
+        self._gates(self.out.g, head).write(jnp.where(g < FORGOTTEN, 0.0, dg), self._tokens)
 
     def _write_d_beta(self, head: Index, beta: Array, direct: Array) -> None:
         d_beta = jnp.where(beta < SMALL_BETA, self._total(Vector.WRITTEN), direct) / beta
-        self._gates(self.out.beta, head).write(d_beta, token_count(self.chunk))
+        self._gates(self.out.beta, head).write(d_beta, self._tokens)
+
+    @property
+    def _tokens(self) -> Index:
+        return jnp.minimum(self.chunk.sequence.end - self.chunk.position, SIDE)
 
     def _gates(self, ref: Ref, head: Index) -> Window:
         return Window(ref, (self.chunk.position, head), (0,))

@@ -1,27 +1,25 @@
 """The last kernel of the backward pass: dq, dk, dg and dβ. Memory bounds it.
 
-A program walks a stretch of chunks for one key head, and sums over that head's value heads. Two
-warpgroups each have half of the keys' channels, in woven order, since the states come so
-(`gradient_step.py`). A third one fetches for them (`gradient_feed.py`).
+A program walks a stretch of chunks for one key head, and sums over that head's value heads. Each
+of its two warpgroups has half of the keys' channels, in woven order, since the states come so.
+`gradient_step.py` has the formulas, and `gradient_feed.py` the copies.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.card import Card
 from pallas_kernels.delta_rule.chunks import Chunk
 from pallas_kernels.delta_rule.gradients import Gradients
 from pallas_kernels.delta_rule.hopper.gradient_feed import (
     Feed,
+    Gates,
     Sources,
+    Turn,
     Workspace,
-    fetch_chunk,
     workspace,
 )
 from pallas_kernels.delta_rule.hopper.gradient_step import ChunkGradients
@@ -33,7 +31,6 @@ from pallas_kernels.tiles import Span, ceil_div, program_index
 from pallas_kernels.warpgroup import SIDE, zero_vector
 from pallas_kernels.warpgroup_moves import Window, copy_rows
 
-_WORKER_REGISTERS, _FETCHER_REGISTERS = 232, 40  # For each thread; together they are all.
 _LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones start less often.
 
 
@@ -53,7 +50,7 @@ def gradients(
         *(settings, rows._replace(has_vectors=False), stretch, sources, errors.others),
         Gradients(InPlace(errors.first), dk, Output.like(inputs.g), Output.like(inputs.beta)),
         programs=lanes * ceil_div(rows.length, stretch),
-        warps=12,
+        warps=8,
         mosaic=True,
     )
     return out
@@ -79,30 +76,34 @@ def _delta_rule_fused_gradients(
 
         return lax.cond(position < stop, search, lambda: Sequence(position, position, position))
 
-    def each_chunk(visit: Callable[[Chunk], None]) -> None:
-        def step(place: tuple[Sequence, Index]) -> tuple[Sequence, Index]:
-            sequence, position = place
-            visit(Chunk(settings, sequence, position))
+    def run(memory: Workspace) -> None:
+        feed = Feed(settings, sources, Errors(out.q, out.k, other_errors), memory, half)
+
+        def visit(place: tuple[Sequence, Index, Gates]) -> tuple[Sequence, Index, Gates]:
+            sequence, position, gates = place
             after = jnp.minimum(position + SIDE, sequence.end)
-            return lax.cond(
-                after < sequence.end, lambda: sequence, lambda: sequence_at(after)
-            ), after
+            later = lax.cond(after < sequence.end, lambda: sequence, lambda: sequence_at(after))
+
+            def following(member: Index) -> Turn:
+                stays = member + 1 < settings.group
+                *own, start = (
+                    jnp.where(stays, x, y)
+                    for x, y in zip((*sequence, position), (*later, after), strict=True)
+                )
+                head = first_head + jnp.where(stays, member + 1, 0)
+                return Turn(Chunk(settings, Sequence(*own), start), head, start < stop)
+
+            chunk = ChunkGradients.start(
+                feed.anchored(position), Chunk(settings, sequence, position), key_head, out
+            )
+            pl.when(after < stop)(lambda: feed.fetch_keys(after, key_head))
+            return later, after, chunk.finish(gates, following)
 
         begin = rows.first_segment(row, stretch * stretch_size, SIDE)
-        lax.while_loop(lambda place: place[1] < stop, step, (sequence_at(begin), begin))
-
-    def fetch(memory: Workspace) -> None:
-        plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
-        errors = Errors(out.q, out.k, other_errors)
-        each_chunk(partial(fetch_chunk, sources, errors, memory, key_head))
-
-    def compute(memory: Workspace) -> None:
-        plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
-        feed = Feed(sources, memory, half)
-        feed.release_keys()
-        feed.release_head()
-        each_chunk(lambda x: ChunkGradients(feed.anchored(x.position), x, key_head, out).run())
-        rows.for_each_padding(row, stretch, stretch_size, SIDE, clear)
+        sequence = sequence_at(begin)
+        pl.when(begin < stop)(lambda: feed.fetch_keys(begin, key_head))
+        gates = feed.fetch(Turn(Chunk(settings, sequence, begin), first_head, begin < stop))
+        lax.while_loop(lambda place: place[1] < stop, visit, (sequence, begin, gates))
 
     def clear(padding: Span) -> None:
         for ref in (out.q, out.k):
@@ -113,7 +114,5 @@ def _delta_rule_fused_gradients(
             for ref in (out.g, out.beta):
                 Window(ref, (padding.start, head), (0,)).write(zero_vector(), padding.count)
 
-    def run(memory: Workspace) -> None:
-        lax.cond(half < 2, partial(compute, memory), partial(fetch, memory))
-
     pl.run_scoped(run, workspace(out.q.dtype), collective_axes="warpgroup")
+    rows.for_each_padding(row, stretch, stretch_size, SIDE, clear)
