@@ -41,10 +41,17 @@ def activations(*shape):
 OFFSETS = np.arange(REPEATS + 1) * PERIOD
 
 
-@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "recurrent_gated_delta_rule"])
-def test_rule(name):
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("chunk_gated_delta_rule", "triton"),
+        pytest.param("chunk_gated_delta_rule", "mosaic", marks=pytest.mark.hopper),
+        ("recurrent_gated_delta_rule", "triton"),
+    ],
+)
+def test_rule(name, kernels):
     arrays = rule_inputs(1, PERIOD, (8, 32), dtype="bfloat16", state=False)
-    assert_periodic(getattr(q7x2_jax, name), arrays, cu_seqlens=OFFSETS, implementation="triton")
+    assert_periodic(getattr(q7x2_jax, name), arrays, cu_seqlens=OFFSETS, implementation=kernels)
 
 
 def test_convolution():
