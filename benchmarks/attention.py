@@ -89,7 +89,8 @@ def attention(*, pooled: bool, long: bool) -> Contest:
     }
     peers = [Contender("segment ops", partial(_segment_ops, pooled=pooled), in_jax=True)]
     peers += _in_torch(partial(_torch_attention, pooled=pooled))
-    return _contest("parametric_attention" + "_pool" * pooled, inputs, peers)
+    # The segment ops' backward pass takes 17 s on a long sequence.
+    return _contest("parametric_attention" + "_pool" * pooled, inputs, peers, backward=not long)
 
 
 CASES: dict[str, Callable[[], Contest]] = {

@@ -14,7 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-_WARM_UPS, _CALLS = 2, 9
+_CALLS = 9
+_SLOW_US = 500_000  # A call that takes longer is timed once. Some peers take many seconds.
 
 
 def finish(call: Callable[[], Any]) -> Any:
@@ -33,11 +34,10 @@ def microseconds(calls: Sequence[Callable[[], Any]]) -> list[tuple[float, dict[s
     if not ON_GPU:
         rounds = ([_elapsed(partial(finish, call)) for _ in range(3)] for call in calls)
         return [(statistics.median(times), {}) for times in rounds]
-    recorded = iter(_kernels([call for call in calls for _ in range(_WARM_UPS + _CALLS)]))
-    medians = []
-    for _ in calls:
-        own = list(itertools.islice(recorded, _WARM_UPS + _CALLS))[_WARM_UPS:]
-        medians.append(sorted(own, key=Counter.total)[_CALLS // 2])
+    counts = [1 if _elapsed(partial(finish, call)) > _SLOW_US else _CALLS for call in calls]
+    repeated = [[call] * count for call, count in zip(calls, counts, strict=True)]
+    recorded = iter(_kernels(list(itertools.chain(*repeated))))
+    medians = [sorted(itertools.islice(recorded, n), key=Counter.total)[n // 2] for n in counts]
     return [(kernels.total(), dict(kernels)) for kernels in medians]
 
 

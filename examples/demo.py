@@ -37,7 +37,6 @@ CONFIG = {
 ON_GPU = torch.cuda.is_available() and jax.default_backend() == "gpu"
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 TOKENS, BOUND = (1024, 2e-2) if ON_GPU else (96, 1e-3)
-IMPLEMENTATION: Any = "triton" if ON_GPU else "xla"
 
 Steps = dict[str, Callable[[], Any]]
 
@@ -102,7 +101,7 @@ def finished(step: Callable[[], Any]) -> Tensor:
 
 def main() -> int:
     name = torch.cuda.get_device_name() if ON_GPU else "CPU"
-    print(f'{name}, implementation "{IMPLEMENTATION}", {DTYPE}, {TOKENS} tokens, ', end="")
+    print(f"{name}, {DTYPE}, {TOKENS} tokens, ", end="")
     print(f"{KEY_HEADS}/{VALUE_HEADS} heads of {HEAD}")
     torch.manual_seed(0)
     torch_layer = torch_bridge.nn.GatedDeltaNet(
@@ -111,12 +110,9 @@ def main() -> int:
         num_v_heads=VALUE_HEADS,
         head_k_dim=HEAD,
         head_v_dim=HEAD,
-        implementation=IMPLEMENTATION,
     ).to(DEVICE, DTYPE)
     weights, x = torch_layer.state_dict(), torch.randn(1, TOKENS, HIDDEN).to(DEVICE, DTYPE)
-    flax_layer = q7x2_jax.nn.GatedDeltaNet.from_transformers(
-        CONFIG, weights, dtype=to_jax(x).dtype, implementation=IMPLEMENTATION
-    )
+    flax_layer = q7x2_jax.nn.GatedDeltaNet.from_transformers(CONFIG, weights, dtype=to_jax(x).dtype)
 
     wide = x[0].float().detach().requires_grad_()
     y = plain_layer({name: value.float() for name, value in weights.items()}, wide)

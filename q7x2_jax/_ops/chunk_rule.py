@@ -61,8 +61,8 @@ def chunk_gated_delta_rule(
             anything and gets 0 as output and gradient. States then have B·N rows.
         normalize_qk: Whether to apply `x · rsqrt(Σx² + 1e-6)` to q and k first.
         chunk_size: 16, 32 or 64: the most tokens in a chunk. It changes only the speed.
-        implementation: `"triton"`, `"xla"`, or None for the one that fits the device. On Hopper,
-            `"mosaic"` has a faster forward pass for bfloat16 heads of 128.
+        implementation: `"mosaic"` (Hopper, for 16-bit heads of 128), `"triton"`, `"xla"`, or None
+            for the first of these that fits the device.
 
     Returns:
         The output in v's dtype, and the final states in float32 or None.
