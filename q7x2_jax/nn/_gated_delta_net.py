@@ -228,8 +228,10 @@ class GatedDeltaNet(nnx.Module):
             # The kernels skip padding, but a NaN there would reach the projections' gradients.
             x = jnp.where(real[..., None], x, 0)
         kernels = self.q_kernel, self.k_kernel, self.v_kernel, self.z_kernel
+        # XLA would merge products that share x, and so copy their weights and results at each call.
+        apart = jax.lax.optimization_barrier
         q, k, v, z, b, a = (
-            _project(x, kernel[...].astype(x.dtype).reshape(dims.D, -1))
+            _project(*apart((x, kernel[...].astype(x.dtype).reshape(dims.D, -1))))
             for kernel in (*kernels, self.b_kernel, self.a_kernel)
         )
         past = None if cache is None else cache.conv
