@@ -204,7 +204,8 @@ def test_a_training_step_has_no_copy_of_an_activation_and_none_in_float32():
     ]
     assert {str(aval.dtype) for _, aval in made} == {"bfloat16"}
     plain = {name for name, _ in made if not name.startswith("q7x2_")}
-    assert plain == {"dot_general", "reshape", "add_any"}
+    # A barrier moves nothing. Without it, XLA would add copies of its own.
+    assert plain == {"dot_general", "reshape", "add_any", "optimization_barrier"}
 
 
 def ops_of(layer, x, **arguments):
