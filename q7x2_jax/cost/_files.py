@@ -1,28 +1,15 @@
-"""Writes a file whole or not at all."""
+"""Writes traces and profiles as JSON."""
 
 import json
 import os
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
+
+from q7x2_jax._atomic import replace_file
 
 
 def write_json(path: str | os.PathLike[str], data: Any) -> None:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot write {os.fspath(path)!r}: it is not a regular file")
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(json.dumps(data, indent=1, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        if draft.exists():
-            draft.unlink()
+    replace_file(path, (json.dumps(data, indent=1, allow_nan=False) + "\n").encode())

@@ -2,9 +2,9 @@
 
 import codecs
 import os
-import secrets
-import shutil
 from pathlib import Path
+
+from q7x2_jax._atomic import replace_file
 
 LARGEST_FILE = 8 * 2**20
 
@@ -65,19 +65,5 @@ def check_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Leaves `path` with either its old bytes or the new ones, whenever the process ends."""
     check_writable(path)
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".q7x2-{secrets.token_hex(6)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_file(path, data)
