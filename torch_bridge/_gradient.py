@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_bridge._definition import Definition, Job, static
+from torch_bridge._direct.plan import Plan
+from torch_bridge._direct.sharing import pair_for
 from torch_bridge._execution import is_real, route
+from torch_bridge._torch_internals import has_saving_hooks
 
 
 def register_gradient(
@@ -21,16 +24,19 @@ def register_gradient(
     """
     count = len(definition.signature.tensors)
 
-    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.save_for_backward(*inputs[:count])
+    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor], *kept: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:count], *kept)
         ctx.options, ctx.floats = inputs[count:], [x.is_floating_point() for x in output]
 
     def gradients(ctx: Any, needed: Sequence[Any], cotangents: Sequence[Tensor]) -> list[Any]:
-        wanted, saved = [bool(x) for x in needed], ctx.saved_tensors
+        wanted, everything = [bool(x) for x in needed], ctx.saved_tensors
+        saved, kept = everything[:count], everything[count:]
         given = [x if real else None for x, real in zip(cotangents, ctx.floats, strict=True)]
         tensors = (*saved, *given)
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or not is_real(tensors):
             found = backward_op(given, wanted, *saved, *ctx.options)
+        elif kept and ctx.pair.backward is not None:
+            found = ctx.pair.backward((*tensors, *kept))
         else:
             found = route(Job(definition, static(ctx.options), tuple(wanted)), tensors).run(tensors)
         supply = iter(found)
@@ -46,8 +52,12 @@ def register_gradient(
         raise NotImplementedError(f"{definition.name} has no second derivative")
 
     def forward(ctx: Any, run: Any, options: Sequence[Any], *tensors: Any) -> tuple[Tensor, ...]:
-        results = run(tensors)
-        save(ctx, (*tensors, *options), results)
+        # A checkpoint must save the same tensors when it runs again, perhaps as the private op.
+        shares = isinstance(run, Plan) and not has_saving_hooks()
+        pair = ctx.pair = pair_for(run, ctx.needs_input_grad[2:]) if shares else None
+        made = (run if pair is None else pair.forward)(tensors)
+        results = made if pair is None else made[: pair.results]
+        save(ctx, (*tensors, *options), results, *made[len(results) :])
         return tuple(results)
 
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:

@@ -43,6 +43,11 @@ def is_watched() -> bool:
     )
 
 
+def has_saving_hooks() -> bool:
+    """Whether activation checkpointing or offloading takes what autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 

@@ -27,6 +27,9 @@ from torch_bridge._torch_internals import raw_stream
 Action = Callable[[list[Any], int], None]
 """Runs a step on the buffers, and on the stream with the given handle."""
 
+UNSERVED = ImportError, NotImplementedError, RuntimeError
+"""What a `Plan` raises if it cannot be made."""
+
 _INT32 = torch.iinfo(torch.int32)
 _KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.bool}
 
@@ -60,15 +63,13 @@ def make_plan(job: Job, tensors: Sequence[Tensor | None], device: torch.device) 
 def _make_plan(
     job: Job, tensors: Sequence[Tensor | None], device: torch.device, card: Card
 ) -> "Plan | None":
-    with jax.enable_x64(False):
-        program = flatten(job, [x if x is None else _spec(x) for x in tensors], card)
+    program = program_of(job, tuple(x if x is None else _spec(x) for x in tensors), card)
     kernels = [step.params["kernel"] for step in program.steps if step.primitive is launch_p]
     if not kernels:
         return None  # The op chose "xla", and has said why unless it was asked to.
-    pool = job.definition.pool_position if job.definition.updates_pool(tensors) else None
     try:
-        return Plan(program, len(tensors), pool, device, card)
-    except (ImportError, NotImplementedError, RuntimeError) as error:
+        return Plan(job, program, device, card)
+    except UNSERVED as error:
         if any(x.mosaic for x in kernels) and "mosaic" not in job.options:
             warn_once(
                 f"{job.definition.name} cannot launch its Mosaic kernels, and takes the slower "
@@ -80,6 +81,12 @@ def _make_plan(
             f"which takes more host time and cannot be captured in a CUDA graph: {error}"
         )
         return None
+
+
+@lru_cache(maxsize=64)  # A backward pass is first looked at during its forward pass.
+def program_of(job: Job, specs: tuple[Any, ...], card: Card) -> Program:
+    with jax.enable_x64(False):
+        return flatten(job, specs, card)
 
 
 def _spec(tensor: Tensor) -> jax.ShapeDtypeStruct:
@@ -101,15 +108,16 @@ def _ready(tensor: Tensor) -> Tensor:
 class Plan:
     """Takes a job's tensors and returns its results. A pool is updated instead of returned."""
 
-    def __init__(
-        self, program: Program, arguments: int, pool: int | None, device: torch.device, card: Card
-    ) -> None:
+    def __init__(self, job: Job, program: Program, device: torch.device, card: Card) -> None:
+        self.job, self.program, self.device, self.card = job, program, device, card
+        arguments, definition = len(program.arguments), job.definition
+        pool = definition.pool_position if definition.updates_pool(program.arguments) else None
         results = program.results if pool is None else program.results[:-1]
         self._results, self._pool = [value.buffer for value in results], pool
         made = {value.buffer for step in program.steps for value in step.outputs}
         if len(made & set(self._results)) != len(results):
             raise NotImplementedError("a result is an argument, or another result")
-        self._device, self._card, self._context = device, card, Context(device.index)
+        self._context = Context(device.index)
         self._blanks = [None] * (program.buffers - arguments)
         self._shapes = {value.buffer: value.shape for value in results}
 
@@ -130,7 +138,7 @@ class Plan:
         buffers: list[Any] = [x if x is None else _ready(x) for x in tensors]
         updated = None if self._pool is None else buffers[self._pool]
         buffers += self._blanks
-        stream = raw_stream(self._device.index)
+        stream = raw_stream(self.device.index)
         with self._context:
             for action, dead in self._actions:
                 action(buffers, stream)
@@ -142,11 +150,11 @@ class Plan:
         return [buffers[buffer] for buffer in self._results]
 
     def _launch(self, step: Step, spare: set[int]) -> Action:
-        kernel, device = step.params["kernel"], self._device
+        kernel, device = step.params["kernel"], self.device
         if not all(isinstance(x, Value) for x in step.inputs):
             raise NotImplementedError(f"{kernel.name} takes a constant array")
         operands = (tuple(map(Operand.of, values)) for values in (step.inputs, step.outputs))
-        function = _function(_binary(kernel, *operands, self._card.capability), device.index)
+        function = _function(_binary(kernel, *operands, self.card.capability), device.index)
         arguments = [value.buffer for value in step.inputs + step.outputs]
         launcher = Launcher(
             function, step.params["programs"], step.params["sizes"], step.inputs + step.outputs

@@ -30,6 +30,10 @@ class Value(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
 
+    @property
+    def spec(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
 
 class Step(NamedTuple):
     primitive: Any
@@ -41,6 +45,7 @@ class Step(NamedTuple):
 class Program(NamedTuple):
     """Steps in order. The arguments are in the buffers that have their positions as numbers."""
 
+    arguments: list[Value | None]
     steps: list[Step]
     results: list[Any]
     buffers: int
@@ -83,9 +88,10 @@ def flatten(function: Any, specs: Sequence[Any], card: Card) -> Program:
         steps.append(Step(primitive, params, inputs, outputs))
         return outputs
 
-    arguments = [Value(i, x.shape, x.dtype) for i, x in enumerate(specs) if x is not None]
-    results = inline(jax.make_jaxpr(lambda *xs: function(*xs))(*specs), arguments)
-    return Program(list(_needed(steps, results))[::-1], results, count)
+    arguments = [x if x is None else Value(i, x.shape, x.dtype) for i, x in enumerate(specs)]
+    jaxpr = jax.make_jaxpr(lambda *xs: function(*xs))(*specs)
+    results = inline(jaxpr, [x for x in arguments if x is not None])
+    return Program(arguments, list(_needed(steps, results))[::-1], results, count)
 
 
 def _same_memory(source: Any, result: Value, params: dict[str, Any]) -> bool:
