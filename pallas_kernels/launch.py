@@ -20,7 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
-from pallas_kernels import compat
+from pallas_kernels import compat, interpreter
 
 Ref = Any
 """A kernel's view of an array in device memory."""
@@ -156,7 +156,8 @@ def pallas_call(
         return _mosaic_call(kernel, body, inputs, out_shape, programs)
 
     def on_refs(*refs: Ref) -> None:
-        body(refs[: len(inputs)], refs[len(inputs) :])
+        with interpreter.target(interpret):
+            body(refs[: len(inputs)], refs[len(inputs) :])
 
     return pl.pallas_call(
         on_refs,

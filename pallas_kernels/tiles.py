@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import compat
+from pallas_kernels import compat, interpreter
 from pallas_kernels.launch import Index, Ref
 
 
@@ -32,8 +32,10 @@ def block(index: Index, size: int, extent: int) -> Span:
 
 def load(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
     """Reads a tile. What does not exist is 0, as is everything if the scalar `where` is false."""
-    view, mask = _masked_view(ref, index, where)
-    return compat.triton().load(view, mask=mask, other=None if mask is None else 0)
+    mask = _mask(index, where)
+    return compat.triton().load(
+        ref.at[_slices(index)], mask=mask, other=None if mask is None else 0
+    )
 
 
 def load_float(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
@@ -42,25 +44,29 @@ def load_float(ref: Ref, *index: Span | Index, where: Array | None = None) -> Ar
 
 def store(ref: Ref, *index: Span | Index, value: Array, where: Array | None = None) -> None:
     """Writes the part of a tile that exists, in the ref's dtype, if `where` broadcasts to true."""
-    view, mask = _masked_view(ref, index, where)
-    compat.triton().store(view, value.astype(ref.dtype), mask=mask)
+    mask, slices, value = _mask(index, where), _slices(index), value.astype(ref.dtype)
+    if interpreter.is_target():
+        interpreter.store(ref, slices, value, mask)
+    else:
+        compat.triton().store(ref.at[slices], value, mask=mask)
 
 
-def _masked_view(ref: Ref, index: tuple[Any, ...], where: Array | None) -> tuple[Ref, Array | None]:
+def _mask(index: tuple[Any, ...], where: Array | None) -> Array | None:
     spans = [item for item in index if isinstance(item, Span)]
     shape = tuple(span.size for span in spans)
     masks = [] if where is None else [jnp.broadcast_to(where, shape)]
     for axis, span in enumerate(spans):
         if span.count is not None:
             masks.append(iota(shape, axis) < span.count)
+    return functools.reduce(operator.and_, masks) if masks else None
+
+
+def _slices(index: tuple[Any, ...]) -> tuple[Any, ...]:
     # Pallas refuses a static block that overruns its axis, and cannot interpret a static index.
-    view = ref.at[
-        tuple(
-            pl.ds(_traced(item.start), item.size) if isinstance(item, Span) else _traced(item)
-            for item in index
-        )
-    ]
-    return view, functools.reduce(operator.and_, masks) if masks else None
+    return tuple(
+        pl.ds(_traced(item.start), item.size) if isinstance(item, Span) else _traced(item)
+        for item in index
+    )
 
 
 def _traced(index: Index) -> Array:
