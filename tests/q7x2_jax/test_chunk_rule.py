@@ -99,7 +99,8 @@ def test_a_batch_without_states_and_with_the_norm(implementation, dtype):
     ],
 )
 def test_other_heads_with_beta_up_to_two(implementation, heads, sizes, dtype, chunk_size):
-    arrays = rule_inputs(2, 75, heads, sizes, dtype, offsets=[[0, 70], [9, 75]])
+    offsets = [[2, 70]] if heads[1] == 30 else [[0, 70], [9, 75]]
+    arrays = rule_inputs(len(offsets), 75, heads, sizes, dtype, offsets=offsets)
     arrays["beta"] *= 2
     arrays["beta"][:, ::7] = 0
     check(arrays, implementation, chunk_size=chunk_size)

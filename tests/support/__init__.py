@@ -1,6 +1,8 @@
 """Measures of error, and the float64 definitions to measure against."""
 
 import contextlib
+import functools
+import pickle
 from typing import NamedTuple
 
 import jax
@@ -70,18 +72,34 @@ def _differentiate(function, options, arrays, cotangents):
     )[0]
 
 
-_differentiate = jax.jit(_differentiate, static_argnums=(0, 1))
+@functools.lru_cache(maxsize=64)  # Tracing a few kernels pushes all else out of JAX's own caches.
+def _compiled(function, options, tree, shapes, is_optimised):
+    jitted = jax.jit(functools.partial(_differentiate, function, options))
+    lowered = jitted.lower(*tree.unflatten(shapes))
+    return lowered.compile({"xla_backend_optimization_level": 1} if is_optimised else None)
+
+
+def _run(function, options, arrays, cotangents, *, is_optimised=False):
+    leaves, tree = jax.tree.flatten((arrays, cotangents))
+    shapes = tuple(map(jax.typeof, leaves))
+    return _compiled(function, options, tree, shapes, is_optimised)(arrays, cotangents)
 
 
 def with_gradients(function, arrays, cotangents, **options):
     """The results as a list, and the float arrays' gradients by name."""
-    return _differentiate(function, tuple(options.items()), arrays, cotangents)
+    return _run(function, tuple(options.items()), arrays, cotangents)
 
 
 def exact_with_gradients(function, arrays, cotangents, **options):
+    wide = {name: as_numpy(x) if is_float(x) else x for name, x in arrays.items()}
+    data = pickle.dumps((wide, [as_numpy(c) for c in cotangents]))
+    return _exact(function, tuple(options.items()), data)
+
+
+@functools.lru_cache(maxsize=16)  # Each implementation asks for the same.
+def _exact(function, options, data):
     with float64():
-        wide = {name: as_numpy(x) if is_float(x) else x for name, x in arrays.items()}
-        found = with_gradients(function, wide, [as_numpy(c) for c in cotangents], **options)
+        found = _run(function, options, *pickle.loads(data), is_optimised=len(data) > 2**20)
         return jax.tree.map(np.asarray, found)
 
 
