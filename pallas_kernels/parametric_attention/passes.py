@@ -4,8 +4,10 @@ from jax import Array
 
 from pallas_kernels.card import Card
 from pallas_kernels.parametric_attention import settings, spread
+from pallas_kernels.parametric_attention.arrays import Inputs
 from pallas_kernels.parametric_attention.offsets import find_sequences
-from pallas_kernels.parametric_attention.summary import Inputs, Value, summarize
+from pallas_kernels.parametric_attention.summary import Value, summarize
+from pallas_kernels.row_tiles import row_sums
 from pallas_kernels.sequences import flatten, unflatten
 
 
@@ -20,12 +22,16 @@ def forward(
     card: Card,
 ) -> tuple[Array]:
     batch, length, width = x.shape
-    tiling = settings.tiling(max(width, len(query)), 1 + (pooled and keys is not None))
+    width = max(width, len(query))
     rows, (x, keys) = find_sequences(lengths, length), flatten(x, keys)
-    value = Value.X if pooled else Value.NOTHING
-    sums, terms = summarize(Inputs(x, keys, query, None), rows, value, logit_clip, tiling, card)
-    y = sums.values if pooled else spread.weighted_rows(x, rows, sums, terms, tiling)
-    return unflatten(batch, y)
+    inputs = Inputs(x, keys, query, None)
+    if pooled:
+        tiling = settings.pool_tiling(width, 1 + (keys is not None))
+        summary = summarize(inputs, rows, Value.X, logit_clip, tiling, card)
+        return unflatten(batch, summary.sums.values)
+    tiling = settings.tiling(width, 1)
+    summary = summarize(inputs, rows, Value.NOTHING, logit_clip, tiling, card)
+    return unflatten(batch, spread.finish(inputs, rows, summary, pooled, tiling).rows)
 
 
 def backward(
@@ -43,6 +49,6 @@ def backward(
     tiling = settings.tiling(max(width, len(query)), 1 + (keys is not None) + (not pooled))
     rows, (x, keys, dy) = find_sequences(lengths, length), flatten(x, keys, dy)
     inputs, value = Inputs(x, keys, query, dy), Value.SEQUENCE_DOT if pooled else Value.ROW_DOT
-    sums, terms = summarize(inputs, rows, value, logit_clip, tiling, card)
-    dx, d_keys, d_query = spread.gradients(inputs, rows, sums, terms, pooled, tiling, card)
-    return *unflatten(batch, dx, d_keys), d_query
+    summary = summarize(inputs, rows, value, logit_clip, tiling, card)
+    dx, d_keys, d_query = spread.finish(inputs, rows, summary, pooled, tiling)
+    return *unflatten(batch, dx, d_keys), row_sums(d_query, batch)

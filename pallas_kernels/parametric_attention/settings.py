@@ -22,8 +22,15 @@ class Tiling:
 
 def tiling(width: int, arrays: int) -> Tiling:
     """For rows of up to `width` channels, read from `arrays` arrays side by side."""
+    # Few programs with large tiles, so that a sequence is still in L2 when it is spread.
+    warps = min(max(pl.next_power_of_2(width) // 64, 1), 8 if width <= 2048 else 16)
+    height = min(tile_height(width, warps * (2048 if arrays == 1 else 1024)), 32)
+    return Tiling(height, warps, 16, max(height // 2, 1), warps)
+
+
+def pool_tiling(width: int, arrays: int) -> Tiling:
+    """For the pool's forward pass, which spreads nothing."""
     # A short sequence is a chain of small sums, which one warp does without any barrier.
     warps = min(max(pl.next_power_of_2(width) // 256, 1), 16)
     height = min(tile_height(width, warps * (2048 if arrays == 1 else 1024)), 32)
-    spread_warps = max(warps, 4)
-    return Tiling(height, warps, 32, min(tile_height(width, 512 * spread_warps), 128), spread_warps)
+    return Tiling(height, warps, 32, height, warps)

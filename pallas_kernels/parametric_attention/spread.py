@@ -1,126 +1,102 @@
-"""From the sequences' sums back to the rows.
+"""From a sequence's sums back to its rows.
 
     w = exp(s − peak) / total          ds = w · (a − mean)
 
-Each row looks up its sequence's sums, so a tile may hold rows of any number of sequences.
+`summary` spreads each sequence that lies within one stretch, while its rows are still in the cache.
+The kernel here takes what is left: the stretches' heads, tails and padding.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.card import Card
-from pallas_kernels.gather import gather_float
-from pallas_kernels.launch import Output, Ref, launch
+from pallas_kernels.launch import InPlace, launch
+from pallas_kernels.parametric_attention.arrays import Inputs, Results, RowTerms, Summary, Sums
 from pallas_kernels.parametric_attention.settings import Tiling
-from pallas_kernels.parametric_attention.summary import Inputs, RowTerms, Sums
-from pallas_kernels.row_tiles import RowTiles, row_sums, whole_row
-from pallas_kernels.sequences import Rows
-from pallas_kernels.tiles import Span, ceil_div, load, load_float, program_index, store
+from pallas_kernels.row_tiles import whole_row
+from pallas_kernels.sequences import Rows, Sequence
+from pallas_kernels.tiles import Span, ceil_div, load, load_float, pick, program_index, store
 
 
 @dataclass(frozen=True)
-class _Settings:
+class Settings:
     height: int
-    pooled: bool = False
+    pooled: bool
 
 
-def weighted_rows(x: Array, rows: Rows, sums: Sums, terms: RowTerms, tiling: Tiling) -> Array:
-    *_, y = launch(
-        _weigh_rows,
-        _Settings(tiling.spread_height),
+def finish(inputs: Inputs, rows: Rows, summary: Summary, pooled: bool, tiling: Tiling) -> Results:
+    *_, summary = launch(
+        _spread_cuts,
+        Settings(tiling.spread_height, pooled),
         rows,
-        sums,
-        terms,
-        x,
-        Output.like(x),
-        programs=len(x) // rows.length * ceil_div(rows.length, tiling.spread_height),
-        warps=tiling.spread_warps,
-    )
-    return y
-
-
-def gradients(
-    inputs: Inputs,
-    rows: Rows,
-    sums: Sums,
-    terms: RowTerms,
-    pooled: bool,
-    tiling: Tiling,
-    card: Card,
-) -> tuple[Array, Array | None, Array]:
-    """Those of x and of the keys, and the query's for each batch element."""
-    x, keys, query, _ = inputs
-    batch = len(x) // rows.length
-    tiles = RowTiles.summing(batch, rows.length, tiling.spread_height, card)
-    partial_sums = Output((batch * tiles.programs, len(query)), jnp.float32)
-    *_, (dx, d_keys, d_query) = launch(
-        _weigh_rows_backward,
-        _Settings(tiling.spread_height, pooled),
-        rows,
-        tiles,
-        sums._replace(values=sums.values.reshape(-1)),
-        terms,
         inputs,
-        (Output.like(x), None if keys is None else Output.like(keys), partial_sums),
-        programs=batch * tiles.programs,
+        summary._replace(results=jax.tree.map(InPlace, summary.results)),
+        programs=len(summary.owners.heads),
         warps=tiling.spread_warps,
     )
-    return dx, d_keys, row_sums(d_query, batch)
+    assert summary.results is not None
+    return summary.results
 
 
-def _weigh_rows(
-    settings: _Settings, rows: Rows, sums: Sums, terms: RowTerms, x_ref: Ref, y_ref: Ref
-) -> None:
-    number, element = program_index(ceil_div(rows.length, settings.height))
-    first, last = rows.extent(element)
-    start, columns = first + number * settings.height, whole_row(x_ref.shape[1])
-    real = Span(start, settings.height, last - start)
-    y = load_float(x_ref, real, columns) * _weights(sums, terms, real)[1][:, None]
-    store(y_ref, Span(start, settings.height, first + rows.length - start), columns, value=y)
+def _spread_cuts(settings: Settings, rows: Rows, inputs: Inputs, summary: Any) -> None:
+    stretches, whole, terms, owners, out = summary
+    here, (stretch, element) = pl.program_id(0), program_index(stretches.number)
+    low, high = stretches.extent(rows, element, stretch)
+    head, tail = owners.heads[here], owners.tails[here]
+
+    def take_cut(i: Array, d_query: Any) -> Any:
+        number, start, end = rows.sequence(element, pick(i == 0, head, tail))
+        mean = None if whole.values is None else load(whole.values, number, 0)
+        sums = Sums(whole.peak[number], whole.total[number], mean)
+        part = Sequence(number, jnp.maximum(start, low), jnp.minimum(end, high))
+        return spread(settings, inputs, terms, out, part, sums, d_query)
+
+    d_query = None if out.d_query is None else load(out.d_query, here, inputs.key_columns)
+    d_query = lax.fori_loop(pick(head < 0, 1, 0), pick(tail < 0, 1, 2), take_cut, d_query)
+    if d_query is not None:
+        store(out.d_query, here, inputs.key_columns, value=d_query)
+
+    def clear(tile: Span) -> None:
+        for ref in (out.rows, out.d_keys):
+            if ref is not None:
+                columns = whole_row(ref.shape[1])
+                store(ref, tile, columns, value=jnp.zeros((tile.size, columns.size)))
+
+    rows.for_each_padding(element, stretch, stretches.size, settings.height, clear)
 
 
-def _weigh_rows_backward(
-    settings: _Settings,
-    rows: Rows,
-    tiles: RowTiles,
-    sums: Sums,
-    terms: RowTerms,
+def spread(
+    settings: Settings,
     inputs: Inputs,
-    out: tuple[Ref, Ref | None, Ref],
-) -> None:
-    dx_ref, d_keys_ref, d_query_ref = out
-    keys_ref = inputs.x if inputs.keys is None else inputs.keys
+    terms: RowTerms,
+    out: Results,
+    part: Sequence,
+    sums: Sums,
+    d_query: Any,
+) -> Any:
+    """Writes the results for part of a sequence, and adds its share to `d_query`, if any."""
     columns, key_columns = whole_row(inputs.x.shape[1]), inputs.key_columns
-    query = load_float(inputs.query, key_columns)[None, :]
-    _, last = rows.extent(program_index(tiles.programs)[1])
 
-    def step(tile: Span, d_query: Array) -> Array:
-        real = Span(tile.start, tile.size, last - tile.start)
-        keys = load_float(keys_ref, real, key_columns)
-        numbers, w = _weights(sums, terms, real)
-        if settings.pooled:
-            dy = gather_float(inputs.dy, numbers, columns, where=real.exists())
-        else:
-            dy = load_float(inputs.dy, real, columns)
-        mean = gather_float(sums.values, numbers, where=real.exists())
-        ds = (w * (load(terms.dots, real) - mean))[:, None]
-        dx, d_keys = w[:, None] * dy, jnp.where(real.exists()[:, None], ds * query, 0.0)
-        if d_keys_ref is None:
+    def take_tile(i: Array, d_query: Any) -> Any:
+        tile = part.tokens(part.start + i * settings.height, settings.height)
+        w = jnp.exp(load(terms.logits, tile) - sums.peak) * (1 / sums.total)
+        if inputs.dy is None:
+            store(out.rows, tile, columns, value=w[:, None] * load_float(inputs.x, tile, columns))
+            return None
+        keys = load_float(inputs.x if inputs.keys is None else inputs.keys, tile, key_columns)
+        dy = load_float(inputs.dy, part.number if settings.pooled else tile, columns)
+        ds = jnp.where(tile.exists(), w * (load(terms.dots, tile) - sums.values), 0.0)[:, None]
+        d_query += jnp.sum(ds * keys, axis=0)
+        dx, d_keys = w[:, None] * dy, ds * load_float(inputs.query, key_columns)[None, :]
+        if out.d_keys is None:
             dx += d_keys
         else:
-            store(d_keys_ref, tile, key_columns, value=d_keys)
-        store(dx_ref, tile, columns, value=dx)
-        return d_query + ds * keys
+            store(out.d_keys, tile, key_columns, value=d_keys)
+        store(out.rows, tile, columns, value=dx)
+        return d_query
 
-    d_query = tiles.fold(settings.height, step, jnp.zeros((settings.height, key_columns.size)))
-    store(d_query_ref, pl.program_id(0), key_columns, value=jnp.sum(d_query, axis=0))
-
-
-def _weights(sums: Sums, terms: RowTerms, real: Span) -> tuple[Array, Array]:
-    """Each row's sequence and weight. Padding has the weight 0."""
-    numbers, exists = load(terms.numbers, real), real.exists()
-    peak, total = (gather_float(ref, numbers, where=exists) for ref in (sums.peak, sums.total))
-    return numbers, jnp.where(exists, jnp.exp(load(terms.logits, real) - peak) / total, 0.0)
+    return lax.fori_loop(0, ceil_div(part.end - part.start, settings.height), take_tile, d_query)

@@ -5,19 +5,32 @@
 A program takes a stretch of rows, whatever sequences they belong to, so a long sequence is shared
 among many programs and short ones share one. A tile never holds rows of two sequences, which keeps
 a NaN within its own. A sequence that crosses the end of a stretch leaves a *tail* there, and a
-*head* in each later stretch that it reaches. A second kernel adds those up in order.
+*head* in each later stretch that it reaches. A second kernel adds those up in order. Any other
+sequence is spread at once.
 """
 
 import enum
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.card import Card
 from pallas_kernels.launch import Index, InPlace, Output, Ref, launch
+from pallas_kernels.parametric_attention import spread
+from pallas_kernels.parametric_attention.arrays import (
+    Cuts,
+    Inputs,
+    Results,
+    RowTerms,
+    Stretches,
+    Summary,
+    Sums,
+)
+from pallas_kernels.parametric_attention.barrier import barrier
 from pallas_kernels.parametric_attention.settings import Tiling
 from pallas_kernels.row_tiles import whole_row
 from pallas_kernels.sequences import Rows, Sequence
@@ -38,46 +51,6 @@ class Value(enum.Enum):
     SEQUENCE_DOT = enum.auto()  # The same, with a row of dy for each sequence.
 
 
-class Inputs(NamedTuple):
-    x: Ref
-    keys: Ref | None
-    query: Ref
-    dy: Ref | None
-
-    @property
-    def key_columns(self) -> Span:
-        return whole_row((self.x if self.keys is None else self.keys).shape[1])
-
-
-class Sums(NamedTuple):
-    """Of a sequence's rows so far. Once it has all of them, `values` is divided by `total`."""
-
-    peak: Any
-    total: Any
-    values: Any
-
-
-class RowTerms(NamedTuple):
-    """What is kept of each row that is not padding: its sequence, s and a."""
-
-    numbers: Any
-    logits: Any
-    dots: Any
-
-
-class _Cuts(NamedTuple):
-    """For each stretch: its head, its tail, and the number of the tail's sequence or −1."""
-
-    heads: Sums
-    tails: Sums
-    owners: Ref
-
-
-class _Stretches(NamedTuple):
-    size: Index
-    number: Index  # For each batch element.
-
-
 @dataclass(frozen=True)
 class _Settings:
     height: int
@@ -87,31 +60,40 @@ class _Settings:
 
 def summarize(
     inputs: Inputs, rows: Rows, value: Value, logit_clip: float | None, tiling: Tiling, card: Card
-) -> tuple[Sums, RowTerms]:
-    """The sums of each sequence, and the terms of each row unless x itself is averaged."""
+) -> Summary:
+    """The pool if x itself is averaged, or else all that `spread.finish` needs."""
     tokens, width = inputs.x.shape
     batch, height = tokens // rows.length, tiling.summary_height
     share = ceil_div(tokens, tiling.stretches * card.multiprocessors)
     size = ceil_div(max(share, _SHORTEST_STRETCH), height) * height
     number = max(ceil_div(rows.length, size), ceil_div(rows.count, _EMPTIES) * (value is Value.X))
-    stretches, programs = _Stretches(size, number), batch * number
+    stretches, programs = Stretches(size, number), batch * number
     width = {Value.NOTHING: 0, Value.X: width}.get(value, 1)
 
     def sums(count: int, dtype: Any = jnp.float32) -> Sums:
         scalars = Output((count,), jnp.float32)
         return Sums(scalars, scalars, Output((count, width), dtype) if width else None)
 
-    floats = Output((tokens,), jnp.float32)
-    terms = RowTerms(Output((tokens,), jnp.int32), floats, floats if width else None)
-    *_, whole, cuts, terms = launch(
+    floats, owners = Output((tokens,), jnp.float32), Output((programs,), jnp.int32)
+    results = Results(Output.like(inputs.x), None, None)
+    if inputs.dy is not None:
+        results = results._replace(
+            d_keys=jax.tree.map(Output.like, inputs.keys),
+            d_query=Output((programs, len(inputs.query)), jnp.float32),
+        )
+    *_, cuts, summary = launch(
         _summarize,
         _Settings(height, value, logit_clip),
         rows,
-        stretches,
         inputs,
-        sums(batch * rows.count, inputs.x.dtype if value is Value.X else jnp.float32),
-        _Cuts(sums(programs), sums(programs), Output((programs,), jnp.int32)),
-        RowTerms(None, None, None) if value is Value.X else terms,
+        Cuts(sums(programs), sums(programs)),
+        Summary(
+            stretches,
+            sums(batch * rows.count, inputs.x.dtype if value is Value.X else jnp.float32),
+            None if value is Value.X else RowTerms(floats, floats if width else None),
+            Cuts(owners, owners),
+            None if value is Value.X else results,
+        ),
         programs=programs,
         warps=tiling.summary_warps,
     )
@@ -120,25 +102,17 @@ def summarize(
         rows,
         stretches,
         cuts,
-        Sums(*(x if x is None else InPlace(x) for x in whole)),
+        summary.owners.tails,
+        jax.tree.map(InPlace, summary.sums),
         programs=programs * max(ceil_div(width, _JOIN_WIDTH), 1),
     )
-    return whole, terms
+    return summary._replace(sums=whole)
 
 
-def _summarize(
-    settings: _Settings,
-    rows: Rows,
-    stretches: _Stretches,
-    inputs: Inputs,
-    whole: Sums,
-    cuts: _Cuts,
-    terms: RowTerms,
-) -> None:
+def _summarize(settings: _Settings, rows: Rows, inputs: Inputs, cuts: Cuts, summary: Any) -> None:
+    stretches, whole, terms, owners, out = summary
     here, (stretch, element) = pl.program_id(0), program_index(stretches.number)
-    first, last = rows.extent(element)
-    low = first + stretch * stretches.size
-    high = jnp.minimum(low + stretches.size, last)
+    low, high = stretches.extent(rows, element, stretch)
     columns = whole_row(1 if whole.values is None else whole.values.shape[1])
     query = load_float(inputs.query, inputs.key_columns)
 
@@ -149,35 +123,49 @@ def _summarize(
             after.end > position, lambda: after, lambda: rows.sequence_at(element, position)
         )
 
-    def take_sequence(state: tuple[Array, Sequence]) -> tuple[Array, Sequence]:
-        start, sequence = state[0], following(state[1], state[0])
+    def take_sequence(state: tuple[Array, Sequence, Any]) -> tuple[Array, Sequence, Any]:
+        start, previous, d_query = state
+        sequence = following(previous, start)
         end = jnp.minimum(sequence.end, high)
 
         def take_tile(i: Array, sums: Sums) -> Sums:
             position = start + i * settings.height
             tile = Span(position, settings.height, end - position)
             logits, values = _read_rows(settings, inputs, query, sequence, tile)
-            if terms.numbers is not None:
-                store(terms.numbers, tile, value=jnp.full(tile.size, sequence.number))
+            if terms is not None:
                 store(terms.logits, tile, value=logits)
-            if terms.dots is not None:
-                store(terms.dots, tile, value=jnp.sum(values, axis=1))
+                if terms.dots is not None:
+                    store(terms.dots, tile, value=jnp.sum(values, axis=1))
             return _absorb(sums, Sums(logits, 1.0, values), tile)
 
         zeros = None if whole.values is None else jnp.zeros(columns.size)
         sums = Sums(jnp.float32(_LOWEST), jnp.float32(0), zeros)
         sums = lax.fori_loop(0, ceil_div(end - start, settings.height), take_tile, sums)
         begins, ends = sequence.start == start, sequence.end == end
-        pl.when(begins & ends)(lambda: _write(whole, sequence.number, columns, _finished(sums)))
         pl.when(begins & (sequence.end > end))(lambda: _write(cuts.tails, here, columns, sums))
         pl.when(sequence.start < start)(lambda: _write(cuts.heads, here, columns, sums))
-        return end, sequence
+        done = _finished(sums)
+        if out is None:
+            pl.when(begins & ends)(lambda: _write(whole, sequence.number, columns, done))
+        else:
+            barrier()  # For the terms.
+            part = sequence._replace(end=pick(begins & ends, end, sequence.start))
+            how = spread.Settings(settings.height, settings.value is Value.SEQUENCE_DOT)
+            d_query = spread.spread(how, inputs, terms, out, part, done, d_query)
+        return end, sequence, d_query
 
     opening = rows.sequence_at(element, low)
-    state = low, opening._replace(number=opening.number - 1)
-    _, final = lax.while_loop(lambda state: state[0] < high, take_sequence, state)
-    has_tail = (low < high) & (final.start >= low) & (final.end > high)
-    store(cuts.owners, here, value=pick(has_tail, final.number - element * rows.count, -1))
+    d_query = None if inputs.dy is None else jnp.zeros_like(query)
+    state = low, opening._replace(number=opening.number - 1), d_query
+    _, final, d_query = lax.while_loop(lambda state: state[0] < high, take_sequence, state)
+    if d_query is not None:
+        store(out.d_query, here, inputs.key_columns, value=d_query)
+    for ref, sequence, is_cut in (
+        (owners.heads, opening, opening.start < low),
+        (owners.tails, final, (final.start >= low) & (final.end > high)),
+    ):
+        number = sequence.number - element * rows.count
+        store(ref, here, value=pick((low < high) & is_cut, number, -1))
     if settings.value is Value.X:
         rows.for_each_empty(
             element,
@@ -208,12 +196,12 @@ def _read_rows(
     return logits, None if settings.value is Value.NOTHING else values
 
 
-def _join_stretches(rows: Rows, stretches: _Stretches, cuts: _Cuts, whole: Sums) -> None:
+def _join_stretches(rows: Rows, stretches: Stretches, cuts: Cuts, owners: Ref, whole: Sums) -> None:
     width = 1 if whole.values is None else whole.values.shape[1]
     part, stretch, element = program_index(ceil_div(width, _JOIN_WIDTH), stretches.number)
     columns = block(part, min(_JOIN_WIDTH, pl.next_power_of_2(width)), width)
     here = element * stretches.number + stretch
-    owner = cuts.owners[here]
+    owner = owners[here]
 
     def read(refs: Sums, index: Span | Index) -> Sums:
         values = None if refs.values is None else load_float(refs.values, index, columns)

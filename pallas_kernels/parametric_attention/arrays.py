@@ -1,0 +1,74 @@
+"""What the kernels hand to each other."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from pallas_kernels.launch import Index, Ref
+from pallas_kernels.row_tiles import whole_row
+from pallas_kernels.sequences import Rows
+from pallas_kernels.tiles import Span
+
+
+class Inputs(NamedTuple):
+    x: Ref
+    keys: Ref | None
+    query: Ref
+    dy: Ref | None
+
+    @property
+    def key_columns(self) -> Span:
+        return whole_row((self.x if self.keys is None else self.keys).shape[1])
+
+
+class Sums(NamedTuple):
+    """Of a sequence's rows so far. Once it has all of them, `values` is divided by `total`."""
+
+    peak: Any
+    total: Any
+    values: Any
+
+
+class RowTerms(NamedTuple):
+    """What is kept of each row that is not padding: s and a."""
+
+    logits: Any
+    dots: Any
+
+
+class Results(NamedTuple):
+    """What is spread: y or dx, and the gradients of the keys and, by stretch, of the query."""
+
+    rows: Any
+    d_keys: Any
+    d_query: Any
+
+
+class Stretches(NamedTuple):
+    """Each program takes `size` rows, whatever sequences they belong to."""
+
+    size: Index
+    number: Index  # For each batch element.
+
+    def extent(self, rows: Rows, element: Index, stretch: Index) -> tuple[Index, Index]:
+        """The rows of a stretch that are not padding."""
+        first, last = rows.extent(element)
+        low = first + stretch * self.size
+        return low, jnp.minimum(low + self.size, last)
+
+
+class Cuts(NamedTuple):
+    """For each stretch, one thing for its head and one for its tail."""
+
+    heads: Any
+    tails: Any
+
+
+class Summary(NamedTuple):
+    """The results lack the rows of padding and of the sequences that `owners` names."""
+
+    stretches: Stretches
+    sums: Sums
+    terms: RowTerms | None
+    owners: Cuts  # The sequences' numbers within their batch element, or −1.
+    results: Results | None
