@@ -1,26 +1,31 @@
 """The gradients of x and of the weight.
 
-Each product rounds its operand as the forward pass did, and keeps the cotangent whole.
+An operand comes in *parts* that add up to it: its two `halves`, or else itself alone.
 """
 
+import functools
+import operator
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.card import Card
 from pallas_kernels.launch import Index, InPlace, Output, Ref, launch
 from pallas_kernels.patch_embed.direct import Problem
-from pallas_kernels.patch_embed.products import accumulate, multiply
+from pallas_kernels.patch_embed.products import accumulate, dot
+from pallas_kernels.patch_embed.settings import LONGEST_GRADIENT_SUM, dw_share
 from pallas_kernels.row_tiles import own_rows, row_sums
 from pallas_kernels.tiles import Span, block, ceil_div, load, program_index, store
 
 _CLEARED_TILE = 8, 256
-_LEAST_SHARE = 256  # Of the patches, for a program that writes a partial sum of dW.
+
+Parts = tuple[Ref, ...]
 
 
-def of_images(problem: Problem, x: Array, weight: Array, dy: Array) -> Array:
+def of_images(problem: Problem, x: Array, weight: Parts, dy: Parts) -> Array:
     """dX, in the place of each patch among x's lines."""
-    tiling, count = problem.tiling, len(dy)
+    tiling, count = problem.tiling, len(dy[0])
     dx: Output | InPlace = Output.like(x)
     if problem.patches.has_leftovers:
         _, zeros = launch(_clear_lines, len(x), dx, programs=pl.cdiv(len(x), _CLEARED_TILE[0]))
@@ -38,11 +43,11 @@ def of_images(problem: Problem, x: Array, weight: Array, dy: Array) -> Array:
     return lines
 
 
-def of_weight(problem: Problem, groups: int, x: Array, dy: Array, card: Card) -> Array:
+def of_weight(problem: Problem, groups: int, x: Parts, dy: Parts, card: Card) -> Array:
     """dW over each of `groups` equal runs of the patches, as `[groups, E, K]` in float32."""
-    tiling, depth, count = problem.tiling, problem.patches.depth, len(dy) // groups
+    tiling, depth, count = problem.tiling, problem.patches.depth, len(dy[0]) // groups
     tiles = groups * pl.cdiv(problem.width, tiling.rows) * pl.cdiv(depth, tiling.columns)
-    share = max(pl.cdiv(count, pl.cdiv(2 * card.multiprocessors, tiles)), _LEAST_SHARE)
+    share = dw_share(count, tiles, card, is_split=len(dy) > 1)
     shares = pl.cdiv(count, share)
     *_, partial_sums = launch(
         _patch_embed_dw,
@@ -67,16 +72,23 @@ def _clear_lines(count: Index, ref: Ref) -> None:
     accumulate(pl.cdiv(width, size), step, None)
 
 
-def _patch_embed_dx(problem: Problem, count: Index, inputs: tuple[Ref, Ref], dx_ref: Ref) -> None:
-    (weight_ref, dy_ref), patches, tiling = inputs, problem.patches, problem.tiling
+def _patch_embed_dx(
+    problem: Problem, count: Index, inputs: tuple[Parts, Parts], dx_ref: Ref
+) -> None:
+    (weight, dy), patches, tiling = inputs, problem.patches, problem.tiling
     column, row = program_index(pl.cdiv(patches.depth, tiling.columns))
     rows = Span(row * tiling.rows, tiling.rows, count - row * tiling.rows)
     columns = block(column, tiling.columns, patches.depth)
 
     def step(index: Index, dx: Array) -> Array:
-        part = block(index, tiling.depth, problem.width)
-        dy, weight = load(dy_ref, rows, part), load(weight_ref, part, columns)
-        return dx + multiply(dy, weight.T, problem.precision, keep_left=True)
+        inner = block(index, tiling.depth, problem.width)
+        products = _products(
+            [load(ref, rows, block(index, tiling.depth, ref.shape[1])) for ref in dy],
+            [load(ref, inner, block(column, tiling.columns, ref.shape[1])).T for ref in weight],
+        )
+        if problem.width > LONGEST_GRADIENT_SUM and len(dy) > 1:  # Added outside the tensor cores.
+            return dx + functools.reduce(operator.add, products)
+        return sum(products, dx)
 
     zero = jnp.zeros((rows.size, columns.size), jnp.float32)
     dx = accumulate(pl.cdiv(problem.width, tiling.depth), step, zero)
@@ -84,9 +96,9 @@ def _patch_embed_dx(problem: Problem, count: Index, inputs: tuple[Ref, Ref], dx_
 
 
 def _patch_embed_dw(
-    problem: Problem, sizes: tuple[Index, Index], inputs: tuple[Ref, Ref], dw_ref: Ref
+    problem: Problem, sizes: tuple[Index, Index], inputs: tuple[Parts, Parts], dw_ref: Ref
 ) -> None:
-    (count, share), (x_ref, dy_ref) = sizes, inputs
+    (count, share), (x, dy) = sizes, inputs
     patches, tiling = problem.patches, problem.tiling
     column, row, partial_sum = program_index(
         pl.cdiv(patches.depth, tiling.columns), pl.cdiv(problem.width, tiling.rows)
@@ -97,10 +109,21 @@ def _patch_embed_dw(
     columns = block(column, tiling.columns, patches.depth)
 
     def step(index: Index, dw: Array) -> Array:
-        part = Span(first + index * tiling.depth, tiling.depth, own - index * tiling.depth)
-        dy, x = load(dy_ref, part, rows), patches.load(x_ref, part, columns)
-        return dw + multiply(dy.T, x.T, problem.precision, keep_left=True)
+        inner = Span(first + index * tiling.depth, tiling.depth, own - index * tiling.depth)
+        left = [load(ref, inner, block(row, tiling.rows, ref.shape[1])).T for ref in dy]
+        if len(x) == 1:
+            right = [patches.load(x[0], inner, columns).T]
+        else:
+            right = [load(ref, inner, block(column, tiling.columns, ref.shape[1])).T for ref in x]
+        return sum(_products(left, right), dw)
 
     zero = jnp.zeros((rows.size, columns.size), jnp.float32)
     dw = accumulate(ceil_div(own, tiling.depth), step, zero)
     store(dw_ref, partial_sum, rows, columns, value=dw)
+
+
+def _products(a: list[Array], b: list[Array]) -> list[Array]:
+    """The terms of `a·bᵀ` from tiles of each one's parts, but for that of two low halves."""
+    if jnp.float32 in (a[0].dtype, b[0].dtype):
+        return [dot(a[0].astype(jnp.float32), b[0].astype(jnp.float32), lax.Precision.HIGHEST)]
+    return [dot(part, b[0]) for part in a] + [dot(a[0], part) for part in b[1:]]

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.card import Card
-from pallas_kernels.patch_embed import direct, gradients, staged
+from pallas_kernels.patch_embed import direct, gradients, halves, settings, staged
 from pallas_kernels.patch_embed.direct import Inputs, Problem
+from pallas_kernels.patch_embed.gradients import Parts
 from pallas_kernels.patch_embed.patches import Patches
-from pallas_kernels.patch_embed.products import Precision
-from pallas_kernels.patch_embed.settings import backward_tiling, forward_tiling
+from pallas_kernels.patch_embed.products import Precision, is_native
 
 
 def forward(
@@ -22,7 +22,7 @@ def forward(
         Precision(precision),
     )
     count = math.prod((*x.shape[:2], *patches.grid))
-    tiling = forward_tiling(count, width, patches, (x.dtype, weight.dtype), kept, card)
+    tiling = settings.forward_tiling(count, width, patches, (x.dtype, weight.dtype), kept, card)
     y = (staged if tiling.staged else direct).forward(
         Problem(patches, width, kept, tiling.within(width, patches.depth)),
         count,
@@ -40,12 +40,31 @@ def backward(
         Precision(precision),
     )
     groups, lines, dy = len(x), patches.lines(x), dy.reshape(-1, width)
+    count, matrix = len(dy), weight.reshape(width, -1)
 
-    def problem(operand: Array) -> Problem:
-        tiling = backward_tiling((dy.dtype, operand.dtype), kept)
-        return Problem(patches, width, kept, tiling.within(patches.depth, tiling.depth))
+    def is_split(operand: Array) -> bool:
+        return kept is not Precision.FLOAT32 and not is_native(dy.dtype, operand.dtype)
 
-    dx = gradients.of_images(problem(weight), lines, weight.reshape(width, -1), dy)
-    d_weight = gradients.of_weight(problem(x), groups, lines, dy, card)
-    d_bias = None if bias is None else dy.reshape(groups, -1, width).astype(jnp.float32).sum(1)
-    return dx.reshape(x.shape), d_weight.reshape(groups, *weight.shape), d_bias
+    if dy.dtype != jnp.bfloat16 and (is_split(x) or is_split(weight)):
+        dy_parts, d_bias = halves.of_cotangent(dy, groups)
+    else:
+        dy_parts, d_bias = (dy,), dy.reshape(groups, -1, width).astype(jnp.float32).sum(1)
+
+    def parts(layout: Patches, rows: int, operand: Array) -> tuple[Parts, Parts]:
+        """Those of an operand, rounded as in the forward pass, and those of dy."""
+        if not is_split(operand):
+            return (operand,), (dy,)
+        return halves.of_operand(layout, rows, operand, rounded=kept is Precision.TF32), dy_parts
+
+    tiling = settings.dx_tiling(width, patches.depth, (dy.dtype, weight.dtype), kept)
+    dx = gradients.of_images(
+        Problem(patches, width, kept, tiling),
+        lines,
+        *parts(Patches.matrix(patches.depth), width, matrix),
+    )
+    tiling = settings.dw_tiling(patches.depth, x.dtype, kept)
+    d_weight = gradients.of_weight(
+        Problem(patches, width, kept, tiling), groups, *parts(patches, count, lines), card
+    )
+    d_weight = d_weight.reshape(groups, *weight.shape)
+    return dx.reshape(x.shape), d_weight, None if bias is None else d_bias

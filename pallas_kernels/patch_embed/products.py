@@ -32,14 +32,14 @@ def is_native(a_dtype: Any, b_dtype: Any) -> bool:
     return a_dtype == b_dtype and a_dtype != jnp.float32
 
 
-def multiply(a: Array, b: Array, precision: Precision, *, keep_left: bool = False) -> Array:
-    """`a·bᵀ`. With `keep_left`, which is for a cotangent, `a` is not rounded."""
+def multiply(a: Array, b: Array, precision: Precision) -> Array:
+    """`a·bᵀ`."""
     if is_native(a.dtype, b.dtype):
         return dot(a, b)
     if precision is Precision.FLOAT32:
         return dot(a.astype(jnp.float32), b.astype(jnp.float32), lax.Precision.HIGHEST)
-    keep_right = precision is Precision.TF32X3
-    (a, a_low), (b, b_low) = _parts(a, keep_left or keep_right), _parts(b, keep_right)
+    keep = precision is Precision.TF32X3
+    (a, a_low), (b, b_low) = _parts(a, keep), _parts(b, keep)
     small = [dot(p, q) for p, q in ((a_low, b), (a, b_low)) if p is not None and q is not None]
     if not small:
         return dot(a, b)

@@ -13,6 +13,9 @@ from pallas_kernels.tiles import tile_size
 # Staging holds a whole patch in registers, and pays only if several tiles read it.
 _STAGED_DEPTHS = range(129, 4097)
 _LEAST_STAGED_WIDTH = 128
+_LEAST_SHARE = 256
+# Tensor cores cut their sums short instead of rounding them, so the error grows with the length.
+LONGEST_GRADIENT_SUM = 4096
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,44 @@ def staging_tile(depth: int) -> tuple[int, int]:
     return 512 // columns, columns
 
 
-def backward_tiling(dtypes: tuple[Any, Any], precision: Precision) -> Tiling:
-    if is_native(*dtypes):
-        return Tiling(128, 128, 32)
-    return Tiling(64, 64, 16, stages=2) if precision is Precision.FLOAT32 else Tiling(64, 128, 32)
+def splitting_tiling(depth: int) -> Tiling:
+    """The tile that a program splits in halves, of a matrix with `depth` columns."""
+    columns = min(tile_size(depth), 128)
+    return Tiling(4096 // columns, columns, 0)
 
+
+def dx_tiling(width: int, depth: int, dtypes: tuple[Any, Any], precision: Precision) -> Tiling:
+    if precision is Precision.FLOAT32:
+        tiling = _WITHOUT_TENSOR_CORES
+    elif is_native(*dtypes):
+        tiling = _NATIVE
+    elif width > LONGEST_GRADIENT_SUM:
+        tiling = Tiling(64, 128, 32)  # Two sums.
+    else:
+        tiling = Tiling(128, 128, 32)
+    return tiling.within(depth, width)
+
+
+def dw_tiling(depth: int, dtype: Any, precision: Precision) -> Tiling:
+    if precision is Precision.FLOAT32:
+        tiling = _WITHOUT_TENSOR_CORES
+    elif is_native(dtype, dtype):
+        tiling = _NATIVE
+    else:
+        tiling = Tiling(128, 128, 32)
+    return tiling.within(depth, tiling.depth)
+
+
+def dw_share(count: int, tiles: int, card: Card, *, is_split: bool) -> int:
+    """How many of a group's `count` patches go into one partial sum of dW's `tiles`."""
+    shares = pl.cdiv(2 * card.multiprocessors, tiles)
+    if is_split:
+        shares = max(shares, pl.cdiv(count, LONGEST_GRADIENT_SUM))
+    return max(pl.cdiv(count, shares), _LEAST_SHARE)
+
+
+_NATIVE = Tiling(128, 128, 32)
+_WITHOUT_TENSOR_CORES = Tiling(64, 64, 16, stages=2)
 
 # Under 64 rows, so that Hopper's asynchronous products stay in the staged kernel's main loop.
 REPAIR = Tiling(32, 128, 16)

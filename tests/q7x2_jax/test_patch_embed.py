@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,7 +175,7 @@ def test_the_weight_gradient_takes_no_memory_for_each_image():
 
 def test_a_gpu_gets_the_kernels():
     both = jax.value_and_grad(lambda arrays: q7x2_jax.patch_embed(**arrays).sum())
-    assert lower_for_cuda(both, inputs("14, leftovers")).count(TRITON_CALL) == 5
+    assert lower_for_cuda(both, inputs("14, leftovers")).count(TRITON_CALL) == 8
 
 
 @pytest.mark.gpu
@@ -255,3 +257,52 @@ def test_the_layer():
 def test_a_bad_layer_is_named(change, error, message):
     with pytest.raises(error, match=message):
         PatchEmbed(**{"patch_size": 2, "in_chans": 3, "embed_dim": 4} | change, rngs=nnx.Rngs(0))
+
+
+@partial(jax.jit, static_argnums=0)
+def pulled_back(implementation, x, weight, dy):
+    embed = partial(q7x2_jax.patch_embed, implementation=implementation)
+    return jax.vjp(embed, x, weight)[1](dy)
+
+
+def one_patch_each(width=20):
+    """x, the weight and a cotangent, whose gradients are plain matrix products."""
+    x, weight, _ = inputs(((3, 1, 3, 3), (width, 1, 3, 3))).values()
+    return x, weight, normal(np.random.default_rng(1), 3, 1, width)
+
+
+def exact_gradients(x, weight, dy):
+    with np.errstate(invalid="ignore"):
+        x, weight = (np.float64(q7x2_jax.round_tf32(a))[:, 0] for a in (x, weight))
+        return np.einsum("mce,eij->mcij", dy, weight), np.einsum("mce,mij->ecij", dy, x)
+
+
+@pytest.mark.parametrize("power", [-90, 0, 90])
+def test_each_row_of_a_gradient_is_accurate_beside_far_larger_ones(implementation, power):
+    x, weight, dy = one_patch_each()
+    dy[0, 0, 0] = 1e9
+    arrays = np.ldexp(x, -power), np.ldexp(weight, -power), np.ldexp(dy, power)
+    for got, wanted in zip(
+        pulled_back(implementation, *arrays), exact_gradients(*arrays), strict=True
+    ):
+        for row, wanted_row in zip(np.asarray(got), wanted, strict=True):
+            assert_close(row, wanted_row, 1e-4)
+
+
+@pytest.mark.parametrize("spoiled", range(3))
+@pytest.mark.parametrize("bits", [0x7F800001, 0xFFFFFFFF, 0x7F800000, 0xFF800000])
+def test_gradients_of_nan_and_infinity(implementation, spoiled, bits):
+    arrays = one_patch_each()
+    for array in arrays:
+        array.flat[:3] = 1, 0, -0.5  # Which leave nothing for a low half.
+    arrays[spoiled].view(np.uint32).flat[0] = bits
+    for got, wanted in zip(
+        pulled_back(implementation, *arrays), exact_gradients(*arrays), strict=True
+    ):
+        np.testing.assert_allclose(got, wanted, atol=1e-3)
+
+
+def test_gradients_of_a_very_wide_embedding():
+    arrays = one_patch_each(4200)
+    for got, wanted in zip(pulled_back("triton", *arrays), exact_gradients(*arrays), strict=True):
+        assert_close(got, wanted, 1e-4)
