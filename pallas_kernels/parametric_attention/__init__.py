@@ -8,5 +8,6 @@
 
 where dy is the cotangent of row t, or of its sequence if pooled. `offsets` adds up the lengths,
 `summary` reads the rows once for what each sequence sums to, and `spread` takes that back to the
-rows. The pool's forward pass needs no `spread`.
+rows: at once for most short sequences, and in a later kernel for the rest. The pool's forward pass
+needs no `spread`.
 """

@@ -23,9 +23,9 @@ class Tiling:
 def tiling(width: int, arrays: int) -> Tiling:
     """For rows of up to `width` channels, read from `arrays` arrays side by side."""
     # Few programs with large tiles, so that a sequence is still in L2 when it is spread.
-    warps = min(max(pl.next_power_of_2(width) // 64, 1), 8 if width <= 2048 else 16)
+    warps = min(max(pl.next_power_of_2(width) // 64, 1), 8)
     height = min(tile_height(width, warps * (2048 if arrays == 1 else 1024)), 32)
-    return Tiling(height, warps, 16, max(height // 2, 1), warps)
+    return Tiling(height, warps, 32 if width <= 64 else 16, max(height // 2, 1), warps)
 
 
 def pool_tiling(width: int, arrays: int) -> Tiling:

@@ -81,17 +81,25 @@ def spread(
     """Writes the results for part of a sequence, and adds its share to `d_query`, if any."""
     columns, key_columns = whole_row(inputs.x.shape[1]), inputs.key_columns
 
+    def weights(tile: Span) -> Array:
+        return jnp.exp(load(terms.logits, tile) - sums.peak) * (1 / sums.total)
+
     def take_tile(i: Array, d_query: Any) -> Any:
         tile = part.tokens(part.start + i * settings.height, settings.height)
-        w = jnp.exp(load(terms.logits, tile) - sums.peak) * (1 / sums.total)
         if inputs.dy is None:
-            store(out.rows, tile, columns, value=w[:, None] * load_float(inputs.x, tile, columns))
+            y = load_float(inputs.x, tile, columns) * weights(tile)[:, None]
+            store(out.rows, tile, columns, value=y)
             return None
         keys = load_float(inputs.x if inputs.keys is None else inputs.keys, tile, key_columns)
         dy = load_float(inputs.dy, part.number if settings.pooled else tile, columns)
-        ds = jnp.where(tile.exists(), w * (load(terms.dots, tile) - sums.values), 0.0)[:, None]
+        query, dots, w = (
+            load_float(inputs.query, key_columns),
+            load(terms.dots, tile),
+            weights(tile),
+        )
+        ds = jnp.where(tile.exists(), w * (dots - sums.values), 0.0)[:, None]
         d_query += jnp.sum(ds * keys, axis=0)
-        dx, d_keys = w[:, None] * dy, ds * load_float(inputs.query, key_columns)[None, :]
+        dx, d_keys = w[:, None] * dy, ds * query[None, :]
         if out.d_keys is None:
             dx += d_keys
         else:

@@ -185,13 +185,14 @@ def _read_rows(
     keys = values
     if inputs.keys is not None:
         keys = load_float(inputs.keys, tile, inputs.key_columns)
+    dy = None  # Read before any sum, whose barrier would hold the load back.
+    if inputs.dy is not None:
+        dy_rows = tile if settings.value is Value.ROW_DOT else sequence.number
+        dy = load_float(inputs.dy, dy_rows, columns)
     logits = jnp.sum(keys * query[None, :], axis=1)
     if (clip := settings.logit_clip) is not None:  # `jnp.clip` would drop a NaN.
         logits = jnp.where(logits > clip, clip, jnp.where(logits < -clip, -clip, logits))
-    if inputs.dy is not None:
-        dy = load_float(
-            inputs.dy, tile if settings.value is Value.ROW_DOT else sequence.number, columns
-        )
+    if dy is not None:
         values = jnp.sum(values * dy, axis=1, keepdims=True)
     return logits, None if settings.value is Value.NOTHING else values
 
