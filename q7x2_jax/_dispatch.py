@@ -12,6 +12,7 @@ import jax
 from pallas_kernels import compat
 from pallas_kernels.card import H100, Card
 from q7x2_jax._checks import check_choice
+from q7x2_jax._extras import command
 
 Implementation = Literal["triton", "mosaic", "xla"]
 
@@ -89,7 +90,7 @@ def _device_obstacle(name: str, card: Card | None) -> str | None:
     if name == "mosaic" and (card is None or card.capability != 90):
         return "Mosaic kernels need a Hopper GPU"
     if name == "mosaic" and card is not None and not card.has_mosaic:
-        return 'Mosaic kernels need JAX\'s CUDA plugin. Install it with: pip install "q7x2[cuda]"'
+        return f"Mosaic kernels need JAX's CUDA plugin. Install it with: {command('jax_plugins')}"
     if name != "xla" and compat.triton() is None:
         return f"JAX {jax.__version__} has no Triton lowering"
     if name == "triton" and card is not None and card.capability < 80:

@@ -3,12 +3,10 @@
 Importing this package registers the ops under `torch.ops.q7x2`.
 """
 
-try:
+from q7x2_jax._extras import needs
+
+with needs("torch", "torch_bridge"):
     import torch  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        'torch_bridge needs torch. Install it with: pip install "q7x2[torch]"', name="torch"
-    ) from error
 
 from torch_bridge import _markers, _tensorcast, fla, nn  # noqa: F401
 from torch_bridge._estimate import estimate

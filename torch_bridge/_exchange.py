@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from q7x2_jax._extras import command
 from torch_bridge._dtensor import any_dtensor
 from torch_bridge._dtypes import narrow
 from torch_bridge._runtime import start_jax
@@ -103,7 +104,7 @@ def lend(tensor: Tensor) -> jax.Array:
         gpus = [x.local_hardware_id for x in jax.local_devices() if x.platform == "gpu"]
         if not gpus:
             raise RuntimeError(
-                'JAX sees no GPU, so it cannot take a CUDA tensor. Run: pip install "q7x2[cuda]"'
+                f"JAX sees no GPU, so it cannot take a CUDA tensor. Run: {command('jax_plugins')}"
             )
         if tensor.device.index not in gpus:
             raise RuntimeError(

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from q7x2_jax._extras import needs
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -14,14 +16,9 @@ _MOST_OUTLINED = 200  # More outlines than this would hide the bars.
 
 def timeline(groups: Mapping[str, Sequence["Event"]], title: str) -> "Figure":
     """The first groups get a colour each, and the rest share grey."""
-    try:
+    with needs("matplotlib", "Report.plot"):
         from matplotlib import pyplot
         from matplotlib.patches import Patch
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            'Report.plot needs matplotlib. Install it with: pip install "q7x2[notebooks]"',
-            name="matplotlib",
-        ) from error
 
     named = list(groups.items())
     series = [(name, list(events), c) for (name, events), c in zip(named, _COLOURS, strict=False)]

@@ -1,9 +1,9 @@
 """Flax NNX layers built on the fused ops."""
 
-import importlib.util
+from q7x2_jax._extras import needs
 
-if importlib.util.find_spec("flax") is None:
-    raise ModuleNotFoundError('q7x2_jax.nn needs Flax: pip install "q7x2[flax]"', name="flax")
+with needs("flax", "q7x2_jax.nn"):
+    import flax  # noqa: F401
 
 from q7x2_jax.nn._gated_delta_net import GatedDeltaNet, GatedDeltaNetCache
 from q7x2_jax.nn._parametric_attention import ParametricAttention

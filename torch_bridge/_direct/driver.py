@@ -8,6 +8,7 @@ from typing import Any
 
 from pallas_kernels.standalone import TensorMap
 from pallas_kernels.standalone.mosaic import TENSOR_MAP_BYTES
+from q7x2_jax._extras import needs
 from torch_bridge._direct.binary import Binary
 
 _HIDDEN_ARGUMENTS = 2  # Triton appends pointers to scratch memory, which our kernels do not use.
@@ -15,7 +16,8 @@ _HIDDEN_ARGUMENTS = 2  # Triton appends pointers to scratch memory, which our ke
 
 @cache
 def _cuda() -> Any:
-    from cuda.bindings import driver
+    with needs("cuda", "A direct launch"):
+        from cuda.bindings import driver
 
     return driver
 

@@ -8,12 +8,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from q7x2_jax._extras import needs
 from torch_bridge._direct.binary import Binary
 
 
 def compile_ir(text: str, *, name: str, capability: int, warps: int, stages: int) -> Binary:
     """Needs no GPU. Raises ImportError without the `triton` package."""
-    import triton
+    with needs("triton", "A direct launch"):
+        import triton
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget, Language
     from triton.compiler import ASTSource

@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 
 from q7x2_jax._dispatch import Implementation, check_implementation
+from q7x2_jax._extras import needs
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -28,7 +29,8 @@ def patch_transformers(model: _Model, *, implementation: Implementation | None =
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     check_implementation(implementation)
-    from torch_bridge._transformers.patch import patch  # This imports transformers.
+    with needs("transformers", "patch_transformers"):
+        from torch_bridge._transformers.patch import patch
 
     patch(model, implementation)
     return model

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from q7x2_jax._extras import command
 from q7x2_jax.cost import _profile_file
 from q7x2_jax.cost._calibration.cases import Case, Role, cases
 from q7x2_jax.cost._calibration.fit import Sample, fit, works_of
@@ -30,7 +31,7 @@ def calibrate(output: Path, *, progress: Callable[[str], None]) -> str:
     if (backend := jax.default_backend()) != "gpu":
         raise ValueError(
             f"calibration needs an NVIDIA GPU, and JAX has only a {backend.upper()}. If there is "
-            'one, install JAX\'s CUDA support with: pip install "q7x2[cuda]"'
+            f"one, install JAX's CUDA support with: {command('jax_plugins')}"
         )
     device = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     measurements = device | measure(cases, progress)
