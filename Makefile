@@ -1,10 +1,12 @@
 # Each command sets up its own environment in $(VENV), with CUDA wheels only if there is a GPU.
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?=
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+INSTALL := $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(CONSTRAINTS))
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark notebooks install-test
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -21,24 +23,31 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
+notebooks: $(VENV)/.dev
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+install-test:
+	sh .ci/install-test $(PYTHON) wheel
+	sh .ci/install-test $(PYTHON) git
+
 $(VENV)/.demo: pyproject.toml | $(VENV)/.torch
-	$(BIN)/pip install --quiet --editable ".[torch,flax$(if $(GPU),$(comma)cuda)]"
+	$(INSTALL) --editable ".[torch,flax$(if $(GPU),$(comma)cuda)]"
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.torch
-	$(BIN)/pip install --quiet --editable ".[dev$(if $(GPU),$(comma)cuda)]"
+	$(INSTALL) --editable ".[dev$(if $(GPU),$(comma)cuda)]"
 	touch $@
 
 # PyPI's torch for Linux brings gigabytes of CUDA libraries. Without a GPU, take a CPU build from
-# pip's own sources or else from PyTorch's index; if neither has one, the usual build follows.
-CPU_TORCH := torch==2.13.0+cpu
-QUICK_PIP := $(BIN)/pip install --quiet --retries 1
+# pip's own sources, or else through uv, which knows PyTorch's index. If neither has one, or with
+# `CPU_TORCH=`, the usual build follows.
+CPU_TORCH ?= $(if $(GPU),,$(if $(filter Linux,$(shell uname -s)),torch==2.13.0+cpu))
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-ifeq ($(GPU)$(shell uname -s),Linux)
-	$(QUICK_PIP) $(CPU_TORCH) 2>/dev/null \
-		|| $(QUICK_PIP) $(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu \
-		|| echo "No CPU build of torch was found."
+ifneq ($(CPU_TORCH),)
+	$(INSTALL) $(CPU_TORCH) 2>/dev/null \
+		|| { $(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(VENV) --torch-backend cpu $(CPU_TORCH); } \
+		|| echo "No CPU build of torch was found, so the much larger CUDA build follows."
 endif
 	touch $@
 
