@@ -10,7 +10,7 @@ from contextlib import contextmanager
 # By the name of the top-level module.
 REQUIREMENTS = {
     "cuda": "cuda-bindings",
-    "flax": "flax>=0.12",
+    "flax": "flax>=0.12.8",
     "jax_plugins": "jax[cuda13]>=0.10.2",
     "matplotlib": "matplotlib>=3.9",
     "torch": "torch>=2.11",

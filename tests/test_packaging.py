@@ -48,13 +48,11 @@ def test_the_wheel_holds_every_file_of_the_packages_and_no_other(tmp_path):
 
 
 def test_ci_pins_the_lower_bounds():
-    declared = PROJECT["dependencies"] + [
-        x for name, own in EXTRAS.items() if name not in ("dev", "notebooks") for x in own
-    ]
+    declared = map(Requirement, [*PROJECT["dependencies"], *_extras.REQUIREMENTS.values()])
     wanted = {
         x.name + str(x.specifier).replace(">=", "==")
-        for x in map(Requirement, declared)
-        if x.name not in ("q7x2", "torch")
+        for x in declared
+        if x.specifier and x.name != "torch"
     }
     lines = (ROOT / ".ci/lowest.txt").read_text().splitlines()
     assert {x for x in lines if not x.startswith("#")} == wanted
@@ -62,6 +60,8 @@ def test_ci_pins_the_lower_bounds():
 
 def test_errors_name_the_requirements_of_the_extras():
     declared = {x.partition(";")[0] for own in EXTRAS.values() for x in own}
+    imported = {x for name in EXTRAS.keys() - {"dev", "notebooks"} for x in EXTRAS[name]}
+    assert {x for x in imported if not x.startswith("q7x2")} <= {*_extras.REQUIREMENTS.values()}
     # torch's CUDA build brings the bindings, in the version that it needs.
     assert set(_extras.REQUIREMENTS.values()) - declared == {"cuda-bindings"}
 
