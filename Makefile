@@ -24,7 +24,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
 notebooks: $(VENV)/.dev
-	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+	$(BIN)/python notebooks/execute.py
 
 install-test:
 	sh .ci/install-test $(PYTHON) wheel
