@@ -4,7 +4,7 @@ A sequence lists pairs of a key and a value, and then repeats the keys in anothe
 repeated key the model has to name its value. The pairs are new in every sequence, so the answer can
 only come from the layer's recurrent state.
 
-    pip install "q7x2[flax]" optax
+    pip install ".[flax]" optax
     python examples/associative_recall.py
 """
 

@@ -1,6 +1,6 @@
 """Loads a layer of a Qwen3.5 checkpoint into Flax, and compares it with transformers' layer.
 
-    pip install "q7x2[flax,torch]" transformers
+    pip install ".[flax,transformers]"
     python examples/load_qwen3_5.py Qwen/Qwen3.5-0.8B
     python examples/load_qwen3_5.py path/to/checkpoint --layer 4
 

@@ -3,7 +3,7 @@
 Each sequence repeats a random pattern, so the next token can be told only from what came a period
 earlier, which is often on another device.
 
-    pip install "q7x2[flax]" optax
+    pip install ".[flax]" optax
     JAX_NUM_CPU_DEVICES=8 python examples/train_on_a_mesh.py --data 2 --sequence 2 --tensor 2
 
 For several hosts, start it on each with `--coordinator HOST:PORT --processes N --process-id I`.

@@ -1,6 +1,6 @@
 """Replaces a pretrained vision transformer's patch embedding, and compares its features.
 
-    pip install "q7x2[torch]" transformers
+    pip install ".[transformers]"
     python examples/vit_patch_embedding.py facebook/dinov2-small
     python examples/vit_patch_embedding.py path/to/checkpoint --precision tf32
 

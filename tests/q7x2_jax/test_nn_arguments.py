@@ -163,7 +163,7 @@ sys.modules["flax"] = None
 for statement in "q7x2_jax.nn", "import q7x2_jax.nn", "from q7x2_jax import nn":
     with pytest.raises(ImportError) as raised:
         exec(statement)
-    assert 'pip install "q7x2[flax]"' in str(raised.value), raised.value
+    assert 'pip install "flax>=' in str(raised.value), raised.value
 
 del sys.modules["flax"]
 layer = q7x2_jax.nn.GatedDeltaNet

@@ -51,7 +51,7 @@ def test_plot():
 
 def test_plot_says_how_to_get_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ModuleNotFoundError, match=r'pip install "q7x2\[notebooks\]"'):
+    with pytest.raises(ModuleNotFoundError, match='pip install "matplotlib>='):
         REPORT.plot()
 
 
