@@ -1,7 +1,7 @@
-"""A masked store for the Pallas interpreter.
+"""Masked loads and stores for the Pallas interpreter.
 
-The interpreter's own pads and copies the whole array for each tile, which makes a kernel's time
-quadratic in its size. This one moves the tile inside the array, and updates it in place.
+Its own pad and copy the whole array for each tile, which makes a kernel's time quadratic in its
+size. These take the nearest window that lies inside the array, and shift the tile instead.
 """
 
 import contextlib
@@ -30,24 +30,51 @@ def is_target() -> bool:
     return _is_target.get()
 
 
-def store(ref: Any, index: Sequence[Any], value: Array, mask: Array | None) -> None:
-    """`index` holds scalars and slices. Those of a masked tile may run past the array's end."""
+def load(ref: Any, index: Sequence[Any], mask: Array | None) -> Array:
+    """`index` holds scalars and the spans of `tiles.py`."""
+    window, shifts = _window(ref, index)
+    tile = ref[window]
     if mask is None:
-        ref[tuple(index)] = value
-        return
-    window, axis = [], 0
+        return tile
+    for axis, shift in shifts.items():
+        size = mask.shape[axis]
+        tile = _slice(_pad(tile, axis, 0, size), axis, shift, size)
+    return lax.select(mask, tile, lax.full_like(tile, 0))
+
+
+def store(ref: Any, index: Sequence[Any], value: Array, mask: Array | None) -> None:
+    window, shifts = _window(ref, index)
+    if mask is not None:
+        old = ref[window]
+        for axis, shift in shifts.items():
+            size = old.shape[axis]
+            value, mask = (
+                _slice(_pad(x, axis, size, 0), axis, size - shift, size) for x in (value, mask)
+            )
+        value = lax.select(mask, value, old)
+    ref[window] = value
+
+
+def _window(ref: Any, index: Sequence[Any]) -> tuple[tuple[Any, ...], dict[int, Any]]:
+    """An index within the array, and how far before the tile it starts along the tile's axes."""
+    window, shifts, axis = [], {}, 0
     for item, extent in zip(index, ref.shape, strict=True):
-        if isinstance(item, pl.Slice):
-            size = min(int(item.size), extent)
-            start = lax.min(item.start, jnp.int32(extent - size))
-            value, mask = (_delay(x, item.start - start, size, axis) for x in (value, mask))
+        if isinstance(item, tuple):
+            start, size, count = item
+            if count is not None:
+                size = min(size, extent)
+                least = min if isinstance(start, int) else jnp.minimum
+                start = least(start, extent - size)
+                shifts[axis] = item[0] - start
             item, axis = pl.ds(start, size), axis + 1
         window.append(item)
-    ref[tuple(window)] = lax.select(mask, value, ref[tuple(window)])
+    return tuple(window), shifts
 
 
-def _delay(tile: Array, shift: Array, size: int, axis: int) -> Array:
-    """`size` elements along `axis`: `shift` zeros, and then the start of the tile."""
-    padding = [(size * (own == axis), 0, 0) for own in range(tile.ndim)]
-    padded = lax.pad(tile, jnp.zeros((), tile.dtype), padding)
-    return lax.dynamic_slice_in_dim(padded, size - shift, size, axis, allow_negative_indices=False)
+def _pad(tile: Array, axis: int, before: int, after: int) -> Array:
+    padding = [(before, after, 0) if own == axis else (0, 0, 0) for own in range(tile.ndim)]
+    return lax.pad(tile, lax.full((), 0, tile.dtype), padding)
+
+
+def _slice(tile: Array, axis: int, start: Any, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(tile, start, size, axis, allow_negative_indices=False)

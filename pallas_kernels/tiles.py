@@ -33,6 +33,8 @@ def block(index: Index, size: int, extent: int) -> Span:
 def load(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
     """Reads a tile. What does not exist is 0, as is everything if the scalar `where` is false."""
     mask = _mask(index, where)
+    if interpreter.is_target():
+        return interpreter.load(ref, index, mask)
     return compat.triton().load(
         ref.at[_slices(index)], mask=mask, other=None if mask is None else 0
     )
@@ -44,11 +46,17 @@ def load_float(ref: Ref, *index: Span | Index, where: Array | None = None) -> Ar
 
 def store(ref: Ref, *index: Span | Index, value: Array, where: Array | None = None) -> None:
     """Writes the part of a tile that exists, in the ref's dtype, if `where` broadcasts to true."""
-    mask, slices, value = _mask(index, where), _slices(index), value.astype(ref.dtype)
+    mask, value = _mask(index, where), value.astype(ref.dtype)
     if interpreter.is_target():
-        interpreter.store(ref, slices, value, mask)
+        interpreter.store(ref, index, value, mask)
     else:
-        compat.triton().store(ref.at[slices], value, mask=mask)
+        compat.triton().store(ref.at[_slices(index)], value, mask=mask)
+
+
+def barrier() -> None:
+    """Lets each of a program's threads read what the others have stored."""
+    if not interpreter.is_target():
+        compat.triton().debug_barrier()
 
 
 def _mask(index: tuple[Any, ...], where: Array | None) -> Array | None:
@@ -62,7 +70,7 @@ def _mask(index: tuple[Any, ...], where: Array | None) -> Array | None:
 
 
 def _slices(index: tuple[Any, ...]) -> tuple[Any, ...]:
-    # Pallas refuses a static block that overruns its axis, and cannot interpret a static index.
+    # Pallas refuses a static block that overruns its axis.
     return tuple(
         pl.ds(_traced(item.start), item.size) if isinstance(item, Span) else _traced(item)
         for item in index

@@ -26,7 +26,7 @@ def forward(
     rows, (x, keys) = find_sequences(lengths, length), flatten(x, keys)
     inputs = Inputs(x, keys, query, None)
     if pooled:
-        tiling = settings.pool_tiling(width, 1 + (keys is not None))
+        tiling = settings.pool_tiling(width, 1 + (keys is not None), backward=False)
         summary = summarize(inputs, rows, Value.X, logit_clip, tiling, card)
         return unflatten(batch, summary.sums.values)
     tiling = settings.tiling(width, 1)
@@ -46,7 +46,10 @@ def backward(
     card: Card,
 ) -> tuple[Array | None, ...]:
     batch, length, width = x.shape
-    tiling = settings.tiling(max(width, len(query)), 1 + (keys is not None) + (not pooled))
+    width, arrays = max(width, len(query)), 1 + (keys is not None)
+    tiling = settings.tiling(width, arrays + 1)
+    if pooled:
+        tiling = settings.pool_tiling(width, arrays, backward=True)
     rows, (x, keys, dy) = find_sequences(lengths, length), flatten(x, keys, dy)
     inputs, value = Inputs(x, keys, query, dy), Value.SEQUENCE_DOT if pooled else Value.ROW_DOT
     summary = summarize(inputs, rows, value, logit_clip, tiling, card)

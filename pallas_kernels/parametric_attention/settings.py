@@ -22,15 +22,18 @@ class Tiling:
 
 def tiling(width: int, arrays: int) -> Tiling:
     """For rows of up to `width` channels, read from `arrays` arrays side by side."""
-    # Few programs with large tiles, so that a sequence is still in L2 when it is spread.
+    # Several warps share a sequence, so that it is still in L2 when it is spread. Taller tiles
+    # would gain little more, and double the time of sequences of a few rows.
     warps = min(max(pl.next_power_of_2(width) // 64, 1), 8)
-    height = min(tile_height(width, warps * (2048 if arrays == 1 else 1024)), 32)
-    return Tiling(height, warps, 32 if width <= 64 else 16, max(height // 2, 1), warps)
+    height = min(tile_height(width, warps * (1024 if arrays == 1 else 512)), 32)
+    return Tiling(height, warps, 32, min(tile_height(width, warps * 512), 32), warps)
 
 
-def pool_tiling(width: int, arrays: int) -> Tiling:
-    """For the pool's forward pass, which spreads nothing."""
+def pool_tiling(width: int, arrays: int, *, backward: bool) -> Tiling:
+    """The same for the pool."""
     # A short sequence is a chain of small sums, which one warp does without any barrier.
     warps = min(max(pl.next_power_of_2(width) // 256, 1), 16)
     height = min(tile_height(width, warps * (2048 if arrays == 1 else 1024)), 32)
-    return Tiling(height, warps, 32, height, warps)
+    spread_warps = max(warps, 4)
+    spread_height = min(tile_height(width, 1024 * spread_warps), 32)
+    return Tiling(height, warps, 8 if backward else 32, spread_height, spread_warps)

@@ -30,11 +30,20 @@ from pallas_kernels.parametric_attention.arrays import (
     Summary,
     Sums,
 )
-from pallas_kernels.parametric_attention.barrier import barrier
 from pallas_kernels.parametric_attention.settings import Tiling
 from pallas_kernels.row_tiles import whole_row
 from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import Span, block, ceil_div, div, load_float, pick, program_index, store
+from pallas_kernels.tiles import (
+    Span,
+    barrier,
+    block,
+    ceil_div,
+    div,
+    load_float,
+    pick,
+    program_index,
+    store,
+)
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # From −inf, a first logit of −inf would give NaN.
 _SHORTEST_STRETCH = 32

@@ -88,10 +88,8 @@ def dx_tiling(width: int, depth: int, dtypes: tuple[Any, Any], precision: Precis
         tiling = _WITHOUT_TENSOR_CORES
     elif is_native(*dtypes):
         tiling = _NATIVE
-    elif width > LONGEST_GRADIENT_SUM:
-        tiling = Tiling(64, 128, 32)  # Two sums.
     else:
-        tiling = Tiling(128, 128, 32)
+        tiling = Tiling(64, 128, 32)
     return tiling.within(depth, width)
 
 
@@ -101,7 +99,7 @@ def dw_tiling(depth: int, dtype: Any, precision: Precision) -> Tiling:
     elif is_native(dtype, dtype):
         tiling = _NATIVE
     else:
-        tiling = Tiling(128, 128, 32)
+        tiling = Tiling(128, 128, 16, stages=4)
     return tiling.within(depth, tiling.depth)
 
 
