@@ -6,7 +6,8 @@ It has a process of its own, because launches stay slower once the profiler has 
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,16 +18,20 @@ from benchmarks.clock import ON_GPU, finish
 from benchmarks.ops import normal, rule_inputs
 
 
-def host_microseconds(call: Callable[[], Any]) -> float:
-    """The median over short bursts of calls, in which the GPU's queue never fills."""
-    times = []
-    for _ in range(20):
-        finish(call)
-        for _ in range(10):
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6
+def host_microseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+    """The median over short bursts of calls, in which the GPU's queue never fills.
+
+    The calls take turns, so that no one of them meets the slow start of a host that was idle.
+    """
+    times = defaultdict(list)
+    for _ in range(100):
+        for name, call in calls.items():
+            finish(call)
+            for _ in range(10):
+                start = time.perf_counter()
+                call()
+                times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(own) * 1e6 for name, own in times.items()}
 
 
 def main() -> None:
@@ -50,8 +55,8 @@ def main() -> None:
         ),
     }
     print(torch.cuda.get_device_name())
-    for name, call in calls.items():
-        print(f"{name:40}{host_microseconds(call):8.0f} µs", flush=True)
+    for name, us in host_microseconds(calls).items():
+        print(f"{name:40}{us:8.0f} µs")
 
 
 if __name__ == "__main__":
