@@ -1,12 +1,12 @@
 """Reads and writes device profiles. `docs/cost.md` describes the format."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from q7x2_jax._reading import read_json
 from q7x2_jax.cost._profile import Efficiency, Profile
 
 FORMAT = 1
@@ -34,25 +34,22 @@ def load(device: str | os.PathLike[str]) -> Profile:
             f"unknown device {os.fspath(device)!r}: give one of {', '.join(known)}, or the path of "
             "a profile file"
         )
+    data = read_file(Path(path))
     try:
-        return parse(read_json(Path(path)))
+        return parse(data)
     except ValueError as error:
-        raise ValueError(f"bad device profile {os.fspath(path)!r}: {error}") from None
+        raise ValueError(f"{os.fspath(path)} is no valid device profile: {error}") from None
 
 
-def read_json(path: Path) -> Any:
+def read_file(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MiB")
-        return json.loads(path.read_bytes())
+        return read_json(path, _LARGEST_FILE)
     except OSError as error:
-        raise ValueError(f"it cannot be read ({error.strerror})") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"it is not JSON ({error})") from None
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def parse(data: Any) -> Profile:
-    version = data.get("format", FORMAT) if isinstance(data, dict) else FORMAT
+def parse(data: dict[str, Any]) -> Profile:
+    version = data.get("format", FORMAT)
     if version != FORMAT or isinstance(version, bool):
         raise ValueError(f"its format is {version!r:.40}, and this release reads format {FORMAT}")
     _check_keys("the file", data, _REQUIRED, _OPTIONAL)

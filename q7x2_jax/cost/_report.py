@@ -4,9 +4,10 @@ import html
 import os
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from q7x2_jax.cost._files import write_json
+from q7x2_jax._writing import write_json
 from q7x2_jax.cost._plot import timeline
 
 if TYPE_CHECKING:
@@ -17,7 +18,16 @@ _HEADER = ("op", "calls", "time (µs)", "share", "GFLOP", "MB")
 
 @dataclass(frozen=True)
 class Event:
-    """One op on one stream, with the arithmetic that it does and the bytes that it moves."""
+    """One op on one stream.
+
+    Attributes:
+        name: The op's, or those of several that run as one kernel, joined by `+`.
+        stream: 0, unless `wait_and_bind` named another.
+        start_us: Counted from the start of the first op.
+        duration_us: With the cost of its launch.
+        flops: Its arithmetic, with two for a multiply-add.
+        bytes: What it reads from the device's memory and writes to it.
+    """
 
     name: str
     stream: int
@@ -29,7 +39,7 @@ class Event:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What a function would cost on a device.
+    """What a function would cost on a device, as `estimate` returns it. It prints as its `table`.
 
     Attributes:
         events: The ops, in the order in which they are issued.
@@ -52,10 +62,12 @@ class Report:
 
     @property
     def flops(self) -> int:
+        """The arithmetic of all events."""
         return sum(x.flops for x in self.events)
 
     @property
     def bytes(self) -> int:
+        """The memory traffic of all events."""
         return sum(x.bytes for x in self.events)
 
     def table(self) -> str:
@@ -85,7 +97,7 @@ class Report:
             place = {"pid": 0, "tid": x.stream, "ts": x.start_us, "dur": x.duration_us}
             amounts = {"flops": x.flops, "bytes": x.bytes}
             trace.append({"ph": "X", "name": x.name, **place, "args": amounts})
-        write_json(path, {"traceEvents": trace, "displayTimeUnit": "ns"})
+        write_json(Path(path), {"traceEvents": trace, "displayTimeUnit": "ns"})
 
     def __repr__(self) -> str:
         return f"<Report: {self._headline()}, {len(self.events)} events>"
@@ -125,7 +137,7 @@ class Report:
             share = f"{time / busy:.1%}" if busy else "-"
             amounts = f"{flops / 1e9:,.2f}", f"{moved / 1e6:,.2f}"
             rows.append((name, f"{len(events):,}", f"{time:,.1f}", share, *amounts))
-        return list(rows)
+        return rows
 
     def _headline(self) -> str:
         return f"{self.total_us:,.1f} µs on {self.device}"

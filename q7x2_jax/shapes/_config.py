@@ -1,12 +1,11 @@
 """Finds and checks the values in a transformers `config.json`."""
 
-import json
 import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from q7x2_jax.shapes._files import read_text
+from q7x2_jax._reading import read_json
 
 LARGEST_SIZE = 2**24
 
@@ -93,18 +92,7 @@ class Config:
 
 
 def read_config(path: Path) -> Config:
-    text, _ = read_text(path)
-    try:
-        values = json.loads(text, object_pairs_hook=_without_conflicts)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except KeyError as error:
-        raise ValueError(f"{path} gives {error.args[0]} twice, with different values") from None
-    except (RecursionError, ValueError):
-        raise ValueError(f"{path} is nested too deeply, or has an endless number") from None
-    if not isinstance(values, dict):
-        raise ValueError(f"{path} must hold a JSON object, got {reprlib.repr(values)}")
-    return language_config(str(path), values)
+    return language_config(str(path), read_json(path))
 
 
 def language_config(source: str, values: dict[str, Any]) -> Config:
@@ -123,14 +111,6 @@ def language_config(source: str, values: dict[str, Any]) -> Config:
     if isinstance(rope, dict) and rope.get("partial_rotary_factor") is not None:
         values = values | {"partial_rotary_factor": rope["partial_rotary_factor"]}
     return Config(source, values)
-
-
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    for key, value in pairs:
-        if value is not values[key] and value != values[key]:
-            raise KeyError(key)
-    return values
 
 
 def _is_number(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """Makes a device profile from measurements of this machine's GPU."""
 
-import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,11 +7,11 @@ from typing import Any
 
 import jax
 
+from q7x2_jax._writing import check_writable, write_json
 from q7x2_jax.cost import _profile_file
 from q7x2_jax.cost._calibration.cases import Case, Role, cases
 from q7x2_jax.cost._calibration.fit import Sample, fit, works_of
 from q7x2_jax.cost._calibration.measure import measure
-from q7x2_jax.cost._files import write_json
 
 
 def calibrate(output: Path, *, progress: Callable[[str], None]) -> str:
@@ -24,9 +23,8 @@ def calibrate(output: Path, *, progress: Callable[[str], None]) -> str:
         output: The profile's file.
         progress: Is told of each step.
     """
-    output = Path(output)
-    if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
-        raise ValueError(f"cannot write {str(output)!r}: give a file in a folder that is writable")
+    check_writable(output)
+    check_writable(beside := output.with_name(f"{output.stem}.measurements.json"))
     if (backend := jax.default_backend()) != "gpu":
         raise ValueError(
             f"calibration needs an NVIDIA GPU, and JAX has only a {backend.upper()}. If there is "
@@ -37,16 +35,15 @@ def calibrate(output: Path, *, progress: Callable[[str], None]) -> str:
     if not measurements["measured_us"]:
         reason = next(iter(measurements["failed"].values()))
         raise ValueError(f"kernels cannot be timed on this machine: {reason}")
-    write_json(output.with_name(f"{output.stem}.measurements.json"), {"calibration": measurements})
+    write_json(beside, {"calibration": measurements})
     progress("Fitting")
     return write_profile(output, measurements, cases())
 
 
 def refit(source: Path, output: Path) -> str:
     """`calibrate` without a GPU, from the measurements in either of the files that it wrote."""
+    measurements = _profile_file.read_file(source).get("calibration")
     try:
-        data = _profile_file.read_json(source)
-        measurements = data.get("calibration") if isinstance(data, dict) else None
         _check_measurements(measurements)
     except ValueError as error:
         raise ValueError(f"cannot refit from {str(source)!r}: {error}") from None

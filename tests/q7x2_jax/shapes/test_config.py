@@ -5,8 +5,8 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from q7x2_jax._command.stack import read_stack
+from q7x2_jax._reading import LARGEST_FILE
 from q7x2_jax.shapes import built_in_models, generate_rows
-from q7x2_jax.shapes._files import LARGEST_FILE
 from q7x2_jax.shapes._grids import GRIDS
 from q7x2_jax.shapes._heads import Attention, LinearAttention
 from q7x2_jax.shapes._models import find_model
@@ -71,7 +71,7 @@ def test_encodings(read, encoding):
         (b"[" * 100_000, "nested too deeply"),
         (b'{"head_dim": ' + b"9" * 5000 + b"}", "endless number"),
         (b" " * (LARGEST_FILE + 1), "limit of 8 MiB"),
-        (b'{"head_dim": 8, "head_dim": 16}', "head_dim twice"),
+        (b'{"head_dim": 8, "head_dim": 16}', "'head_dim' twice"),
         ([1, 2], "must hold a JSON object"),
         ({"vision_config": HEADS}, "lacks num_attention_heads"),
         ({"num_attention_heads": 8}, "lacks hidden_size"),

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+from q7x2_jax._reading import LARGEST_FILE
+from q7x2_jax._writing import write_atomically
 from q7x2_jax.shapes import generate_rows
-from q7x2_jax.shapes._files import LARGEST_FILE, write_atomically
 from q7x2_jax.shapes._grid_file import Case, GridFile
 from q7x2_jax.shapes._grids import GRIDS, ROPE
 
