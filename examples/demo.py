@@ -100,9 +100,8 @@ def finished(step: Callable[[], Any]) -> Tensor:
 
 
 def main() -> int:
-    name = torch.cuda.get_device_name() if ON_GPU else "CPU"
-    print(f"{name}, {DTYPE}, {TOKENS} tokens, ", end="")
-    print(f"{KEY_HEADS}/{VALUE_HEADS} heads of {HEAD}")
+    device = torch.cuda.get_device_name() if ON_GPU else "CPU"
+    print(f"{device}, {DTYPE}, {TOKENS} tokens, {KEY_HEADS}/{VALUE_HEADS} heads of {HEAD}")
     torch.manual_seed(0)
     torch_layer = torch_bridge.nn.GatedDeltaNet(
         HIDDEN,

@@ -34,7 +34,7 @@ def find_checkpoint(name: str) -> Path:
 
 
 def load_layer(folder: Path, index: int) -> GatedDeltaNet:
-    config = json.loads((folder / "config.json").read_text())
+    config = json.loads((folder / "config.json").read_bytes())
     weights, marker = {}, f"layers.{index}.linear_attn."
     for path in folder.glob("*.safetensors"):
         with safe_open(path, framework="flax") as file:

@@ -1,9 +1,10 @@
-"""Checks of arguments, shared by the ops.
+"""Checks the ops' arguments, and brings them into the form that the primitives take.
 
-They read only `shape` and `dtype`, and compare sizes without converting them. So the torch bridge
-runs the same checks on its tensors, with symbolic sizes too.
+The checks read only `shape` and `dtype`, and compare sizes without converting them. So the torch
+bridge runs the same checks on its tensors, with symbolic sizes too.
 """
 
+import math
 import numbers
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ class Sizes(dict[str, Any]):
         self.match(name, array, axes)
 
     def match(self, name: str, array: Any, axes: str) -> None:
+        """Checks a shape against the axes that are known, and learns the sizes of the others."""
         names = axes.split()
         if len(array.shape) != len(names) or any(
             axis in self and self[axis] != size
@@ -85,6 +87,7 @@ class Sizes(dict[str, Any]):
 
 
 def dtype_of(name: str, array: Any) -> Any:
+    """Raises for what is no array, so call it before reading an argument's shape."""
     if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)):
         raise TypeError(f"{name} must be an array, got {type(array).__name__}")
     return array.dtype
@@ -92,21 +95,37 @@ def dtype_of(name: str, array: Any) -> Any:
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if isinstance(value, jax.Array | np.ndarray) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}, got {value!r}{_static_hint(value)}")
 
 
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool | np.bool_):
-        hint = " (under jit, make it a static argument)" if isinstance(value, jax.Array) else ""
-        raise TypeError(f"{name} must be True or False, got {value!r}{hint}")
+        raise TypeError(f"{name} must be True or False, got {value!r}{_static_hint(value)}")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, got {value!r}{_static_hint(value)}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def check_number(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}{_static_hint(value)}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
 
 
 def check_epsilon(eps: Any) -> None:
-    if not isinstance(eps, numbers.Real):
-        hint = " (under jit, make it a static argument)" if isinstance(eps, jax.Array) else ""
-        raise TypeError(f"eps must be a number, got {eps!r}{hint}")
-    if not float(eps) >= 0:
+    check_number("eps", eps)
+    if eps < 0:
         raise ValueError(f"eps must not be negative, got {eps}")
+
+
+def _static_hint(value: Any) -> str:
+    return " (under jit, make it a static argument)" if isinstance(value, jax.Array) else ""
 
 
 def as_arrays(*values: Any) -> tuple[Any, ...]:
@@ -161,4 +180,5 @@ def by_row(batch: int, cu_seqlens: Any, *per_sequence: Any) -> tuple[Any, ...]:
 
 
 def sequences_in_row(offsets: Any) -> int:
+    """N, for offsets of N + 1 columns. A row without any is one sequence."""
     return 1 if offsets is None else offsets.shape[-1] - 1

@@ -90,7 +90,7 @@ def _device_obstacle(name: str, card: Card | None) -> str | None:
         return "Mosaic kernels need a Hopper GPU"
     if name == "mosaic" and card is not None and not card.has_mosaic:
         return 'Mosaic kernels need JAX\'s CUDA plugin. Install it with: pip install "q7x2[cuda]"'
-    if name != "xla" and compat.triton() is None:
+    if name != "xla" and compat.triton() is None:  # A Mosaic pass has a Triton kernel too.
         return f"JAX {jax.__version__} has no Triton lowering"
     if name == "triton" and card is not None and card.capability < 80:
         return f"the kernels need compute capability 8.0, and the GPU has {card.capability / 10}"

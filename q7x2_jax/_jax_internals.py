@@ -7,14 +7,12 @@ from typing import Any
 
 import jax
 from jax._src import config
-from jax._src.dispatch import apply_primitive
+from jax._src.dispatch import apply_primitive as apply_primitive
 from jax._src.sharding_impls import ShardingContext, SPMDAxisContext, parse_flatten_op_sharding
-from jax._src.xla_bridge import backends_are_initialized
+from jax._src.xla_bridge import backends_are_initialized as backends_are_initialized
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
-
-__all__ = ["apply_primitive", "backends_are_initialized"]
 
 
 def is_donated(context: Any, operand: Any) -> bool:

@@ -25,7 +25,12 @@ __all__ = ["copy_region", "mark_region_begin", "mark_region_end", "record", "wai
 
 
 def mark_region_begin(x: Array, id: int) -> Array:
-    """Returns x, and starts region `id`, whose input it is."""
+    """Returns x, and starts region `id`, whose input it is. Regions cannot be nested.
+
+    Args:
+        x: The region's input. Go on with the result in its place.
+        id: An int that no other region has.
+    """
     return primitives.begin.bind(x, number=check_id("id", id), differentiated=False)
 
 
@@ -35,7 +40,10 @@ def mark_region_end(x: Array, id: int) -> Array:
 
 
 def copy_region(x: Array, id: int) -> Array:
-    """Returns x. An estimate charges the ops of region `id` again, with x as their input."""
+    """Returns x. An estimate charges the ops of region `id` again, with x as their input.
+
+    The region must have ended. Under a gradient, an estimate refuses a copy.
+    """
     return primitives.copy.bind(x, number=check_id("id", id), differentiated=False)
 
 

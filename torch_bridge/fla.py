@@ -46,6 +46,13 @@ def chunk_gated_delta_rule(
 
     Raises:
         NotImplementedError: For `cp_context` and `return_intermediate_states`.
+
+    Example:
+        >>> import torch
+        >>> from torch_bridge.fla import chunk_gated_delta_rule
+        >>> x, gates = torch.ones(1, 5, 2, 16), torch.full((1, 5, 2), 0.5)
+        >>> chunk_gated_delta_rule(x, x, x, -gates, gates, use_qk_l2norm_in_kernel=True)[0].shape
+        torch.Size([1, 5, 2, 16])
     """
     _refuse(
         cp_context=cp_context is not None, return_intermediate_states=return_intermediate_states
@@ -95,6 +102,13 @@ def fused_recurrent_gated_delta_rule(
 
     Raises:
         NotImplementedError: For `gk`, `gv`, and a `beta` for each channel.
+
+    Example:
+        >>> import torch
+        >>> from torch_bridge.fla import fused_recurrent_gated_delta_rule
+        >>> x = torch.ones(1, 1, 2, 16)
+        >>> fused_recurrent_gated_delta_rule(x, x, x, output_final_state=True)[1].shape
+        torch.Size([1, 2, 16, 16])
     """
     _refuse(gk=gk is not None, gv=gv is not None)
     if isinstance(beta, Tensor) and beta.ndim == 4:

@@ -86,10 +86,8 @@ def _size(size: int) -> str:
 
 def _left_out(model: Model, stack: Stack, tp: int) -> list[str]:
     config = model.config
-    layer_types = config.items("layer_types", str) or []
-    is_sparse = config.get("index_topk") or {"indexed_attention", "chunked_attention"} & {
-        *layer_types
-    }
+    layer_types = set(config.items("layer_types", str) or ())
+    is_sparse = config.get("index_topk") or layer_types & {"indexed_attention", "chunked_attention"}
     cases = {
         f"Communication between the {tp} GPUs: two all-reduces a layer, one for the embedding, "
         "and a gather of the logits.": tp > 1,

@@ -126,6 +126,13 @@ def causal_conv1d_update(
 
     Returns:
         The output, and the new state in x's dtype or the pool in its own.
+
+    Example:
+        >>> import jax.numpy as jnp, q7x2_jax
+        >>> x, state, weight = jnp.full((1, 1, 1), 4.0), jnp.full((1, 1, 1), 3.0), jnp.ones((1, 2))
+        >>> y, state = q7x2_jax.causal_conv1d_update(x, state, weight, activation=None)
+        >>> y.item(), state.item()
+        (7.0, 4.0)
     """
     x, state, weight, bias = as_arrays(x, state, weight, bias)
     options: dict[str, Any] = {"activation": activation, "implementation": implementation}
@@ -165,6 +172,7 @@ def describe(
 
 
 def describe_split(x: Any, *arrays: Any, parts: Any, **arguments: Any) -> tuple[Spec | None, ...]:
+    """Checks the arguments of `causal_conv1d_split`, and gives its results' shapes."""
     _, state = describe(x, *arrays, **arguments)
     if len(parts) != 3 or sum(parts) != x.shape[2]:
         raise ValueError(f"parts must be three sizes that add up to C={x.shape[2]}, got {parts}")
@@ -174,6 +182,7 @@ def describe_split(x: Any, *arrays: Any, parts: Any, **arguments: Any) -> tuple[
 def describe_update(
     x: Any, state: Any, weight: Any, bias: Any, *, state_indices: Any, **arguments: Any
 ) -> tuple[Spec, Spec]:
+    """Checks the arguments of `causal_conv1d_update`, and gives its results' shapes."""
     sizes = _check(x, weight, bias, cu_seqlens=None, **arguments)
     if state_indices is None:
         sizes.floats("state", state, "B W-1 C")
@@ -214,19 +223,21 @@ def _specs(
     batch, length, channels = x.shape
     final = Spec((batch, sequences_in_row(offsets), weight.shape[1] - 1, channels), x.dtype)
     return [
-        *(Spec((batch, length, size), x.dtype) for size in _own(parts, x)),
+        *(Spec((batch, length, size), x.dtype) for size in _local_parts(parts, x)),
         final if final_state else None,
     ]
 
 
-def _own(parts: tuple[int, ...], x: Any) -> tuple[int, ...]:
+def _local_parts(parts: tuple[int, ...], x: Any) -> tuple[int, ...]:
     """A single part is all of x's channels, of which a device may hold only some."""
     return parts if len(parts) > 1 else x.shape[2:]
 
 
 def _passes(*functions: Callable[..., Any]) -> Passes:
+    """A forward and perhaps a backward pass, which get the parts that their device holds."""
+
     def run(function: Callable[..., Any], x: Any, *rest: Any, parts: Any, **options: Any) -> Any:
-        return function(x, *rest, parts=_own(parts, x), **options)
+        return function(x, *rest, parts=_local_parts(parts, x), **options)
 
     bound: list[Any] = [partial(run, function) for function in functions]
     return Passes(*bound)

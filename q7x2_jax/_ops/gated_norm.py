@@ -25,6 +25,14 @@ def gated_rmsnorm(
 ) -> Float[Array, "*rows D"]:
     """`weight · x·rsqrt(mean(x²) + eps) · activation(z)` over the last axis, in x's dtype.
 
+    Args:
+        x: What is normalised, such as the delta rule's output `[B, T, Hv, V]`.
+        z: The gate, before its activation.
+        weight: 1 by default.
+        eps: Added to the mean square.
+        activation: `"silu"` or `"sigmoid"`.
+        implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
+
     Example:
         >>> import jax.numpy as jnp, q7x2_jax
         >>> q7x2_jax.gated_rmsnorm(jnp.full(2, 8.0), jnp.zeros(2), eps=0, activation="sigmoid")

@@ -32,9 +32,27 @@ def fused_gdn_gating(
 
     The rules can read grouped heads and normalise by themselves, which spares this copy of q and k.
 
+    Args:
+        q: Queries, after the convolution.
+        k: Keys, in q's dtype.
+        b: The projection that sets the strength of a write. Hv is a multiple of Hk.
+        a: The projection that sets the decay.
+        a_log: The log of each value head's rate of decay; transformers' `A_log`.
+        dt_bias: Added to a.
+        implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
+
     Returns:
         q and k, L2-normalised and repeated to Hv heads; `beta = sigmoid(b)` in b's dtype; and
         `g = −exp(a_log)·softplus(a + dt_bias)` in float32.
+
+    Example:
+        >>> import jax.numpy as jnp, q7x2_jax
+        >>> x, gates, heads = jnp.ones((1, 5, 2, 16)), jnp.zeros((1, 5, 4)), jnp.zeros(4)
+        >>> q, k, beta, g = q7x2_jax.fused_gdn_gating(
+        ...     x, x, b=gates, a=gates, a_log=heads, dt_bias=heads
+        ... )
+        >>> q.shape, beta[0, 0].tolist()
+        ((1, 5, 4, 16), [0.5, 0.5, 0.5, 0.5])
     """
     q, k, b, a, a_log, dt_bias = as_arrays(q, k, b, a, a_log, dt_bias)
     describe(q, k, b=b, a=a, a_log=a_log, dt_bias=dt_bias, implementation=implementation)
@@ -79,6 +97,7 @@ def describe(q: Any, k: Any, *, implementation: Any, **gates: Any) -> tuple[Spec
 def describe_gates(
     b: Any, a: Any, a_log: Any, dt_bias: Any, *, implementation: Any, **_: Any
 ) -> Any:
+    """Checks the arguments of `gdn_gates`, and gives its results' shapes."""
     _check_gates(Sizes(), implementation, b, a, a_log, dt_bias)
     return _specs(None, None, b, beta_dtype=jnp.float32)[2:]
 

@@ -25,6 +25,12 @@ def apply_padding_mask(
         attention_mask: `[B, S]` or `[B, 1, 1, S]`, bool or 0/1, with 1 for a real token. S is at
             least T, and the last T columns count.
         implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
+
+    Example:
+        >>> import jax.numpy as jnp, q7x2_jax
+        >>> x = jnp.array([[[jnp.nan], [2.0], [3.0]]])
+        >>> q7x2_jax.apply_padding_mask(x, jnp.array([[0, 1, 1]])).tolist()
+        [[[0.0], [2.0], [3.0]]]
     """
     hidden_states, attention_mask = as_arrays(hidden_states, attention_mask)
     describe(hidden_states, attention_mask, implementation=implementation)

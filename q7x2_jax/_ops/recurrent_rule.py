@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.delta_rule import passes, recurrent
+from pallas_kernels.delta_rule import passes as triton_chunks
+from pallas_kernels.delta_rule import recurrent as triton
 from q7x2_jax._checks import Spec, as_arrays, as_int32, by_row
 from q7x2_jax._dispatch import Implementation, Passes
 from q7x2_jax._ops.rule import (
@@ -113,6 +114,7 @@ def _pool_specs(
     return [Spec(x.shape, x.dtype) for x in (v, pool)]
 
 
+# Both forms are one function, so the chunked form's backward pass serves here too.
 recurrent_rule = Op(
     "recurrent_gated_delta_rule",
     inputs=(*TOKEN_AXES, "b n h k v", "b offsets"),
@@ -123,7 +125,7 @@ recurrent_rule = Op(
     implementations={
         "xla": Passes(xla.forward, partial(xla_chunks.backward, chunk=64)),
         "triton": Passes(
-            recurrent.forward, partial(passes.backward, chunk=64), triton_obstacle, recycles=5
+            triton.forward, partial(triton_chunks.backward, chunk=64), triton_obstacle, recycles=5
         ),
     },
 )
@@ -137,6 +139,6 @@ recurrent_rule_in_pool = Op(
     specs=_pool_specs,
     implementations={
         "xla": Passes(xla.forward_in_pool),
-        "triton": Passes(recurrent.forward, obstacle=triton_obstacle),
+        "triton": Passes(triton.forward, obstacle=triton_obstacle),
     },
 )

@@ -1,10 +1,8 @@
 """The QKV split with its RMS norm and RoPE, and the table of angles that it reads."""
 
 import math
-import numbers
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -16,8 +14,10 @@ from q7x2_jax._checks import (
     Spec,
     as_arrays,
     as_int32,
+    check_count,
     check_epsilon,
     check_flag,
+    check_number,
     dtype_of,
     host_values,
 )
@@ -62,6 +62,9 @@ def split_qkv_rmsnorm_rope(
         weight_offset: Added to both weights; 1 for Qwen3.5.
         interleaved: Whether channel 2i pairs with 2i + 1, and not channel i with i + R/2.
         implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
+
+    Returns:
+        q, k and v in qkv's dtype, each with its heads side by side on the last axis.
 
     Example:
         >>> import jax.numpy as jnp, q7x2_jax
@@ -111,7 +114,11 @@ def rope_cache(
 ) -> Float[Array, "max_positions rotary_dim"]:
     """`cos(p·f) | sin(p·f)` for each position p, with `f[i] = base^(−2i / rotary_dim)`.
 
-    The angles are float32, as in transformers, whatever the table's `dtype`.
+    Args:
+        max_positions: The table's rows.
+        rotary_dim: How many of a head's channels are rotated; even.
+        base: transformers' `rope_theta`.
+        dtype: The table's. The angles are float32 in any case, as in transformers.
 
     Example:
         >>> import q7x2_jax
@@ -124,11 +131,11 @@ def rope_cache(
 
 def cache_table(xp: Any, max_positions: Any, rotary_dim: Any, base: Any) -> Any:
     """`rope_cache` in float32, as an array of NumPy's or of JAX's."""
-    _check_count("max_positions", max_positions, 1)
-    _check_count("rotary_dim", rotary_dim, 0)
+    check_count("max_positions", max_positions)
+    check_count("rotary_dim", rotary_dim, least=0)
     if rotary_dim % 2:
         raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
-    _check_number("base", base)
+    check_number("base", base)
     if base <= 0:
         raise ValueError(f"base must be above 0, got {base}")
     # A frequency's last bit shows at far positions, so no device's own `pow` decides it.
@@ -155,8 +162,8 @@ def describe(
     sizes = Sizes()
     dtype_of("qkv", qkv)
     sizes.floats("qkv", qkv, " ".join([*(f"n{i}" for i in range(len(qkv.shape) - 1)), "width"]))
-    _check_count("num_q_heads", num_q_heads, 1)
-    _check_count("num_kv_heads", num_kv_heads, 1)
+    check_count("num_q_heads", num_q_heads)
+    check_count("num_kv_heads", num_kv_heads)
     heads = num_q_heads + 2 * num_kv_heads
     if sizes["width"] == 0 or sizes["width"] % heads != 0:
         raise ValueError(
@@ -172,7 +179,7 @@ def describe(
             if parameters[weight := name.replace("bias", "weight")] is None:
                 raise ValueError(f"{name} needs {weight}: without a weight there is no norm")
     check_epsilon(eps)
-    _check_number("weight_offset", weight_offset)
+    check_number("weight_offset", weight_offset)
     check_flag("interleaved", interleaved)
     check_implementation(implementation)
     return _specs(qkv, num_q_heads=num_q_heads, num_kv_heads=num_kv_heads)
@@ -204,24 +211,6 @@ def _check_positions(positions: Any, tokens: tuple[Any, ...], rows: Any) -> None
             f"positions must lie within cos_sin_cache, from 0 to {rows - 1}, got "
             f"{values.min() if values.min() < 0 else values.max()}"
         )
-
-
-def _check_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, got {value!r}{_static_hint(value)}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-
-
-def _check_number(name: str, value: Any) -> None:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}{_static_hint(value)}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, got {value}")
-
-
-def _static_hint(value: Any) -> str:
-    return " (under jit, make it a static argument)" if isinstance(value, jax.Array) else ""
 
 
 def _specs(qkv: Any, *_: Any, num_q_heads: int, num_kv_heads: int, **__: Any) -> tuple[Spec, ...]:

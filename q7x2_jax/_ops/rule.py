@@ -54,6 +54,7 @@ def check_groups(sizes: Sizes, name: str) -> None:
 
 
 def rescaled(out: Any, factor: Any) -> Any:
+    """The output times what `split_scale` has left over."""
     return out if factor is None else (out.astype(jnp.float32) * factor).astype(out.dtype)
 
 

@@ -1,6 +1,5 @@
 """Offsets of packed sequences, from segment ids."""
 
-import numbers
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from q7x2_jax._checks import Sizes, Spec, host_values
+from q7x2_jax._checks import Sizes, Spec, check_count, host_values
 
 
 def cu_seqlens_from_segment_ids(
@@ -17,7 +16,9 @@ def cu_seqlens_from_segment_ids(
 ) -> Int[Array, "B max_segments+1"]:
     """The `cu_seqlens` of rows in which a sequence starts wherever the id changes.
 
-    Leading and trailing 0s are padding. A row with fewer sequences ends in empty ones.
+    Args:
+        segment_ids: Leading and trailing 0s are padding. 0s between other ids are a sequence.
+        max_segments: N, which sets the result's shape. A row with fewer ends in empty sequences.
 
     Warning:
         More than `max_segments` sequences in a row raise, unless the ids are traced or are CUDA
@@ -59,10 +60,7 @@ def _offsets(segment_ids: Any, max_segments: int) -> Array:
 def describe(segment_ids: Any, max_segments: Any) -> Spec:
     """Checks the arguments of `cu_seqlens_from_segment_ids`, and gives its result's shape."""
     Sizes().integers("segment_ids", segment_ids, "B T")
-    if not isinstance(max_segments, numbers.Integral):
-        raise TypeError(f"max_segments must be a static int, got {max_segments!r}")
-    if int(max_segments) < 0:
-        raise ValueError(f"max_segments must not be negative, got {max_segments}")
+    check_count("max_segments", max_segments, least=0)
     if (ids := host_values(segment_ids)) is not None:
         most = _starts(np, ids)[0].sum(axis=1).max(initial=0)
         if most > max_segments:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.delta_rule.settings import NORM_EPSILON
 from q7x2_jax._checks import sequences_in_row
 from q7x2_jax._xla.sequences import Chunks, Window
+from q7x2_jax._xla.tokenwise import l2_normalize
 from q7x2_jax._xla.triangular import solve_unit_lower
 
 _LOWEST_GATE = -1e4  # exp() of it is 0, as of −inf, but it may be multiplied by 0.
@@ -32,7 +32,7 @@ def _step(
     )
     einsum = partial(jnp.einsum, precision=precision)
     if normalize:
-        q, k = (x * lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + NORM_EPSILON) for x in (q, k))
+        q, k = l2_normalize(q), l2_normalize(k)
     q *= scale
 
     # Each stretch of gates is summed by itself. A difference of running sums would lose the small

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from pallas_kernels.delta_rule.settings import NORM_EPSILON
 from q7x2_jax._xla import chunk_rule
 from q7x2_jax._xla.pool import on_slots
+from q7x2_jax._xla.tokenwise import l2_normalize
 
 
 def _step(
@@ -17,7 +17,7 @@ def _step(
     """The state after a chunk of one token, and its output. The sums need no matrix product."""
     q, k, v, g, beta = (x[:, 0].astype(jnp.float32) for x in token)
     if normalize:
-        q, k = (x * lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + NORM_EPSILON) for x in (q, k))
+        q, k = l2_normalize(q), l2_normalize(k)
     q, k = (jnp.repeat(x, v.shape[1] // x.shape[1], axis=1)[..., None] for x in (q, k))
     decay = jnp.exp(g)[..., None]
     error = beta[..., None] * (v - decay * jnp.sum(k * state, axis=2))

@@ -9,6 +9,10 @@ from jax import Array, lax
 from pallas_kernels.delta_rule.settings import NORM_EPSILON
 
 
+def l2_normalize(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + NORM_EPSILON)
+
+
 def gating(
     q: Array | None,
     k: Array | None,
@@ -21,8 +25,7 @@ def gating(
     beta_dtype: Any,
 ) -> tuple[Array | None, ...]:
     def unit(x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.sum(wide * wide, axis=-1, keepdims=True) + NORM_EPSILON)
+        wide = l2_normalize(x.astype(jnp.float32))
         return jnp.repeat(wide, b.shape[2] // x.shape[2], axis=2).astype(x.dtype)
 
     b, a, a_log, dt_bias = (x.astype(jnp.float32) for x in (b, a, a_log, dt_bias))

@@ -99,9 +99,11 @@ class _Place(NamedTuple):
 
 
 class _Reader:
+    """Adds a jaxpr's equations to a program, with a `Value` for each variable."""
+
     def __init__(self, program: Program, profile: Profile) -> None:
         self.program, self.profile = program, profile
-        self.row_gradients: set[int] = set()
+        self.row_gradients: set[int] = set()  # The buffers of parameters' gradients by row.
 
     def value(self, aval: Any) -> Value:
         return self.program.value(nbytes(aval))
@@ -137,8 +139,9 @@ class _Reader:
                 self.program.notes.add("A shard_map is charged for one of its devices.")
                 inputs = self.views(inputs, body.invars)
             return self.jaxpr(body, inputs, place)
-        if name in ("scan", "while", "cond"):
-            return getattr(self, f"{name}_")(eqn, inputs, place)
+        control_flow = {"scan": self.scan, "while": self.while_loop, "cond": self.cond}
+        if name in control_flow:
+            return control_flow[name](eqn, inputs, place)
         if name == "optimization_barrier":
             return inputs
         if name in _lax.VIEWS or self.is_no_op(eqn, inputs):
@@ -151,6 +154,7 @@ class _Reader:
         return self.task(_NAMES.get(name, name), eqn, inputs, work, _lax.fusion_of(eqn), place)
 
     def is_no_op(self, eqn: Any, inputs: list[Value]) -> bool:
+        """Whether a cast or a sum changes nothing, or is charged to the op before it."""
         name = eqn.primitive.name
         if name not in ("convert_element_type", "reduce_sum"):
             return False
@@ -209,14 +213,16 @@ class _Reader:
         return outputs
 
     def join(self, parts: Sequence[Value], aval: Any) -> Value:
+        """A value that is ready when all its parts are, at no cost."""
         whole = self.value(aval)
         self.program.nodes.append(Task("join", tuple(parts), (whole,), None))
         return whole
 
     def inside(self, place: _Place, **changes: Any) -> _Place:
+        """The place of a body, whose ops fuse with none outside it."""
         return place._replace(scope=next(self.program.numbers), **changes)
 
-    def scan_(self, eqn: Any, inputs: list[Value], place: _Place) -> list[Value]:
+    def scan(self, eqn: Any, inputs: list[Value], place: _Place) -> list[Value]:
         body, length = eqn.params["jaxpr"], eqn.params["length"]
         body = getattr(body, "jaxpr", body)
 
@@ -246,12 +252,12 @@ class _Reader:
         ys = list(enumerate(eqn.outvars))[carried:]
         return [*carry, *(self.join([x[i] for x in stacked], var.aval) for i, var in ys)]
 
-    def while_(self, eqn: Any, inputs: list[Value], place: _Place) -> list[Value]:
+    def while_loop(self, eqn: Any, inputs: list[Value], place: _Place) -> list[Value]:
         self.program.notes.add("A while loop is charged for one turn, since its length is data.")
         body = eqn.params["body_jaxpr"]
         return self.jaxpr(body, inputs[eqn.params["cond_nconsts"] :], self.inside(place))
 
-    def cond_(self, eqn: Any, inputs: list[Value], place: _Place) -> list[Value]:
+    def cond(self, eqn: Any, inputs: list[Value], place: _Place) -> list[Value]:
         def cost(branch: Any) -> float:
             scratch = replace(self.program, nodes=[], unknown=set(), notes=set())
             _Reader(scratch, self.profile).jaxpr(branch, inputs[1:], place)

@@ -4,7 +4,6 @@ q, k, v, z, b and a each have their own projection, and q, k and v their own con
 operands are dense, so cutting them out of one wide array would copy them.
 """
 
-import numbers
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
@@ -17,9 +16,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from q7x2_jax import parallel
-from q7x2_jax._checks import Sizes, as_arrays, check_choice, check_epsilon, check_flag
-from q7x2_jax._dispatch import Implementation, check_implementation
-from q7x2_jax._layer import FEW_TOKENS, check_head_counts, check_kernel_size, unless_mosaic
+from q7x2_jax._checks import Sizes, as_arrays, check_count
+from q7x2_jax._dispatch import Implementation
+from q7x2_jax._layer import check_options, is_decode_step, mask_with_offsets_error, unless_mosaic
 from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
 from q7x2_jax._ops.conv import causal_conv1d
 from q7x2_jax._ops.gated_norm import gated_rmsnorm
@@ -37,7 +36,8 @@ class GatedDeltaNetCache(NamedTuple):
 
     Attributes:
         conv: The convolutions' last W−1 inputs, oldest first. Each key head has its channels of q,
-            of k, and of its G = Hv / Hk value heads, in that order.
+            of k, and of its G = Hv / Hk value heads, in that order. Unlike the torch layer's
+            flat channels, these can be sharded over the heads.
         recurrent: The delta rule's states, in float32.
     """
 
@@ -110,21 +110,22 @@ class GatedDeltaNet(nnx.Module):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.hidden_size = _size("hidden_size", hidden_size)
-        self.num_k_heads = _size("num_k_heads", num_k_heads)
-        self.num_v_heads = _size("num_v_heads", num_v_heads)
-        self.head_k_dim = _size("head_k_dim", head_k_dim)
-        self.head_v_dim = _size("head_v_dim", head_v_dim)
-        self.conv_kernel_size = _size("conv_kernel_size", conv_kernel_size)
-        check_head_counts(num_k_heads, num_v_heads)
-        check_kernel_size(conv_kernel_size)
-        check_epsilon(eps)
-        if eps == 0:
-            raise ValueError("eps must be above 0, or padding would be normalised to NaN, got 0")
-        check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
-        check_flag("allow_neg_eigval", allow_neg_eigval)
-        check_implementation(implementation)
+        check_options(
+            hidden_size=hidden_size,
+            num_k_heads=num_k_heads,
+            num_v_heads=num_v_heads,
+            head_k_dim=head_k_dim,
+            head_v_dim=head_v_dim,
+            conv_kernel_size=conv_kernel_size,
+            eps=eps,
+            gate_activation=gate_activation,
+            allow_neg_eigval=allow_neg_eigval,
+            implementation=implementation,
+        )
         _parameters.check_sharding(sharding)
+        self.hidden_size, self.conv_kernel_size = int(hidden_size), int(conv_kernel_size)
+        self.num_k_heads, self.num_v_heads = int(num_k_heads), int(num_v_heads)
+        self.head_k_dim, self.head_v_dim = int(head_k_dim), int(head_v_dim)
         self.eps = float(eps)
         self.gate_activation = gate_activation
         self.allow_neg_eigval = bool(allow_neg_eigval)
@@ -150,12 +151,11 @@ class GatedDeltaNet(nnx.Module):
     ) -> Self:
         """A copy of a layer of Qwen3-Next, Qwen3.5, Qwen4 or OLMo-Hybrid.
 
-        The options are the constructor's.
-
         Args:
             config: The model's `config.json` as a dict.
             weights: One layer's NumPy arrays, JAX arrays or torch tensors, under the names that
                 follow `linear_attn.` in the checkpoint or the `state_dict`.
+            dtype: As for the constructor, and so are the options after it.
         """
         family, arguments = _transformers.read_config(config)
         _parameters.check_sharding(sharding)
@@ -176,7 +176,8 @@ class GatedDeltaNet(nnx.Module):
 
     def init_cache(self, batch_size: int) -> GatedDeltaNetCache:
         """The cache of `batch_size` sequences that have no tokens yet."""
-        rows, dims = _size("batch_size", batch_size, least=0), self._dims
+        check_count("batch_size", batch_size, least=0)
+        rows, dims = int(batch_size), self._dims
         # Without a `dtype` the activations' is not known yet, and float32 holds any of them.
         conv_dtype = jnp.float32 if self.dtype is None else self.dtype
         return GatedDeltaNetCache(
@@ -212,15 +213,11 @@ class GatedDeltaNet(nnx.Module):
         """
         (x,) = as_arrays(x)
         peers = None if axis_name is None else Peers.along(axis_name)
-        sequences = self._check(x, attention_mask, cu_seqlens, cache, peers)
+        self._check(x, attention_mask, cu_seqlens, cache, peers)
         (batch, length, _), dims = x.shape, self._dims
-        real, offsets = None, cu_seqlens
-        if attention_mask is not None and peers is not None:
-            real, offsets = _padding.read_cut_mask(attention_mask, batch, length, peers)
-        elif attention_mask is not None:
-            real, offsets = _padding.read_mask(attention_mask, batch, length)
-        elif cu_seqlens is not None:
-            real = _padding.tokens_within(cu_seqlens, length, peers)
+        real, offsets = _padding.real_tokens_and_offsets(
+            attention_mask, cu_seqlens, batch, length, peers
+        )
 
         dtype = self.dtype
         x = jnp.asarray(x, jnp.promote_types(x.dtype, self.param_dtype) if dtype is None else dtype)
@@ -244,16 +241,8 @@ class GatedDeltaNet(nnx.Module):
             beta_scale=2.0 if self.allow_neg_eigval else 1.0,
             implementation=unless_mosaic(self.implementation),
         )
-        # A row is decoded if it has a few tokens, or one for each sequence that is packed in it.
-        decoding = cache is not None and (length <= FEW_TOKENS or batch * length <= sequences)
-        rule: Any = partial(chunk_gated_delta_rule, implementation=self.implementation)
-        if axis_name is not None:
-            rule = partial(parallel.chunk_gated_delta_rule, axis_name=axis_name, **rule.keywords)
-        elif decoding:
-            rule = partial(
-                recurrent_gated_delta_rule, implementation=unless_mosaic(self.implementation)
-            )
-        o, recurrent = rule(
+        decoding = cache is not None and is_decode_step(length, offsets)
+        o, recurrent = self._rule(decoding, axis_name)(
             q.reshape(batch, length, dims.Hk, dims.K),
             k.reshape(batch, length, dims.Hk, dims.K),
             v.reshape(batch, length, self.num_v_heads, dims.V),
@@ -290,6 +279,15 @@ class GatedDeltaNet(nnx.Module):
             W=self.conv_kernel_size,
         )
 
+    def _rule(self, decoding: bool, axis_name: Any) -> Any:
+        """The form of the delta rule that suits a call."""
+        own = self.implementation
+        if axis_name is not None:
+            return partial(parallel.chunk_gated_delta_rule, axis_name=axis_name, implementation=own)
+        if decoding:
+            return partial(recurrent_gated_delta_rule, implementation=unless_mosaic(own))
+        return partial(chunk_gated_delta_rule, implementation=own)
+
     def _convolve(
         self, qkv: tuple[Array, ...], offsets: Any, past: Array | None, axis_name: Any
     ) -> tuple[list[Array], Array | None]:
@@ -313,18 +311,14 @@ class GatedDeltaNet(nnx.Module):
                 states.append(state.reshape(part.shape).astype(part.dtype))
         return outputs, jnp.concatenate(states, axis=3) if states else None
 
-    def _check(self, x: Any, mask: Any, cu_seqlens: Any, cache: Any, peers: Peers | None) -> int:
-        """Checks a call's arguments, and gives the number of sequences."""
+    def _check(self, x: Any, mask: Any, cu_seqlens: Any, cache: Any, peers: Peers | None) -> None:
         if (shape := self.q_kernel.shape) != (whole := self._dims.shape("q_kernel")):
             raise ValueError(
                 f"q_kernel must have shape {list(whole)}, got {list(shape)}. If shard_map cut it, "
                 "leave the parameters' mesh axes out of its axis_names."
             )
         if mask is not None and cu_seqlens is not None:
-            raise ValueError(
-                "attention_mask and cu_seqlens cannot both be given. Tokens outside the offsets "
-                "are padding, so cu_seqlens is enough."
-            )
+            raise mask_with_offsets_error()
         dims = self._dims
         sizes = Sizes(dims._asdict(), Hv=self.num_v_heads)
         sizes.update({"W-1": dims.W - 1, "2K+GV": 2 * dims.K + dims.G * dims.V})
@@ -339,7 +333,6 @@ class GatedDeltaNet(nnx.Module):
                 )
             sizes.floats("cache.conv", cache.conv, "sequences W-1 Hk 2K+GV")
             sizes.floats("cache.recurrent", cache.recurrent, "sequences Hv K V")
-        return sizes["sequences"]
 
 
 def _project(x: Array, kernel: Array, like: Array | None = None) -> Array:
@@ -351,14 +344,6 @@ def _project(x: Array, kernel: Array, like: Array | None = None) -> Array:
         return x @ kernel
     spec = rows.spec if like is not None else jax.P(*rows.spec[:2], columns.spec[1])
     return jnp.matmul(x, kernel, out_sharding=jax.NamedSharding(mesh, spec))
-
-
-def _size(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, got {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    return int(value)
 
 
 def _float_dtype(name: str, value: Any) -> Any:

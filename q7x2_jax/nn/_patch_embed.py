@@ -59,6 +59,7 @@ class PatchEmbed(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(embed_dim, jnp.float32))
 
     def __call__(self, x: Float[Array, "B C *image"]) -> Float[Array, "B *patches E"]:
+        """Embeds images `[B, C, H, W]` or videos `[B, C, T, H, W]`, as `patch_size` has it."""
         y = patch_embed(
             x, self.weight[...], self.bias[...], precision=self.precision, flatten=self.flatten
         )

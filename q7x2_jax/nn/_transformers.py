@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from q7x2_jax._checks import check_choice, dtype_of
+from q7x2_jax._checks import check_choice, check_count, check_flag, check_number, dtype_of
+from q7x2_jax._layer import ACTIVATIONS
 from q7x2_jax.nn._parameters import Dims
 
 _FAMILIES = {
@@ -24,7 +25,6 @@ _SIZES = {
     "head_v_dim": "linear_value_head_dim",
     "conv_kernel_size": "linear_conv_kernel_dim",
 }
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 _OLMO_EPSILON = 1e-5  # Its gated norm does not follow `rms_norm_eps`.
 
 
@@ -37,19 +37,25 @@ def read_config(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         )
     check_choice("config's model_type", config.get("model_type"), tuple(_FAMILIES))
     family, text = _FAMILIES[config["model_type"]], config.get("text_config") or config
+    if not isinstance(text, Mapping):
+        raise TypeError(f"config's text_config must be a dict, got {type(text).__name__}")
     if missing := [key for key in _SIZES.values() if text.get(key) is None]:
         raise ValueError(f"config must give the layer's sizes, and lacks {', '.join(missing)}")
+    for key in _SIZES.values():
+        check_count(f"config's {key}", text[key])
     check_choice("config's hidden_act", text.get("hidden_act", "silu"), ("silu", "swish"))
 
     arguments = {name: text[key] for name, key in _SIZES.items()}
     arguments["eps"] = text.get("rms_norm_eps", 1e-6)
+    check_number("config's rms_norm_eps", arguments["eps"])
     if family == "qwen4":
         gate = text.get("output_gate_type") or "silu"
-        check_choice("config's output_gate_type", gate, tuple(_ACTIVATIONS))
-        arguments["gate_activation"] = _ACTIVATIONS[gate]
+        check_choice("config's output_gate_type", gate, tuple(ACTIVATIONS))
+        arguments["gate_activation"] = ACTIVATIONS[gate]
     if family == "olmo_hybrid":
         arguments["eps"] = _OLMO_EPSILON
         arguments["allow_neg_eigval"] = text.get("linear_allow_neg_eigval", True)
+        check_flag("config's linear_allow_neg_eigval", arguments["allow_neg_eigval"])
     return family, arguments
 
 

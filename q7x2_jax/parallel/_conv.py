@@ -32,6 +32,16 @@ def causal_conv1d(
     Call it inside `jax.shard_map`. x and the output are this device's T tokens, which may be fewer
     than W−1. `cu_seqlens` and the states are those of whole rows, and are the same on every device
     along the axis.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, q7x2_jax
+        >>> mesh = jax.make_mesh((1,), ("time",), (jax.sharding.AxisType.Auto,))
+        >>> cut = jax.P(None, "time")
+        >>> @jax.shard_map(mesh=mesh, in_specs=(cut, jax.P()), out_specs=cut)
+        ... def convolve(x, weight):
+        ...     return q7x2_jax.parallel.causal_conv1d(x, weight, axis_name="time")[0]
+        >>> jax.jit(convolve)(jnp.ones((1, 64, 8)), jnp.ones((8, 4))).shape
+        (1, 64, 8)
     """
     x, weight, bias, initial_state = as_arrays(x, weight, bias, initial_state)
     peers = Peers.along(axis_name)

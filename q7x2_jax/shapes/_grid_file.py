@@ -144,10 +144,9 @@ class GridFile:
         cells = {column: self._cell(row, column) for column in HEADER}
         try:
             for column in _DURATIONS:
-                if cells[column].casefold() not in _NO_NUMBER and not _NUMBER.fullmatch(
-                    cells[column]
-                ):
-                    raise _wrong(column, "a number of microseconds, or empty", cells[column])
+                cell = cells[column]
+                if cell.casefold() not in _NO_NUMBER and not _NUMBER.fullmatch(cell):
+                    raise _wrong(column, "a number of microseconds, or empty", cell)
             return _case(cells, self._op)
         except ValueError as error:
             raise ValueError(f"{self._source}, row {row + 1}: {error}") from None

@@ -64,6 +64,9 @@ def generate_split_qkv_rmsnorm_rope_rows(
 ) -> Iterator[ShapeRow]:
     """`generate_rows` for the QKV split with RMSNorm and RoPE. Latent attention gives no rows.
 
+    Args:
+        model_names: As for `generate_rows`.
+
     Example:
         >>> row = next(generate_split_qkv_rmsnorm_rope_rows(["Qwen3-32B"]))
         >>> row.input_shapes, row.output_shapes

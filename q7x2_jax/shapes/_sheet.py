@@ -119,9 +119,8 @@ def _find_header(path: Path, text: str, landmark: str) -> tuple[int, str, bool]:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         with contextlib.suppress(csv.Error):
             for row, cells in enumerate(itertools.islice(reader, _MOST_TITLE_ROWS + 1)):
-                if len(cells) > 1 and column_key(landmark) in map(
-                    column_key, cells[:_MOST_COLUMNS]
-                ):
+                keys = map(column_key, cells[:_MOST_COLUMNS])
+                if len(cells) > 1 and column_key(landmark) in keys:
                     found.append((row, delimiter, all(cell[:1] == " " for cell in cells[1:3])))
                     break
     if not found:

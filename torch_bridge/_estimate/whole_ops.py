@@ -27,6 +27,8 @@ _CONTAINERS = (
 
 
 class WholeOps(TorchFunctionMode):
+    """Catches those calls before the dispatcher takes them apart."""
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -45,7 +47,7 @@ class WholeOps(TorchFunctionMode):
             return self.rms_norm(*args, **kwargs)
         name = getattr(function, "__name__", "").partition(".")[0]
         if name.startswith("linear_attn_") and hasattr(_tensorcast, name):
-            return self.cover(name, function, args, kwargs)
+            return self.tensorcast_op(name, function, args, kwargs)
         return function(*args, **kwargs)
 
     def result_like(self, function: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -92,7 +94,8 @@ class WholeOps(TorchFunctionMode):
         tensors = tensors_in((input, weight))
         return _OneKernel.apply(self.recorder, "rms_norm", work, [out], *tensors)
 
-    def cover(self, name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    def tensorcast_op(self, name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """Charges the built-in op behind it and its passes over the state, but no transposes."""
         with self.recorder.aside() as nodes:
             results = function(*args, **kwargs)
         works = [x.work for x in nodes if isinstance(x, Task) and x.work]

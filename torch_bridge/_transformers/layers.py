@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
-from q7x2_jax._layer import unless_mosaic
+from q7x2_jax._layer import ACTIVATIONS, unless_mosaic
 from torch_bridge import _ops as ops
 from torch_bridge._masks import own_columns
 from torch_bridge._mixer import delta_rule, heads
 from torch_bridge._transformers.cache import LayerCache
 from torch_bridge._transformers.packing import of_last_sequences, packed_offsets
-
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
 
 class Projected(NamedTuple):
@@ -26,7 +24,7 @@ class Projected(NamedTuple):
 
 
 class Norm:
-    """Stands before one of transformers' `RMSNormGated` classes."""
+    """A mixin that replaces the `forward` of one of transformers' `RMSNormGated` classes."""
 
     def forward(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
         return ops.gated_rmsnorm(
@@ -40,7 +38,7 @@ class Norm:
 
 
 class Layer:
-    """Stands before one of transformers' `GatedDeltaNet` classes."""
+    """A mixin that replaces the `forward` of one of transformers' `GatedDeltaNet` classes."""
 
     def _project(self: Any, x: Tensor) -> Projected:
         raise NotImplementedError
@@ -180,6 +178,8 @@ class Qwen3Next(Layer):
 
 
 class OlmoHybrid(Layer):
+    """It has a projection for each of q, k and v, and its own names for the rest."""
+
     def _project(self: Any, x: Tensor) -> Projected:
         qkv = [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
         return Projected(qkv, self.g_proj(x), self.b_proj(x), self.a_proj(x))

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from q7x2_jax._layer import ACTIVATIONS
 from torch_bridge._transformers import layers
 
 _FAMILIES: dict[str, type[layers.Layer]] = {
@@ -60,14 +61,14 @@ def _check(name: str, layer: Any) -> None:
         raise ValueError(
             f"{name} must run transformers' own forward, got one that something else has replaced"
         )
-    if layers.ACTIVATIONS.get(layer.activation) != "silu":
+    if ACTIVATIONS.get(layer.activation) != "silu":
         raise ValueError(f"{name} must have the activation 'silu', got {layer.activation!r}")
     if not 2 <= layer.conv_kernel_size <= 8:
         raise ValueError(
             f"{name} must have from 2 to 8 convolution taps, got {layer.conv_kernel_size}"
         )
     for norm in layer.modules():
-        if _family(norm, "RMSNormGated") and norm.activation not in layers.ACTIVATIONS:
+        if _family(norm, "RMSNormGated") and norm.activation not in ACTIVATIONS:
             raise ValueError(
                 f"{name} must have the gate activation 'silu' or 'sigmoid', got {norm.activation!r}"
             )

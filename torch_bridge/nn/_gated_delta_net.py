@@ -19,7 +19,9 @@ class GatedDeltaNetCache(NamedTuple):
     """What a layer remembers, with a row for each sequence.
 
     Attributes:
-        conv: `[sequences, W − 1, C]`: the last inputs of the convolution, oldest first.
+        conv: `[sequences, W − 1, C]`: the last inputs of the convolution, oldest first. The
+            channels are all of q's, of k's and of v's, as the kernel reads them with no copy. The
+            Flax layer groups them by key head instead.
         recurrent: `[sequences, Hv, K, V]`, in float32.
     """
 

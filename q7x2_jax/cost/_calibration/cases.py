@@ -13,7 +13,7 @@ import q7x2_jax
 from q7x2_jax._ops.gating import gdn_gates
 
 Built = tuple[Callable[..., Any], dict[str, Any]]  # A function, and its arguments' shapes by name.
-Shrink = Callable[[int], int]
+Shrink = Callable[[int], int]  # Scales a large size down, for a trial on a CPU.
 
 
 class Role(enum.Enum):
