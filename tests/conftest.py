@@ -1,17 +1,24 @@
 """One suite for every machine: without a GPU, the kernels run in the Pallas interpreter."""
 
 import os
+from importlib import util
 
 # Workers share the GPU with each other and with torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Its key holds only the public op, so it would replay an outdated body.
 os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
-# Most of the time on a CPU goes to compiling small programs.
-os.environ["XLA_FLAGS"] = "--xla_llvm_disable_expensive_passes=true " + os.getenv("XLA_FLAGS", "")
 
 import jax
 import pytest
+
+# Most of the time goes to compiling small programs for the CPU. A flag that XLA lacks is fatal.
+QUICK = ["--xla_llvm_disable_expensive_passes=true", "--xla_cpu_parallel_codegen_split_count=1"]
+if util.find_spec("jax_plugins") is None:  # It would change the code that a GPU runs, too.
+    QUICK.append("--xla_backend_optimization_level=0")
+if jax.__version_info__ < (0, 11):
+    QUICK.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*QUICK, os.getenv("XLA_FLAGS", "")])
 
 jax.config.update("jax_num_cpu_devices", 8)  # Only the tests of sharding use more than the first.
 

@@ -29,7 +29,7 @@ def parametric_attention_pool(
 ) -> Array:
     """The sum of each sequence's rows of `parametric_attention`."""
     rows, numbers = _weighted(x, query, lengths, keys, logit_clip)
-    return jax.ops.segment_sum(rows, numbers, len(lengths)).astype(x.dtype)
+    return jax.ops.segment_sum(rows, numbers, len(lengths) + 1)[:-1].astype(x.dtype)
 
 
 def _weighted(

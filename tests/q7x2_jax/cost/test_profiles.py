@@ -1,15 +1,23 @@
 """Device profiles, and their stored format."""
 
 import json
+import math
+import os
 import shutil
 
 import jax
 import jax.numpy as jnp
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from q7x2_jax import chunk_gated_delta_rule
-from q7x2_jax.cost import _profile_file, estimate
+from q7x2_jax._writing import write_json
+from q7x2_jax.cost import Report, _profile_file, estimate
+from q7x2_jax.cost._profile import Efficiency, Profile
+from q7x2_jax.cost._work import Work
 from tests.support.devices import PLAIN, write_profile
+from tests.support.strategies import damaged, examples, json_values
 
 X = jax.ShapeDtypeStruct((1000, 1000), jnp.bfloat16)
 
@@ -68,8 +76,13 @@ def changed(**changes):
 
 
 BAD_FILES = {
-    "not JSON": ["", "{", "[" * 100_000, b"\xff\x00\xfe"],
-    "must be a JSON object": ["[]", changed(kinds=[]), changed(kinds={"a\nb": 1})],
+    "is empty": [""],
+    "not valid JSON": ["{"],
+    "is not text": [b"\xff\x00\xfe"],
+    "nested too deeply, or has an endless number": ["[" * 100_000, "9" * 5000],
+    "gives 'launch_us' twice": [changed()[:-1] + ', "launch_us": 3}'],
+    "must hold a JSON object": ["[]"],
+    "must be a JSON object": [changed(kinds=[]), changed(kinds={"a\nb": 1})],
     "reads format 1": [changed(format=2, more=1), changed(format=True)],
     "lacks the key 'format'": [changed(format=None)],
     "lacks the key 'float32'": [changed(tflops={"bfloat16": 1})],
@@ -79,7 +92,7 @@ BAD_FILES = {
     ],
     "name must be a line of text": [changed(name=3), changed(name="\x1b[2J")],
     "kinds_from must be one of": [changed(kinds_from="other.json")],
-    "larger than 4 MiB": [" " * (5 << 20)],
+    "larger than the limit of 4 MiB": [" " * (5 << 20)],
 }
 
 
@@ -88,9 +101,7 @@ def test_a_bad_file_gets_one_line(tmp_path, message):
     path = tmp_path / "bad.json"
     for content in BAD_FILES[message]:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        with pytest.raises(
-            ValueError, match=f"^bad device profile .*bad.json.*{message}"
-        ) as caught:
+        with pytest.raises(ValueError, match=f"bad.json.*{message}") as caught:
             estimate(jnp.sin, X, device=path)
         assert "\n" not in str(caught.value)
 
@@ -99,3 +110,67 @@ def test_a_bad_file_gets_one_line(tmp_path, message):
 def test_an_unknown_device(device):
     with pytest.raises(ValueError, match=r"^unknown device .*A100, H100, H200"):
         estimate(jnp.sin, X, device=device)
+
+
+def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
+    (path := tmp_path / "trace.json").write_text("old")
+    monkeypatch.setattr(os, "access", lambda place, _: place.name != path.name)  # Also for root.
+    with pytest.raises(ValueError, match=r"trace\.json is read-only"):
+        Report((), "card", "a datasheet").to_chrome_trace(path)
+    assert path.read_text() == "old"
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("devices") / "mine.json"
+
+
+UNITS = ["float16", "tf32", "float64", "float8", "int8"]
+KEYS = [*json.loads(FORMAT_1), *Efficiency._fields, *UNITS, "kinds_from", "matmul", "H100"]
+rates, times = st.floats(1e-12, 1e12), st.floats(0, 1e12)
+names = st.text('aZ /µ"\\图', min_size=1, max_size=5)
+
+
+@examples(30)
+@given(
+    profile=st.builds(
+        Profile,
+        name=names,
+        source=names,
+        launch_us=times,
+        memory_gb_per_s=rates,
+        tflops=st.fixed_dictionaries(
+            {"bfloat16": rates, "float32": rates}, optional=dict.fromkeys(UNITS, rates)
+        ),
+        kinds=st.dictionaries(names, st.builds(Efficiency, times, rates, rates, times), max_size=2),
+    )
+)
+def test_a_profile_comes_back_as_it_was_written(path, profile):
+    write_json(path, _profile_file.as_json(profile, {}))
+    assert _profile_file.load(path) == profile
+
+
+@st.composite
+def with_another_value(draw):
+    data = json.loads(FORMAT_1)
+    place = draw(st.sampled_from([data, data["tflops"], data["kinds"], data["kinds"]["matmul"]]))
+    place[draw(st.sampled_from([*place]) | st.sampled_from(KEYS))] = draw(json_values(KEYS))
+    return json.dumps(data).encode()
+
+
+@examples(100)
+@given(data=with_another_value() | damaged(FORMAT_1.encode(), '{}[]":,.-e09 \n'))
+def test_a_damaged_profile_gives_the_figures_that_it_holds_or_one_line(path, data):
+    path.write_bytes(data)
+    try:
+        profile = _profile_file.load(path)
+    except ValueError as error:
+        assert "mine.json" in str(error)
+        assert len(str(error).splitlines()) == 1
+        return
+    values = json.loads(data.decode("utf-8-sig", "replace"))
+    for key in ("name", "launch_us", "memory_gb_per_s", "tflops"):
+        assert getattr(profile, key) == values[key]
+    for kind in ("another", *profile.kinds):
+        for unit in ("bfloat16", "float32", "tf32x3", *UNITS):
+            assert 0 < profile.microseconds(Work(kind, 2**80, 2**60, unit, 32)) < math.inf

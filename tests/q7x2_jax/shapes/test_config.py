@@ -1,15 +1,18 @@
 import json
+from dataclasses import astuple
 
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from q7x2_jax._command.stack import read_stack
 from q7x2_jax._reading import LARGEST_FILE
+from q7x2_jax.nn import _transformers
 from q7x2_jax.shapes import built_in_models, generate_rows
 from q7x2_jax.shapes._grids import GRIDS
 from q7x2_jax.shapes._heads import Attention, LinearAttention
 from q7x2_jax.shapes._models import find_model
+from tests.support.strategies import damaged, examples, json_values
 
 HEADS = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
 LINEAR = {
@@ -18,7 +21,14 @@ LINEAR = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 64,
 }
-examples = settings(max_examples=100, deadline=None, database=None)
+LAYER_KEYS = [
+    *LINEAR,
+    "model_type",
+    "text_config",
+    "hidden_act",
+    "output_gate_type",
+    "rms_norm_eps",
+]
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +104,7 @@ def test_a_bad_config_names_the_file_and_the_cause(read, config, message):
         read(config)
 
 
-@seed(7)
-@examples
+@examples(100)
 @given(
     kv_heads=st.integers(1, 12),
     group=st.integers(1, 8),
@@ -129,20 +138,12 @@ KEYS = sorted(
     | {"text_config", "layer_types", "mlp_layer_types", "mlp_only_layers", "sliding_window"}
     | {"rope_scaling", "rotary_dim", "multi_query", "decoder_sparse_step", "attn_output_gate"}
 )
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=3)
-    ),
-    max_leaves=4,
-)
 
 
-@seed(7)
-@examples
+@examples(100)
 @given(
     name=st.sampled_from(built_in_models()),
-    damage=st.dictionaries(st.sampled_from(KEYS), JSON, min_size=1, max_size=2),
+    damage=st.dictionaries(st.sampled_from(KEYS), json_values(KEYS), min_size=1, max_size=2),
 )
 def test_a_damaged_config_gives_real_shapes_or_one_line(read, name, damage):
     try:
@@ -155,3 +156,52 @@ def test_a_damaged_config_gives_real_shapes_or_one_line(read, name, damage):
         return
     sizes = [size for row in rows if row for shape in row.input_shapes for size in shape]
     assert all(type(size) is int and size > 0 for size in [*sizes, stack.hidden, stack.vocabulary])
+
+
+@examples(50)
+@given(data=damaged(json.dumps(HEADS | LINEAR, indent=1).encode(), '{}[]":,.-e09 \n'))
+def test_damaged_text_gives_the_sizes_that_it_holds_or_one_line(read, data):
+    try:
+        model = read(data)
+    except ValueError as error:
+        assert "config.json" in str(error)
+        assert len(str(error).splitlines()) == 1
+        return
+    values = json.loads(data.decode("utf-8-sig", "replace"))
+    heads = values["num_attention_heads"]
+    size = values["hidden_size"] // heads
+    assert model.attention == Attention(heads, values.get("num_key_value_heads", heads), size, size)
+    assert model.linear is None or astuple(model.linear) == (*map(values.get, LINEAR), 4)
+
+
+@examples(50)
+@given(
+    family=st.sampled_from(["qwen3_next", "qwen3_5", "qwen4", "olmo_hybrid"]),
+    damage=st.dictionaries(st.sampled_from(LAYER_KEYS), json_values(LAYER_KEYS), max_size=2),
+)
+def test_the_flax_layer_gets_a_configs_sizes_or_an_error_that_names_the_config(family, damage):
+    config = HEADS | LINEAR | {"model_type": family, "linear_conv_kernel_dim": 4} | damage
+    try:
+        _, arguments = _transformers.read_config(config)
+    except (TypeError, ValueError) as error:
+        assert damage and str(error).startswith("config")
+        return
+    text = config.get("text_config") or config
+    sizes = [arguments[x] for x in ("num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim")]
+    assert sizes == [text[key] for key in LINEAR]
+    assert all(type(size) is int and size > 0 for size in sizes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"text_config": "text.json"}, "text_config must be a dict, got str"),
+        ({"linear_num_key_heads": "2"}, "linear_num_key_heads must be an int, got '2'"),
+        ({"rms_norm_eps": None}, "rms_norm_eps must be a number, got None"),
+        ({"linear_allow_neg_eigval": None}, "linear_allow_neg_eigval must be True or False"),
+    ],
+)
+def test_the_flax_layer_names_the_key_of_a_bad_value(changes, message):
+    config = HEADS | LINEAR | {"model_type": "olmo_hybrid", "linear_conv_kernel_dim": 4}
+    with pytest.raises(TypeError, match=message):
+        _transformers.read_config(config | changes)

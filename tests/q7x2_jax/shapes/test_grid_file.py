@@ -6,20 +6,20 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from q7x2_jax._reading import LARGEST_FILE
 from q7x2_jax._writing import write_atomically
-from q7x2_jax.shapes import generate_rows
+from q7x2_jax.shapes import built_in_models, generate_rows
 from q7x2_jax.shapes._grid_file import Case, GridFile
 from q7x2_jax.shapes._grids import GRIDS, ROPE
+from tests.support.strategies import damaged, examples
 
 # Files in this folder were written by releases. Add to them, and never change one.
 STORED = (Path(__file__).parent / "stored/grid-0.1.csv").read_bytes()
 TABLE = list(csv.reader(io.StringIO(STORED.decode())))
 MEASURED = [True] * 6 + [False] * 2
-examples = settings(max_examples=100, deadline=None, database=None)
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +93,7 @@ def test_a_tensorcast_file(read):
     assert read(as_csv([TABLE[0][:12], row]), "gated_rmsnorm").cases[1].op == "gated_rmsnorm"
 
 
-@seed(7)
-@examples
+@examples(100)
 @given(
     delimiter=st.sampled_from(",;\t"),
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
@@ -179,27 +178,47 @@ def test_a_bad_file_names_the_cause_and_the_row(read, data, message):
         read(data)
 
 
-@seed(7)
-@examples
-@given(
-    start=st.integers(0, len(STORED)),
-    length=st.integers(0, 40),
-    patch=st.binary(max_size=4) | st.text('",;\n\r= 0', max_size=4).map(str.encode),
-)
-def test_a_damaged_file_gives_one_line_or_reads_the_same_once_written(read, start, length, patch):
+@examples(100)
+@given(data=damaged(STORED, '",;\n\r= 0'))
+def test_a_damaged_file_gives_one_line_or_reads_the_same_once_written(read, data):
     try:
-        grid = read(STORED[:start] + patch + STORED[start + length :])
+        grid = read(data)
     except ValueError as error:
         assert "grid.csv" in str(error)
         assert len(str(error).splitlines()) == 1
         return
+    lines = STORED.splitlines(keepends=True)
+    intact = sum(data.startswith(b"".join(lines[: row + 1])) for row in range(1, len(lines)))
+    assert contents(grid)[:intact] == contents(read(STORED))[:intact]
     again = read(grid.to_bytes())
     assert list(again.cases.values()) == list(grid.cases.values())
     assert again.to_bytes() == grid.to_bytes()
 
 
-@seed(7)
-@examples
+@examples(25)
+@given(
+    op=st.sampled_from(list(GRIDS)),
+    model=st.sampled_from([x for x in built_in_models() if x.startswith("Qwen3.5")]),
+    durations=st.lists(st.lists(st.floats(0.001, 1e9), max_size=3), max_size=5),
+)
+def test_rows_and_durations_come_back_as_they_were_written(read, op, model, durations):
+    rows, grid = list(generate_rows(op, [model]))[::3], GridFile()
+    grid.add(rows)
+    measured = {row: times for row, times in zip(grid.cases, durations, strict=False) if times}
+    for row, times in measured.items():
+        grid.record(row, "H100", times)
+    again = read(grid.to_bytes(), "gated_rmsnorm")
+    assert [
+        (x.op, list(x.input_shapes), list(x.output_shapes), dict(x.parameters))
+        for x in again.cases.values()
+    ] == [(x.op, x.input_shapes, x.output_shapes, x.parameters) for x in rows]
+    assert [row for row in again.cases if again.is_measured(row)] == list(measured)
+    for row, times in measured.items():
+        mean = cells_of(again)[row][TABLE[0].index("Average Duration(us)")]
+        assert float(mean) == pytest.approx(sum(times) / len(times), abs=1e-4)
+
+
+@examples(100)
 @given(note=st.text("=+-@ \t\r\n,;\"'A(", max_size=6), delimiter=st.sampled_from(",;\t"))
 def test_no_cell_can_run_as_a_formula(read, note, delimiter):
     note += "A1"
