@@ -1,6 +1,7 @@
 """Reads and writes device profiles. `docs/cost.md` describes the format."""
 
 import os
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ _LARGEST_FILE = 4 << 20
 _UNITS = ("bfloat16", "float32", "float16", "tf32", "float64", "float8", "int8")
 _REQUIRED = ("format", "name", "launch_us", "memory_gb_per_s", "tflops")
 _OPTIONAL = ("source", "kinds", "kinds_from", "calibration")
+_UNSAFE_TO_PRINT = ("Cc", "Cs", "Zl", "Zp")  # Control codes, undecodable bytes and line breaks.
 # Within these, no time overflows.
 _SMALLEST, _LARGEST = 1e-12, 1e12
 
@@ -105,8 +107,10 @@ def _number(name: str, value: Any) -> float:
 
 
 def _text(name: str, value: Any) -> str:
-    if not (isinstance(value, str) and value and value.isprintable()):
+    if not (isinstance(value, str) and value):
         raise ValueError(f"{name} must be a line of text, got {value!r:.40}")
+    if bad := [x for x in value if unicodedata.category(x) in _UNSAFE_TO_PRINT]:
+        raise ValueError(f"{name} must be a line of text in UTF-8, and holds {bad[0]!r}")
     return value
 
 

@@ -30,7 +30,7 @@ _DURATIONS: dict[str, Callable[[Sequence[float]], float]] = {
 }
 HEADER = (_STATE, _DEVICE, *_CALL, *_DURATIONS, "Op", "Parameters")
 
-_FAILURE = re.compile(r"(^|; )failed: .*", re.DOTALL | re.IGNORECASE)
+_FAILURE = re.compile(r"(^|;\s+)failed:\s.*", re.DOTALL | re.IGNORECASE)
 _QUOTES = "\"'“”„‘’ \t"
 _NO_NUMBER = {"", "-", "–", "—", "n/a", "#n/a", "na", "nan", "null", "none"}
 _NUMBER = re.compile(

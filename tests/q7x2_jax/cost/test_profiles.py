@@ -112,6 +112,11 @@ def test_an_unknown_device(device):
         estimate(jnp.sin, X, device=device)
 
 
+def test_text_pasted_from_a_datasheet(tmp_path):
+    source = "80\N{NO-BREAK SPACE}GB, 2\N{THIN SPACE}039 GB/s"
+    assert _profile_file.load(write_profile(tmp_path, source=source)).source == source
+
+
 def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
     (path := tmp_path / "trace.json").write_text("old")
     monkeypatch.setattr(os, "access", lambda place, _: place.name != path.name)  # Also for root.

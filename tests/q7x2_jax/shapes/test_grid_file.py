@@ -135,13 +135,14 @@ def test_a_grid_survives_a_spreadsheet(
         as_csv([row + [""] * (n % 3) for n, row in enumerate(TABLE)]),
         as_csv(TABLE).replace("(us)", " (µs)").replace("Input Shapes", "input_shapes"),
         as_csv(TABLE).replace("4,3072;64", "4， 3072； ６４").replace("head_dim=", "head_dim = "),
+        as_csv(TABLE).replace("failed: ", "failed:\N{NO-BREAK SPACE}"),
         edited("Average Duration(us)", "1.234,5"),
         edited("Average Duration(us)", "1,2E+03"),
         edited("Average Duration(us)", "1\N{NARROW NO-BREAK SPACE}234,5"),
         edited("Profiling Std Duration(us)", "#N/A"),
         "\n".join(", ".join(as_csv([[x, ""]]).rstrip()[:-1] for x in row) for row in TABLE),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_other_spellings(read, text):
     assert contents(read(text)) == contents(read(STORED))
