@@ -18,8 +18,8 @@ _MOST_COLUMNS = 1000
 _MOST_ROWS = 2**20
 # A spreadsheet that expects another delimiter cuts a cell there, so a formula may start inside one.
 _FORMULA = re.compile(
-    r"""(^\s*|[,;\t|\r\n])
-        (?="*[=+\-@＝＋－＠])
+    r"""(^\s*|[,;\t|\r\n][^\S\t\r\n]*)  # It may trim the spaces that a cell starts with.
+        (?=("+[^\S\t\r\n]*)?[=+\-@＝＋－＠])
         (?![+-](\d+([.,]\d+)?([eE][+-]?\d+)?%?)?$)  # A whole cell's number or dash is harmless.
     """,
     re.VERBOSE,

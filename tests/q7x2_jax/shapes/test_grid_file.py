@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from q7x2_jax._reading import LARGEST_FILE
@@ -220,6 +220,8 @@ def test_rows_and_durations_come_back_as_they_were_written(read, op, model, dura
 
 
 @examples(100)
+@example(note="; =", delimiter=",")
+@example(note=';" =', delimiter=",")
 @given(note=st.text("=+-@ \t\r\n,;\"'A(", max_size=6), delimiter=st.sampled_from(",;\t"))
 def test_no_cell_can_run_as_a_formula(read, note, delimiter):
     note += "A1"
