@@ -194,7 +194,9 @@ def test_parametric_attention(name, length, count, widths, logit_clip, dtype, rn
 @given(
     # For each axis of an image or a video: the whole patches, a patch's size and pixels left over.
     axes=st.lists(
-        st.tuples(st.sampled_from([1, 2, 3, 5, 0]), st.integers(1, 7), st.integers(0, 6)),
+        st.tuples(
+            st.sampled_from([2, 1, 3, 5, 0]), st.sampled_from([3, 1, 2, 4, 7]), st.integers(1, 7)
+        ),
         min_size=2,
         max_size=3,
     ),
@@ -219,10 +221,13 @@ def test_patch_embedding(axes, counts, precision, flatten, dtype, rng, data):
 @examples(100)
 @given(
     values=st.lists(st.floats(width=32), min_size=4, max_size=4),
+    dropped=st.none() | st.sampled_from([0x1000, 0xFFF, 0x1001]),  # At a tie, or next to one.
     ties=st.sampled_from(["even", "away"]),
 )
-def test_rounding_to_tf32(values, ties):
+def test_rounding_to_tf32(values, dropped, ties):
     x = np.float32(values)
+    if dropped is not None:
+        x = (x.view(np.uint32) >> 13 << 13 | dropped).view(np.float32)
     rounded = np.asarray(q7x2_jax.round_tf32(x, ties=ties))
     np.testing.assert_array_equal(rounded, nearest_tf32(x, ties))
     np.testing.assert_array_equal(np.signbit(rounded), np.signbit(x))
