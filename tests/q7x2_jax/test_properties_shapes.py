@@ -169,20 +169,20 @@ def test_rope(tokens, heads, size, interleaved, weight_offset, dtype, rng, data)
 @examples(2, shrink=False)
 @given(
     name=st.sampled_from(["parametric_attention", "parametric_attention_pool"]),
-    length=lengths,
-    count=st.integers(0, 5),
+    counts=st.lists(st.sampled_from([5, 0, 1, 2, 33]), min_size=1, max_size=5),
+    padding=st.integers(0, 3),
     widths=st.tuples(sizes(3, 300), st.none() | sizes(3, 300)),
     logit_clip=st.sampled_from([None, 0.5]),
     dtype=dtypes,
     rng=generators,
-    data=st.data(),
 )
-def test_parametric_attention(name, length, count, widths, logit_clip, dtype, rng, data):
+def test_parametric_attention(name, counts, padding, widths, logit_clip, dtype, rng):
+    length = sum(counts) + padding
     width, key_width = widths[0], widths[1] or widths[0]
     arrays = {
         "x": normal(rng, length, width, dtype=dtype),
         "query": normal(rng, key_width, scale=key_width**-0.5),
-        "lengths": np.diff(data.draw(offsets(1, count, length), "offsets")[0]),
+        "lengths": np.int32(counts),
     }
     if widths[1]:
         arrays["keys"] = normal(rng, length, key_width, dtype=dtype)
