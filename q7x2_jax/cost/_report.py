@@ -130,7 +130,8 @@ class Report:
 
     def _rows(self) -> list[tuple[str, ...]]:
         """The ops' rows, and then their sum."""
-        busy, rows = sum(x.duration_us for x in self.events), []
+        busy = sum(x.duration_us for x in self.events)
+        rows: list[tuple[str, ...]] = []
         for name, events in [*self._by_name().items(), ("all ops", list(self.events))]:
             time = sum(x.duration_us for x in events)
             flops, moved = sum(x.flops for x in events), sum(x.bytes for x in events)

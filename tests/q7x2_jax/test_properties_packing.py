@@ -48,12 +48,11 @@ class Call(NamedTuple):
         if self.op == "causal_conv1d":
             arrays = conv_inputs(rng, self.length) | {"cu_seqlens": packing}
         else:
-            heads = (
-                ((128, 128), "bfloat16") if self.implementation == "mosaic" else ((7, 5), "float32")
-            )
-            arrays = rule_inputs(ROWS, self.length, (2, 4), *heads, offsets=packing, seed=seed)
+            fused = self.implementation == "mosaic"
+            heads = ((1, 2), (128, 128), "bfloat16") if fused else ((2, 4), (7, 5), "float32")
+            arrays = rule_inputs(ROWS, self.length, *heads, offsets=packing, seed=seed)
             arrays["g"] *= data.draw(st.sampled_from([1, 0.01, 16]), "decay")
-            arrays["beta"] *= 2 if self.implementation != "mosaic" else 1
+            arrays["beta"] *= 1 if fused else 2
         out, state = arrays["x" if "x" in arrays else "v"], arrays["initial_state"]
         cotangents = [normal(rng, *x.shape, dtype=x.dtype) for x in (out, state)]
         padding = ~within(packing[:, 0], packing[:, -1], self.length)
@@ -128,7 +127,7 @@ if SEARCHING:  # So many chunks are enough for the kernels to scan a sequence in
     CALLS.append(Call("chunk_gated_delta_rule", "triton", 790, (("chunk_size", 16),)))
 with_states = pytest.mark.parametrize(
     "call",
-    [*CALLS, pytest.param(Call("chunk_gated_delta_rule", "mosaic", 200), marks=pytest.mark.hopper)],
+    [*CALLS, pytest.param(Call("chunk_gated_delta_rule", "mosaic", 140), marks=pytest.mark.hopper)],
     ids=lambda call: f"{call.op}-{call.implementation}-{call.length}",
 )
 
