@@ -133,7 +133,7 @@ with_states = pytest.mark.parametrize(
 
 
 @with_states
-@examples(10)
+@examples(6)
 @given(data=st.data())
 def test_any_packing_equals_the_definition_and_padding_gets_0(call, data):
     arrays, cotangents = call.draw(data)

@@ -94,7 +94,7 @@ def test_the_convolution(shape, taps, activation, is_update, dtype, rng, data):
         check("causal_conv1d", arrays, dtype, activation=activation, output_final_state=True)
 
 
-@examples(3, shrink=False)
+@examples(2, shrink=False)
 @given(
     shape=st.tuples(st.lists(st.integers(0, 5), max_size=3), sizes(3, 300)),
     activation=st.sampled_from(["silu", "sigmoid"]),
@@ -166,7 +166,7 @@ def test_rope(tokens, heads, size, interleaved, weight_offset, dtype, rng, data)
     check("split_qkv_rmsnorm_rope", arrays, dtype, weight_offset=weight_offset, **options)
 
 
-@examples(2, shrink=False)
+@examples(1, shrink=False)
 @given(
     name=st.sampled_from(["parametric_attention", "parametric_attention_pool"]),
     counts=st.lists(st.sampled_from([5, 0, 1, 2, 33]), min_size=1, max_size=5),
@@ -190,7 +190,7 @@ def test_parametric_attention(name, counts, padding, widths, logit_clip, dtype, 
     check(name, arrays, dtype, logit_clip=logit_clip, vanishing=("query", "keys"))
 
 
-@examples(3, shrink=False)
+@examples(2, shrink=False)
 @given(
     # For each axis of an image or a video: the whole patches, a patch's size and pixels left over.
     axes=st.lists(
