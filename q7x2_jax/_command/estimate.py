@@ -10,7 +10,7 @@ from q7x2_jax._command.blocks import Step
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax._command.stack import Stack, read_stack
 from q7x2_jax._command.terminal import count, say, show
-from q7x2_jax.shapes._files import check_writable
+from q7x2_jax._writing import check_writable
 from q7x2_jax.shapes._heads import LatentAttention
 from q7x2_jax.shapes._models import Model, find_model
 
@@ -86,10 +86,8 @@ def _size(size: int) -> str:
 
 def _left_out(model: Model, stack: Stack, tp: int) -> list[str]:
     config = model.config
-    layer_types = config.items("layer_types", str) or []
-    is_sparse = config.get("index_topk") or {"indexed_attention", "chunked_attention"} & {
-        *layer_types
-    }
+    layer_types = set(config.items("layer_types", str) or ())
+    is_sparse = config.get("index_topk") or layer_types & {"indexed_attention", "chunked_attention"}
     cases = {
         f"Communication between the {tp} GPUs: two all-reduces a layer, one for the embedding, "
         "and a gather of the logits.": tp > 1,

@@ -1,12 +1,13 @@
 """Reads and writes device profiles. `docs/cost.md` describes the format."""
 
-import json
 import os
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from q7x2_jax._reading import read_json
 from q7x2_jax.cost._profile import Efficiency, Profile
 
 FORMAT = 1
@@ -15,6 +16,7 @@ _LARGEST_FILE = 4 << 20
 _UNITS = ("bfloat16", "float32", "float16", "tf32", "float64", "float8", "int8")
 _REQUIRED = ("format", "name", "launch_us", "memory_gb_per_s", "tflops")
 _OPTIONAL = ("source", "kinds", "kinds_from", "calibration")
+_UNSAFE_TO_PRINT = ("Cc", "Cs", "Zl", "Zp")  # Control codes, undecodable bytes and line breaks.
 # Within these, no time overflows.
 _SMALLEST, _LARGEST = 1e-12, 1e12
 
@@ -34,25 +36,22 @@ def load(device: str | os.PathLike[str]) -> Profile:
             f"unknown device {os.fspath(device)!r}: give one of {', '.join(known)}, or the path of "
             "a profile file"
         )
+    data = read_file(Path(path))
     try:
-        return parse(read_json(Path(path)))
+        return parse(data)
     except ValueError as error:
-        raise ValueError(f"bad device profile {os.fspath(path)!r}: {error}") from None
+        raise ValueError(f"{os.fspath(path)} is no valid device profile: {error}") from None
 
 
-def read_json(path: Path) -> Any:
+def read_file(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MiB")
-        return json.loads(path.read_bytes())
+        return read_json(path, _LARGEST_FILE)
     except OSError as error:
-        raise ValueError(f"it cannot be read ({error.strerror})") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"it is not JSON ({error})") from None
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def parse(data: Any) -> Profile:
-    version = data.get("format", FORMAT) if isinstance(data, dict) else FORMAT
+def parse(data: dict[str, Any]) -> Profile:
+    version = data.get("format", FORMAT)
     if version != FORMAT or isinstance(version, bool):
         raise ValueError(f"its format is {version!r:.40}, and this release reads format {FORMAT}")
     _check_keys("the file", data, _REQUIRED, _OPTIONAL)
@@ -108,8 +107,10 @@ def _number(name: str, value: Any) -> float:
 
 
 def _text(name: str, value: Any) -> str:
-    if not (isinstance(value, str) and value and value.isprintable()):
+    if not (isinstance(value, str) and value):
         raise ValueError(f"{name} must be a line of text, got {value!r:.40}")
+    if bad := [x for x in value if unicodedata.category(x) in _UNSAFE_TO_PRINT]:
+        raise ValueError(f"{name} must be a line of text in UTF-8, and holds {bad[0]!r}")
     return value
 
 

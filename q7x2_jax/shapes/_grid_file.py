@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from q7x2_jax.shapes._files import LARGEST_FILE
+from q7x2_jax._reading import LARGEST_FILE
 from q7x2_jax.shapes._grids import GRIDS, ROPE, Shape, ShapeRow
 from q7x2_jax.shapes._models import plain
 from q7x2_jax.shapes._sheet import Sheet, column_key, read_sheet
@@ -30,7 +30,7 @@ _DURATIONS: dict[str, Callable[[Sequence[float]], float]] = {
 }
 HEADER = (_STATE, _DEVICE, *_CALL, *_DURATIONS, "Op", "Parameters")
 
-_FAILURE = re.compile(r"(^|; )failed: .*", re.DOTALL | re.IGNORECASE)
+_FAILURE = re.compile(r"(^|;\s+)failed:\s.*", re.DOTALL | re.IGNORECASE)
 _QUOTES = "\"'“”„‘’ \t"
 _NO_NUMBER = {"", "-", "–", "—", "n/a", "#n/a", "na", "nan", "null", "none"}
 _NUMBER = re.compile(
@@ -144,10 +144,9 @@ class GridFile:
         cells = {column: self._cell(row, column) for column in HEADER}
         try:
             for column in _DURATIONS:
-                if cells[column].casefold() not in _NO_NUMBER and not _NUMBER.fullmatch(
-                    cells[column]
-                ):
-                    raise _wrong(column, "a number of microseconds, or empty", cells[column])
+                cell = cells[column]
+                if cell.casefold() not in _NO_NUMBER and not _NUMBER.fullmatch(cell):
+                    raise _wrong(column, "a number of microseconds, or empty", cell)
             return _case(cells, self._op)
         except ValueError as error:
             raise ValueError(f"{self._source}, row {row + 1}: {error}") from None

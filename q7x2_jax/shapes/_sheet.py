@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from q7x2_jax.shapes._files import LARGEST_FILE, encode, read_text
+from q7x2_jax._reading import LARGEST_FILE, encode, read_text
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 100
@@ -18,8 +18,8 @@ _MOST_COLUMNS = 1000
 _MOST_ROWS = 2**20
 # A spreadsheet that expects another delimiter cuts a cell there, so a formula may start inside one.
 _FORMULA = re.compile(
-    r"""(^\s*|[,;\t|\r\n])
-        (?="*[=+\-@＝＋－＠])
+    r"""(^\s*|[,;\t|\r\n][^\S\t\r\n]*)  # It may trim the spaces that a cell starts with.
+        (?=("+[^\S\t\r\n]*)?[=+\-@＝＋－＠])
         (?![+-](\d+([.,]\d+)?([eE][+-]?\d+)?%?)?$)  # A whole cell's number or dash is harmless.
     """,
     re.VERBOSE,
@@ -119,9 +119,8 @@ def _find_header(path: Path, text: str, landmark: str) -> tuple[int, str, bool]:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         with contextlib.suppress(csv.Error):
             for row, cells in enumerate(itertools.islice(reader, _MOST_TITLE_ROWS + 1)):
-                if len(cells) > 1 and column_key(landmark) in map(
-                    column_key, cells[:_MOST_COLUMNS]
-                ):
+                keys = map(column_key, cells[:_MOST_COLUMNS])
+                if len(cells) > 1 and column_key(landmark) in keys:
                     found.append((row, delimiter, all(cell[:1] == " " for cell in cells[1:3])))
                     break
     if not found:
