@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from q7x2_jax._layer import refuse_holes
 from q7x2_jax._ops.padding_mask import check_mask_shape
 
 
@@ -26,12 +27,7 @@ def offsets_of_mask(mask: Tensor) -> Tensor:
     ends = real * torch.arange(1, length + 1, dtype=torch.int32, device=mask.device)
     start, end = real.argmax(1).int(), ends.amax(1)  # Both are 0 in a row with no real token.
     if not torch.compiler.is_compiling() and type(real) is Tensor and real.is_cpu:
-        holed = (end - start != real.sum(1)).nonzero()
-        if len(holed):
-            raise ValueError(
-                "attention_mask must have no 0 between a call's real tokens, got one in row "
-                f"{holed[0].item()}"
-            )
+        refuse_holes(real.numpy() != 0)
     return torch.stack([start, end], dim=1)
 
 

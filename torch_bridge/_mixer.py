@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from q7x2_jax._layer import FEW_TOKENS, unless_mosaic
+from q7x2_jax._layer import FEW_TOKENS, is_decode_step, unless_mosaic
 from torch_bridge import _ops as ops
 
 
@@ -22,10 +22,9 @@ def delta_rule(
 ) -> Any:
     """The output and the final state or None, by the form of the rule that suits the length."""
     length = v.shape[1]
-    # A server's decode step packs one token for each sequence.
-    packed_step = state is not None and offsets is not None and length < offsets.shape[-1]
     rule = ops.chunk_gated_delta_rule
-    if length <= FEW_TOKENS or packed_step:
+    # Each launch costs torch host time. So unlike in Flax, a few tokens need no state to count.
+    if length <= FEW_TOKENS or (state is not None and is_decode_step(length, offsets)):
         rule, implementation = ops.recurrent_gated_delta_rule, unless_mosaic(implementation)
     return rule(
         q,

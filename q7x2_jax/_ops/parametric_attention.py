@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.parametric_attention import passes as triton
 from pallas_kernels.parametric_attention.settings import LARGEST_WIDTH
-from q7x2_jax._checks import Sizes, Spec, as_arrays, as_int32, host_values
+from q7x2_jax._checks import Sizes, Spec, as_arrays, as_int32, check_count, host_values
 from q7x2_jax._dispatch import Implementation, Passes, check_implementation
 from q7x2_jax._primitive import Op
 from q7x2_jax._xla import parametric_attention as xla
@@ -110,10 +110,7 @@ def describe_pool(x: Any, query: Any, lengths: Any, **rest: Any) -> Spec:
 
 def check_layer(width: Any, key_transform: Any) -> None:
     """Checks the arguments that the Flax and the torch layer share."""
-    if isinstance(width, bool) or not isinstance(width, numbers.Integral):
-        raise TypeError(f"width must be an int, got {width!r}")
-    if int(width) < 1:
-        raise ValueError(f"width must be at least 1, got {width}")
+    check_count("width", width)
     if not (key_transform is None or callable(key_transform)):
         raise TypeError(f"key_transform must be callable, got {type(key_transform).__name__}")
 

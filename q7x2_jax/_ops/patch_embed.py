@@ -1,7 +1,6 @@
 """Patch embedding, and rounding to TF32."""
 
 import math
-import numbers
 from typing import Any, Literal
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels import patch_embed as triton
-from q7x2_jax._checks import Sizes, Spec, as_arrays, check_choice, check_flag, dtype_of
+from q7x2_jax._checks import Sizes, Spec, as_arrays, check_choice, check_count, check_flag, dtype_of
 from q7x2_jax._dispatch import Implementation, Passes, check_implementation
 from q7x2_jax._primitive import Op
 from q7x2_jax._xla import patch_embed as xla
@@ -125,10 +124,7 @@ def check_layer(patch_size: Any, ranks: tuple[int, ...], **sizes: Any) -> tuple[
         counts = " or ".join(map(str, ranks))
         raise ValueError(f"patch_size must be one int or {counts} of them, got {patch_size!r}")
     for name, size in (*(("patch_size", part) for part in patch), *sizes.items()):
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
-            raise TypeError(f"{name} must be an int, got {size!r}")
-        if int(size) < 1:
-            raise ValueError(f"{name} must be at least 1, got {size}")
+        check_count(name, size)
     return tuple(map(int, patch))
 
 

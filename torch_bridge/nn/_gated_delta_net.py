@@ -1,15 +1,14 @@
 """The Gated DeltaNet layer."""
 
 import math
-import numbers
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from q7x2_jax._checks import check_choice, check_epsilon, check_flag, sequences_in_row
-from q7x2_jax._dispatch import Implementation, check_implementation
-from q7x2_jax._layer import check_head_counts, check_kernel_size, unless_mosaic
+from q7x2_jax._checks import check_count, sequences_in_row
+from q7x2_jax._dispatch import Implementation
+from q7x2_jax._layer import check_options, mask_with_offsets_error, unless_mosaic
 from torch_bridge import _masks as masks
 from torch_bridge import _ops as ops
 from torch_bridge._mixer import delta_rule, heads
@@ -73,20 +72,18 @@ class GatedDeltaNet(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_sizes(
+        check_options(
             hidden_size=hidden_size,
             num_k_heads=num_k_heads,
             num_v_heads=num_v_heads,
             head_k_dim=head_k_dim,
             head_v_dim=head_v_dim,
             conv_kernel_size=conv_kernel_size,
+            eps=eps,
+            gate_activation=gate_activation,
+            allow_neg_eigval=allow_neg_eigval,
+            implementation=implementation,
         )
-        check_epsilon(eps)
-        if eps == 0:
-            raise ValueError("eps must be above 0, or padding would be normalised to NaN, got 0")
-        check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
-        check_flag("allow_neg_eigval", allow_neg_eigval)
-        check_implementation(implementation)
         self.hidden_size, self.conv_kernel_size = hidden_size, conv_kernel_size
         self.num_k_heads, self.num_v_heads = num_k_heads, num_v_heads
         self.head_k_dim, self.head_v_dim = head_k_dim, head_v_dim
@@ -114,10 +111,8 @@ class GatedDeltaNet(nn.Module):
 
     def init_cache(self, batch_size: int) -> GatedDeltaNetCache:
         """The cache of `batch_size` sequences that have seen no token, on the layer's device."""
-        if not isinstance(batch_size, numbers.Integral | torch.SymInt):
-            raise TypeError(f"batch_size must be an int, got {batch_size!r}")
-        if batch_size < 0:
-            raise ValueError(f"batch_size must not be negative, got {batch_size}")
+        if not isinstance(batch_size, torch.SymInt):
+            check_count("batch_size", batch_size, least=0)
         (conv, recurrent), weight = self._cache_shapes(batch_size), self.conv1d.weight
         return GatedDeltaNetCache(
             torch.zeros(conv, dtype=weight.dtype, device=weight.device),
@@ -187,9 +182,7 @@ class GatedDeltaNet(nn.Module):
                 f"x must have shape [B, T, hidden_size={self.hidden_size}], got {list(x.shape)}"
             )
         if attention_mask is not None and cu_seqlens is not None:
-            raise ValueError(
-                "give attention_mask or cu_seqlens, not both: offsets can mark padding"
-            )
+            raise mask_with_offsets_error()
         if attention_mask is not None:
             mask = masks.own_columns(attention_mask, x)
         elif cu_seqlens is not None:
@@ -266,13 +259,3 @@ class _GatedNorm(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, eps={self.eps}, activation={self.activation!r}"
-
-
-def _check_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
-            raise TypeError(f"{name} must be an int, got {size!r}")
-        if size < 1:
-            raise ValueError(f"{name} must be positive, got {size}")
-    check_head_counts(sizes["num_k_heads"], sizes["num_v_heads"])
-    check_kernel_size(sizes["conv_kernel_size"])
