@@ -6,14 +6,20 @@ BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 INSTALL := $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(CONSTRAINTS))
 
-.PHONY: demo test lint benchmark notebooks install-test
+# pip compiles no module, so Python has to keep those that it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint benchmark notebooks compile-test install-test
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not large"
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not large and not cards"
 	$(if $(GPU),$(BIN)/python -m pytest -m large)
+
+compile-test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m cards tests/pallas_kernels
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -104,6 +104,11 @@ def _patch_embed(use: Use) -> Work:
     return work._replace(flops=2 * flops) if use.backward else work
 
 
+def _mask(use: Use) -> Work:
+    x = use.arguments[0]
+    return use.work(use.name, size(x), nbytes(x) * use.backward)
+
+
 def _per_element(flops: int) -> Callable[[Use], Work]:
     return lambda use: use.work(use.name, flops * size(use.arguments[0]))
 
@@ -118,7 +123,7 @@ _FORMULAS: dict[str, Callable[[Use], Work]] = {
     "causal_conv1d_update_in_pool": _conv,
     "fused_gdn_gating": _gating,
     "gated_rmsnorm": _per_element(8),
-    "apply_padding_mask": _per_element(1),
+    "apply_padding_mask": _mask,
     "split_qkv_rmsnorm_rope": _rope,
     "parametric_attention": _per_element(3),
     "parametric_attention_pool": _per_element(4),

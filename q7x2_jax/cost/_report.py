@@ -83,7 +83,7 @@ class Report:
 
     def plot(self) -> "Figure":
         """A timeline with a row for each stream, as a matplotlib figure."""
-        return timeline(self._by_name(), self._headline())
+        return timeline(self._by_name(), f"Estimate: {self._headline()}")
 
     def to_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for Perfetto or `chrome://tracing`, with a track for each stream."""

@@ -1,11 +1,15 @@
 """The kernels go all the way to machine code, and fit the cards, with no GPU at hand."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import q7x2_jax
+from pallas_kernels import gated_norm, gating, rope
 from pallas_kernels.card import H100, Card
 from pallas_kernels.launch import launch_p
+from pallas_kernels.parametric_attention import settings as attention
 from pallas_kernels.standalone import Operand, triton_ir
 from q7x2_jax._ops.conv import causal_conv1d_split
 from q7x2_jax._ops.gating import gdn_gates
@@ -16,52 +20,107 @@ from torch_bridge._direct.triton_compiler import compile_ir
 
 pytest.importorskip("triton")
 
-A100, A10, L4 = Card(80, 108), Card(86, 72), Card(89, 58)
+CARDS = {"sm_80": Card(80, 108), "sm_86": Card(86, 72), "sm_89": Card(89, 58)}
 FUNCTIONS = vars(q7x2_jax) | {"_causal_conv1d_split": causal_conv1d_split, "_gdn_gates": gdn_gates}
+every_op = pytest.mark.parametrize(
+    ("name", "index"), [x for x in sample_ids() if "segment" not in x[0]]
+)
+every_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+empty = partial(torch.empty, device="meta")
 
 
-def assert_compiles(function, args, kwargs, card):
+def lowered(name, args, kwargs, card):
     """Forward and backward consist of launches and the small ops that the bridge can replay."""
     passes = [False] if "state_indices" in kwargs else [False, True]
-    steps = [
-        s
-        for b in passes
-        for s in program_for(
-            function, args, kwargs | {"implementation": "triton"}, card, backward=b
-        ).steps
-    ]
+    kwargs = kwargs | {"implementation": "triton"}
+    programs = (program_for(FUNCTIONS[name], args, kwargs, card, backward=x) for x in passes)
+    steps = [step for program in programs for step in program.steps]
     assert {step.primitive.name for step in steps} - set(_SMALL_OPS) == {launch_p.name}
-    for kernel, step in {s.params["kernel"]: s for s in steps if s.primitive is launch_p}.items():
-        text = triton_ir(
-            kernel, *([Operand.of(x) for x in side] for side in (step.inputs, step.outputs))
-        )
-        binary = compile_ir(
-            text,
-            name=kernel.name,
-            capability=card.capability,
-            warps=kernel.warps,
-            stages=kernel.stages,
-        )
+    launches = {step.params["kernel"]: step for step in steps if step.primitive is launch_p}
+    return {
+        kernel: triton_ir(kernel, *(list(map(Operand.of, x)) for x in (step.inputs, step.outputs)))
+        for kernel, step in launches.items()
+    }
+
+
+def assert_compiles(name, args, kwargs, card):
+    for kernel, text in lowered(name, args, kwargs, card).items():
+        options = {"name": kernel.name, "warps": kernel.warps, "stages": kernel.stages}
+        binary = compile_ir(text, capability=card.capability, **options)
+        assert binary.image.startswith(b"\x7fELF")
         assert binary.shared_bytes <= card.shared_bytes, kernel.name
 
 
-@pytest.mark.parametrize(("name", "index"), [x for x in sample_ids() if "segment" not in x[0]])
-def test_every_op(name, index):
-    assert_compiles(FUNCTIONS[name], *samples("meta", dtype=torch.bfloat16)[name][index], A10)
+def sample(name, index):
+    return samples("meta", dtype=torch.bfloat16)[name][index]
 
 
-@pytest.mark.parametrize(
-    ("card", "dtype", "key_size"),
-    [
-        (H100, torch.bfloat16, 128),
-        (A100, torch.bfloat16, 128),
-        (L4, torch.bfloat16, 128),
-        (A10, torch.bfloat16, 256),
-        (A10, torch.float16, 128),
-        (A10, torch.float32, 256),
-    ],
-)
-def test_the_largest_tiles_of_the_rule(card, dtype, key_size):
-    k = torch.empty(1, 8192, 1, key_size, dtype=dtype, device="meta")
-    v, g = k.new_empty(1, 8192, 2, 128), k.new_empty(1, 8192, 2)
-    assert_compiles(q7x2_jax.chunk_gated_delta_rule, (k, k, v), {"g": g, "beta": g}, card)
+@every_op
+def test_every_op_lowers_with_its_sizes_as_arguments(name, index):
+    for text in lowered(name, *sample(name, index), H100).values():
+        assert "%arg0: i32" in text
+
+
+def test_the_triton_package_takes_what_jax_lowers():
+    assert_compiles("patch_embed", *sample("patch_embed", 0), H100)
+
+
+@pytest.mark.cards
+@every_op
+@every_card
+def test_every_op(card, name, index):
+    assert_compiles(name, *sample(name, index), card)
+
+
+def rule(dtype, key_size, length=8192):
+    k, v = empty(1, length, 1, key_size, dtype=dtype), empty(1, length, 2, 128, dtype=dtype)
+    return (k, k, v), dict.fromkeys(["g", "beta"], empty(1, length, 2))
+
+
+def patches(dtype, precision):
+    arrays = empty(64, 1, 224, 224, dtype=dtype), empty(768, 1, 16, 16, dtype=dtype)
+    return arrays, {"precision": precision}
+
+
+def wide_rope(size):
+    arrays = empty(64, 3 * size), empty(64, size), empty(64, dtype=torch.int32)
+    return arrays, {"num_q_heads": 1, "num_kv_heads": 1, "q_weight": empty(size)}
+
+
+def wide_gating(size):
+    q, b = empty(1, 64, 1, size), empty(1, 64, 2)
+    return (q, q), {"b": b, "a": b, "a_log": empty(2), "dt_bias": empty(2)}
+
+
+def wide_rows(size):
+    return (empty(900, size), empty(size), empty(9, dtype=torch.int32)), {}
+
+
+LARGEST_TILES = {
+    "rule": ("chunk_gated_delta_rule", *rule(torch.bfloat16, 128)),
+    "rule, 256": ("chunk_gated_delta_rule", *rule(torch.bfloat16, 256)),
+    "rule, float16": ("chunk_gated_delta_rule", *rule(torch.float16, 128)),
+    "rule, float32": ("chunk_gated_delta_rule", *rule(torch.float32, 256)),
+    "decode": ("recurrent_gated_delta_rule", *rule(torch.bfloat16, 256, length=1)),
+    "conv": ("causal_conv1d", (empty(1, 8192, 8192), empty(8192, 8)), {}),
+    "gating": ("fused_gdn_gating", *wide_gating(gating.LARGEST_WIDTH)),
+    "norm": ("gated_rmsnorm", (x := empty(64, gated_norm.LARGEST_WIDTH), x, x[0]), {}),
+    "rope": ("split_qkv_rmsnorm_rope", *wide_rope(rope.LARGEST_HEAD)),
+    "attention": ("parametric_attention", *wide_rows(attention.LARGEST_WIDTH)),
+    "pool": ("parametric_attention_pool", *wide_rows(attention.LARGEST_WIDTH)),
+    "patches": ("patch_embed", *patches(torch.bfloat16, "tf32")),
+    "patches, tf32": ("patch_embed", *patches(torch.float32, "tf32")),
+    "patches, tf32x3": ("patch_embed", *patches(torch.float32, "tf32x3")),
+}
+
+
+@pytest.mark.cards
+@pytest.mark.parametrize("case", LARGEST_TILES)
+@every_card
+def test_the_largest_tiles(card, case):
+    assert_compiles(*LARGEST_TILES[case], card)
+
+
+@pytest.mark.cards
+def test_the_rule_on_hopper():
+    assert_compiles(*LARGEST_TILES["rule"], H100)
