@@ -182,7 +182,9 @@ def test_each_op_is_one_event_and_so_is_its_backward(name):
     report = estimate(gradient(fn, count), *arrays)
     assert names(report) == [name, f"{name}_backward"]
     assert not report.unknown
-    assert 0 < report.events[0].bytes < report.events[1].bytes
+    forward, backward = (event.bytes for event in report.events)
+    # The mask's backward pass is the same op on the cotangent.
+    assert (0 < forward == backward) if name == "apply_padding_mask" else (0 < forward < backward)
 
 
 def test_a_pool_and_a_rope_cache_cost_only_the_rows_in_use():
