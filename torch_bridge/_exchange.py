@@ -17,12 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pallas_kernels.standalone import ALIGNMENT
 from q7x2_jax._extras import command
 from torch_bridge._dtensor import any_dtensor
 from torch_bridge._dtypes import narrow
 from torch_bridge._runtime import start_jax
-
-_CUDA_ALIGNMENT = 16
 
 
 def to_jax(tensor: Tensor) -> jax.Array:
@@ -87,7 +86,7 @@ def dense(tensor: Tensor) -> Tensor:
         tensor.is_contiguous()
         and not (tensor.is_neg() or tensor.is_conj())
         # JAX would take pinned memory for a GPU's. On a CPU it realigns by itself.
-        and (tensor.data_ptr() % _CUDA_ALIGNMENT == 0 if tensor.is_cuda else not tensor.is_pinned())
+        and (tensor.data_ptr() % ALIGNMENT == 0 if tensor.is_cuda else not tensor.is_pinned())
     ):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import llvm, memref
 
 from pallas_kernels import compat
 from pallas_kernels.launch import Kernel, Output, Ref, Role, pallas_call
-from pallas_kernels.standalone.operand import Operand
+from pallas_kernels.standalone.operand import ALIGNMENT, Operand
 from pallas_kernels.warpgroup import SCALAR
 
 _MOST_PROGRAMS = 2**31 - 1  # The compiler takes the grid's size for a bound.
@@ -71,7 +71,7 @@ def mosaic_module(
         if len(arrays) != len(specs) + len(outputs):
             raise _unknown()
         tensor_maps = tuple(_tensor_maps(host, arrays[count:]))
-        _take_arrays_first(launch, arrays)
+        _take_arrays_first(launch, arrays, count)
         stream = io.BytesIO()
         compat.serialize_mosaic(module, kernel.name).operation.write_bytecode(
             stream, desired_version=0
@@ -92,10 +92,11 @@ def _pointer_as_size(ref: Ref) -> jax.Array:
     return convert(ref)
 
 
-def _take_arrays_first(launch: Any, arrays: Sequence[Any]) -> None:
+def _take_arrays_first(launch: Any, arrays: Sequence[Any], sizes: int) -> None:
     """A kernel's parameters are the host's values that it uses, in the order of their first use.
 
-    They are passed as integers, since a pointer would be taken to be aligned to 256 bytes.
+    They are passed as integers, since a pointer would be taken to be aligned to 256 bytes. The
+    first `sizes` of them are not aligned at all.
     """
     with ir.InsertionPoint(launch):
         word = ir.IntegerType.get_signless(64)
@@ -106,10 +107,12 @@ def _take_arrays_first(launch: Any, arrays: Sequence[Any]) -> None:
             llvm.inline_asm(word, [x], "mov.b64 $0, $1;", "=l,l", has_side_effects=True)
             for x in numbers
         ]
-        for array, number in zip(arrays, own, strict=True):
+        for position, (array, number) in enumerate(zip(arrays, own, strict=True)):
             in_global_memory = llvm.inttoptr(llvm.PointerType.get(1), number)
             pointer = llvm.addrspacecast(llvm.PointerType.get(), in_global_memory)
             inner = mgpu.utils.ptr_as_memref(pointer, array.type)
+            if position >= sizes:  # So that the compiler pairs up loads and stores.
+                inner = memref.assume_alignment(inner, ALIGNMENT)
             for use in list(array.uses):
                 if use.owner.operation.parent != launch.operation.parent:
                     use.owner.operands[use.operand_number] = inner

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.launch import Output
 
+ALIGNMENT = 16  # Bytes. Each array must start at a multiple of this.
 _NARROW_BYTES = 2**32  # Pallas indexes a larger array with 64 bits.
 
 
