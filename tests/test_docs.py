@@ -70,7 +70,7 @@ def test_python(page, tmp_path, monkeypatch):
         from tests.support.models import small_model
 
         small_model("qwen3_5").save_pretrained(checkpoint)  # A folder comes before the hub.
-    names, results = {"__name__": "manual"}, []
+    names, results = {"__name__": "__main__"}, []
     # Dynamo still traces. Generating code would take longer than all the rest.
     with torch.compiler.set_stance(force_backend="eager"):
         for code in blocks(PAGES[page], "python"):

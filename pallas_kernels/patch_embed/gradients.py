@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.card import Card
 from pallas_kernels.launch import Index, InPlace, Output, Ref, launch
 from pallas_kernels.patch_embed.direct import Problem
-from pallas_kernels.patch_embed.products import accumulate, dot
+from pallas_kernels.patch_embed.products import Precision, accumulate, dot
 from pallas_kernels.patch_embed.settings import LONGEST_GRADIENT_SUM, dw_share
 from pallas_kernels.row_tiles import own_rows, row_sums
 from pallas_kernels.tiles import Span, block, ceil_div, load, program_index, store
@@ -83,6 +83,7 @@ def _patch_embed_dx(
     def step(index: Index, dx: Array) -> Array:
         inner = block(index, tiling.depth, problem.width)
         products = _products(
+            problem.precision,
             [load(ref, rows, block(index, tiling.depth, ref.shape[1])) for ref in dy],
             [load(ref, inner, block(column, tiling.columns, ref.shape[1])).T for ref in weight],
         )
@@ -111,19 +112,20 @@ def _patch_embed_dw(
     def step(index: Index, dw: Array) -> Array:
         inner = Span(first + index * tiling.depth, tiling.depth, own - index * tiling.depth)
         left = [load(ref, inner, block(row, tiling.rows, ref.shape[1])).T for ref in dy]
-        if len(x) == 1:
-            right = [patches.load(x[0], inner, columns).T]
+        if len(x) == 1:  # Triton 3.6 finds no layout on Hopper for a tile that is read transposed.
+            right = [patches.load(x[0], inner, columns, in_order=True).T]
         else:
             right = [load(ref, inner, block(column, tiling.columns, ref.shape[1])).T for ref in x]
-        return sum(_products(left, right), dw)
+        return sum(_products(problem.precision, left, right), dw)
 
     zero = jnp.zeros((rows.size, columns.size), jnp.float32)
     dw = accumulate(ceil_div(own, tiling.depth), step, zero)
     store(dw_ref, partial_sum, rows, columns, value=dw)
 
 
-def _products(a: list[Array], b: list[Array]) -> list[Array]:
-    """The terms of `a·bᵀ` from tiles of each one's parts, but for that of two low halves."""
+def _products(precision: Precision, a: list[Array], b: list[Array]) -> list[Array]:
+    """The terms of `a·bᵀ` from tiles of each one's parts. That of two low halves is about 1e-5."""
     if jnp.float32 in (a[0].dtype, b[0].dtype):
         return [dot(a[0].astype(jnp.float32), b[0].astype(jnp.float32), lax.Precision.HIGHEST)]
-    return [dot(part, b[0]) for part in a] + [dot(a[0], part) for part in b[1:]]
+    with_low = a if precision is Precision.TF32X3 else a[:1]
+    return [dot(p, b[0]) for p in a] + [dot(p, low) for p in with_low for low in b[1:]]

@@ -1,6 +1,6 @@
 """A matrix as the sum of two in bfloat16, for the gradients' products.
 
-    a·b ≈ a_high·b_high + a_low·b_high + a_high·b_low
+    a·b ≈ a_high·b_high + a_low·b_high + a_high·b_low,    plus a_low·b_low at "tf32x3"
 
 That keeps 16 bits and float32's range, so it needs no scales. Tensor cores read 16-bit tiles along
 either axis, and TF32 ones only along the contracted one, which neither gradient has in memory.

@@ -57,17 +57,20 @@ class Patches:
     def lines(self, images: Array) -> Array:
         return images.reshape(-1, self.image[-1])
 
-    def load(self, ref: Ref, rows: Span, columns: Span) -> Array:
-        """A tile, with 0 for what does not exist."""
-        return self.load_along(ref, rows, [columns])[0]
+    def load(self, ref: Ref, rows: Span, columns: Span, *, in_order: bool = False) -> Array:
+        """A tile, with 0 for what does not exist. Unless `in_order`, it may be read transposed."""
+        return self.load_along(ref, rows, [columns], in_order=in_order)[0]
 
-    def load_along(self, ref: Ref, rows: Span, columns: Sequence[Span]) -> list[Array]:
+    def load_along(
+        self, ref: Ref, rows: Span, columns: Sequence[Span], *, in_order: bool = False
+    ) -> list[Array]:
         """Tiles of one size from the same rows."""
+        across = self._is_narrow and not in_order
         tiles = [
             compat.triton().load(ref.at[line, place], mask=mask, other=None if mask is None else 0)
-            for line, place, mask in self._locate(rows, columns, across=self._is_narrow)
+            for line, place, mask in self._locate(rows, columns, across=across)
         ]
-        if not self._is_narrow:
+        if not across:
             return tiles
         by_run = (tile.reshape(-1, rows.size, self.run) for tile in tiles)
         return [tile.transpose(1, 0, 2).reshape(rows.size, -1) for tile in by_run]

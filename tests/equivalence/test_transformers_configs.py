@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from q7x2_jax._command.blocks import Step
@@ -19,6 +20,8 @@ SIZES = {"glm4_moe": {"head_dim": 128}}
 
 
 def text_config(family, **changes):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     return type(AutoConfig.for_model(family).get_text_config())(**changes)
 
 

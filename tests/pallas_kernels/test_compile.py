@@ -20,7 +20,7 @@ from torch_bridge._direct.triton_compiler import compile_ir
 
 pytest.importorskip("triton")
 
-CARDS = {"sm_80": Card(80, 108), "sm_86": Card(86, 72), "sm_89": Card(89, 58)}
+CARDS = {"sm_80": Card(80, 108), "sm_86": Card(86, 72), "sm_89": Card(89, 58), "sm_90": H100}
 FUNCTIONS = vars(q7x2_jax) | {"_causal_conv1d_split": causal_conv1d_split, "_gdn_gates": gdn_gates}
 every_op = pytest.mark.parametrize(
     ("name", "index"), [x for x in sample_ids() if "segment" not in x[0]]
@@ -119,8 +119,3 @@ LARGEST_TILES = {
 @every_card
 def test_the_largest_tiles(card, case):
     assert_compiles(*LARGEST_TILES[case], card)
-
-
-@pytest.mark.cards
-def test_the_rule_on_hopper():
-    assert_compiles(*LARGEST_TILES["rule"], H100)
