@@ -48,7 +48,7 @@ from pallas_kernels.tiles import (
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # From −inf, a first logit of −inf would give NaN.
 _SHORTEST_STRETCH = 32
 _EMPTIES = 64  # The most sequences that one program looks through for empty ones.
-_JOIN_HEIGHT, _JOIN_WIDTH = 64, 64
+_JOIN_HEIGHT, _JOIN_WIDTH = 64, 32
 
 
 class Value(enum.Enum):
@@ -114,6 +114,7 @@ def summarize(
         summary.owners.tails,
         jax.tree.map(InPlace, summary.sums),
         programs=programs * max(ceil_div(width, _JOIN_WIDTH), 1),
+        warps=1,  # Most programs add one head to one tail.
     )
     return summary._replace(sums=whole)
 
