@@ -16,7 +16,10 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not large and not cards"
-	$(if $(GPU),$(BIN)/python -m pytest -m large)
+ifneq ($(GPU),)  # These need the card to themselves, so JAX must give back what it has used.
+	$(BIN)/python -m pytest -m large tests/torch_bridge
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform $(BIN)/python -m pytest -m large --ignore tests/torch_bridge
+endif
 
 compile-test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m cards tests/pallas_kernels

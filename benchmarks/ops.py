@@ -82,7 +82,8 @@ def rule(
     inputs = rule_inputs(batch, length // SHORTER, heads, dtype if ON_GPU else DTYPE)
     inputs["g"] *= decay
     peers = peer("FLA", "fla.ops.gated_delta_rule:chunk_gated_delta_rule", _by_keyword)
-    peers += peer("FlashQLA", "flash_qla:chunk_gated_delta_rule", _by_keyword)
+    if dtype != torch.float32:
+        peers += peer("FlashQLA", "flash_qla:chunk_gated_delta_rule", _by_keyword)
     if offsets is None:
         path = "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule"
         peers += peer("transformers", path, _transformers_rule, on_gpu=False)
@@ -141,6 +142,7 @@ CASES: dict[str, Callable[[], Contest]] = {
     "rule A, odd length": partial(rule, 1, 5003),
     "rule A, 10 times as long": partial(rule, 1, 81920),
     "rule A, float16": partial(rule, 1, 8192, dtype=torch.float16),
+    "rule A, float32": partial(rule, 1, 8192, dtype=torch.float32),
     "rule B, 33 uneven sequences": partial(rule, 1, 32768, offsets=_random_offsets(32768, 33)),
     **{f"decode {batch}": partial(decode, batch) for batch in (1, 64, 256)},
     "conv": conv,
