@@ -53,7 +53,7 @@ def store(ref: Ref, *index: Span | Index, value: Array, where: Array | None = No
         compat.triton().store(ref.at[_slices(index)], value, mask=mask)
 
 
-def barrier() -> None:
+def sync_threads() -> None:
     """Lets each of a program's threads read what the others have stored."""
     if not interpreter.is_target():
         compat.triton().debug_barrier()

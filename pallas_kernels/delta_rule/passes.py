@@ -1,7 +1,7 @@
 """The delta rule's forward and backward pass on the Triton kernels.
 
 Arrays come as `[B, T, ...]`, offsets as `[B, N + 1]` and states as `[B, N, Hv, K, V]`. The backward
-pass starts again from the inputs, so nothing else is held between the two.
+pass starts again from the inputs. XLA and the bridge run the kernels that both start with once.
 """
 
 from typing import Any

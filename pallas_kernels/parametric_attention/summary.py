@@ -35,7 +35,6 @@ from pallas_kernels.row_tiles import whole_row
 from pallas_kernels.sequences import Rows, Sequence
 from pallas_kernels.tiles import (
     Span,
-    barrier,
     block,
     ceil_div,
     div,
@@ -43,6 +42,7 @@ from pallas_kernels.tiles import (
     pick,
     program_index,
     store,
+    sync_threads,
 )
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # From −inf, a first logit of −inf would give NaN.
@@ -158,7 +158,7 @@ def _summarize(settings: _Settings, rows: Rows, inputs: Inputs, cuts: Cuts, summ
         if out is None:
             pl.when(begins & ends)(lambda: _write(whole, sequence.number, columns, done))
         else:
-            barrier()  # For the terms.
+            sync_threads()  # For the terms.
             part = sequence._replace(end=pick(begins & ends, end, sequence.start))
             how = spread.Settings(settings.height, settings.value is Value.SEQUENCE_DOT)
             d_query = spread.spread(how, inputs, terms, out, part, done, d_query)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.launch import InPlace, Output, launch
-from pallas_kernels.tiles import Span, barrier, iota, load, store
+from pallas_kernels.tiles import Span, iota, load, store, sync_threads
 
 ARRAY = np.arange(1, 31, dtype=np.int32).reshape(6, 5)
 
@@ -14,7 +14,7 @@ ARRAY = np.arange(1, 31, dtype=np.int32).reshape(6, 5)
 def swap_tile(place_ref, array_ref, old_ref):
     tile = Span(place_ref[0], 4, place_ref[1]), Span(1, 8, 4)
     old_ref[...] = load(array_ref, *tile)
-    barrier()
+    sync_threads()
     store(array_ref, *tile, value=-10 * iota((4, 8), 0) - iota((4, 8), 1))
 
 
