@@ -51,7 +51,7 @@ class Rows(NamedTuple):
         return Sequence(row * self.count + number, start, end)
 
     def sequence_at(self, row: Index, position: Index) -> Sequence:
-        """The sequence that holds `position`, which must lie within the row's extent."""
+        """The sequence that holds `position`, which must lie before the end of the row's extent."""
         if self.offsets is None:
             return Sequence(row, row * self.length, (row + 1) * self.length)
 

@@ -1,0 +1,92 @@
+"""Notices an access outside an array, for kernels in the interpreter.
+
+A GPU's memcheck misses those within the one allocation that holds all of XLA's temporaries.
+"""
+
+import contextlib
+import functools
+import operator
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from pallas_kernels import compat, interpreter
+from pallas_kernels.launch import Kernel
+from pallas_kernels.tiles import Span, iota
+
+
+class Watched:
+    """Stands in for a ref. `faults` gets the kernel's name for each access out of bounds."""
+
+    def __init__(self, ref, kernel, faults):
+        self.ref, self.shape, self.dtype = ref, ref.shape, ref.dtype
+        self.report = lambda is_fault: faults.extend([kernel] * bool(is_fault))
+
+    @property
+    def at(self):
+        return Views(self)
+
+    def __getitem__(self, index):
+        self.check(index)
+        return self.ref[index]
+
+    def __setitem__(self, index, value):
+        self.check(index)
+        self.ref[index] = value
+
+    def check(self, index, mask=None):
+        """Along each axis, `index` has a number, an array of numbers or a `Span`."""
+        index = index if type(index) is tuple else (index,)
+        shape = tuple(x.size for x in index if isinstance(x, Span))
+        axes, outside = iter(range(len(shape))), []
+        for item, extent in zip(index, self.shape, strict=True):
+            place = item.start + iota(shape, next(axes)) if isinstance(item, Span) else item
+            outside.append((place < 0) | (place >= extent))
+        outside = functools.reduce(operator.or_, outside)
+        jax.debug.callback(self.report, jnp.any(outside if mask is None else outside & mask))
+
+
+class Views:
+    def __init__(self, watched):
+        self.watched = watched
+
+    def __getitem__(self, index):
+        return self.watched, index
+
+
+@contextlib.contextmanager
+def watching():
+    """Gives the list of faults, for the kernels that are lowered and run meanwhile."""
+    faults, run, triton = [], Kernel.run, compat.triton()
+
+    def run_watched(kernel, inputs, outputs, sizes):
+        refs = ([Watched(x, kernel.name, faults) for x in side] for side in (inputs, outputs))
+        run(kernel, *refs, sizes)
+
+    def on_tile(access):
+        def checked(watched, index, *rest):
+            watched.check(index, rest[-1])
+            return access(watched.ref, index, *rest)
+
+        return checked
+
+    def on_view(access):
+        def checked(view, *args, mask, **kwargs):
+            watched, index = view
+            watched.check(index, mask)
+            return access(watched.ref.at[index], *args, mask=mask, **kwargs)
+
+        return checked
+
+    checking = SimpleNamespace(
+        load=on_view(triton.load), store=on_view(triton.store), CompilerParams=triton.CompilerParams
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Kernel, "run", run_watched)
+        patch.setattr(compat, "triton", lambda: checking)
+        for name in ("load", "store"):
+            patch.setattr(interpreter, name, on_tile(getattr(interpreter, name)))
+        yield faults
+        jax.effects_barrier()
