@@ -14,7 +14,7 @@ def gather(ref: Ref, rows: Array, columns: Span | None = None, *, where: Array) 
     return compat.triton().load(view, mask=mask, other=0)
 
 
-def gather_float(ref: Ref, rows: Array, columns: Span | None = None, *, where: Array) -> Array:
+def gather_float(ref: Ref, rows: Array, columns: Span, *, where: Array) -> Array:
     return gather(ref, rows, columns, where=where).astype(jnp.float32)
 
 

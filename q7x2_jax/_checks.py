@@ -96,24 +96,24 @@ def dtype_of(name: str, array: Any) -> Any:
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if isinstance(value, jax.Array | np.ndarray) or value not in choices:
         listed = ", ".join(map(repr, choices))
-        raise ValueError(f"{name} must be one of {listed}, got {value!r}{_static_hint(value)}")
+        raise ValueError(f"{name} must be one of {listed}, got {value!r}{static_hint(value)}")
 
 
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}{_static_hint(value)}")
+        raise TypeError(f"{name} must be True or False, got {value!r}{static_hint(value)}")
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, got {value!r}{_static_hint(value)}")
+        raise TypeError(f"{name} must be an int, got {value!r}{static_hint(value)}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def check_number(name: str, value: Any) -> None:
     if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}{_static_hint(value)}")
+        raise TypeError(f"{name} must be a number, got {value!r}{static_hint(value)}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
 
@@ -124,7 +124,7 @@ def check_epsilon(eps: Any) -> None:
         raise ValueError(f"eps must not be negative, got {eps}")
 
 
-def _static_hint(value: Any) -> str:
+def static_hint(value: Any) -> str:
     return " (under jit, make it a static argument)" if isinstance(value, jax.Array) else ""
 
 

@@ -4,13 +4,12 @@ import numbers
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.parametric_attention import passes as triton
 from pallas_kernels.parametric_attention.settings import LARGEST_WIDTH
-from q7x2_jax._checks import Sizes, Spec, as_arrays, as_int32, check_count, host_values
+from q7x2_jax._checks import Sizes, Spec, as_arrays, as_int32, check_count, host_values, static_hint
 from q7x2_jax._dispatch import Implementation, Passes, check_implementation
 from q7x2_jax._primitive import Op
 from q7x2_jax._xla import parametric_attention as xla
@@ -93,8 +92,7 @@ def describe(
     _check_lengths(host_values(lengths), sizes["T"])
     if logit_clip is not None:
         if not isinstance(logit_clip, numbers.Real):
-            is_traced = isinstance(logit_clip, jax.Array)
-            hint = " (under jit, make it a static argument)" if is_traced else ""
+            hint = static_hint(logit_clip)
             raise TypeError(f"logit_clip must be a number or None, got {logit_clip!r}{hint}")
         if not float(logit_clip) > 0:
             raise ValueError(f"logit_clip must be above 0, got {logit_clip}")

@@ -50,8 +50,5 @@ def lower_for_h100s(function, mesh, arrays, specs):
 
 
 def compile_quickly(function, *arguments):
-    """These programs are small and run once, so optimising their machine code is wasted."""
-    options = {"xla_backend_optimization_level": 0}
-    if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
-    return jax.jit(function).lower(*arguments).compile(options)
+    """For small CPU programs that run once. Beside a GPU, `conftest.py` leaves optimising on."""
+    return jax.jit(function).lower(*arguments).compile({"xla_backend_optimization_level": 0})

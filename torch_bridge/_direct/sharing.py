@@ -4,11 +4,11 @@ Both passes start from the inputs, so some begin with the same kernels. Under `j
 those once. Here the forward plan hands their results to the backward plan.
 """
 
-import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
+from q7x2_jax.cost._work import nbytes
 from torch_bridge._direct.plan import UNSERVED, Plan, program_of
 from torch_bridge._direct.steps import Program, Step, Value, buffers_of
 
@@ -33,7 +33,7 @@ def share(forward: Program, backward: Program) -> tuple[Program, Program] | None
     if (
         not kept
         or buffers_of(values) & buffers_of(forward.results)
-        or _bytes(values) > _bytes(forward.arguments)
+        or nbytes(*values) > nbytes(*forward.arguments)
     ):
         return None
 
@@ -65,10 +65,6 @@ def _is_same(step: Step, other: Step, twins: dict[int, Value]) -> bool:
         and x._replace(buffer=twins[x.buffer].buffer) == y
         for x, y in zip(step.inputs, other.inputs, strict=True)
     )
-
-
-def _bytes(values: Sequence[Value | None]) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in values if x is not None)
 
 
 class Pair:
