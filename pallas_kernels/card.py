@@ -13,7 +13,9 @@ class Card:
 
     capability: int
     multiprocessors: int
-    has_mosaic: bool = True  # Whether the compiler for Mosaic kernels is at hand.
+    # Whether each kind of kernel has its compiler at hand.
+    has_mosaic: bool = True
+    has_triton: bool = True
 
     @property
     def shared_bytes(self) -> int:

@@ -1,27 +1,23 @@
 """Where Pallas differs between the supported versions of JAX, and its private interfaces."""
 
 import contextlib
-import importlib
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import jax
+from jax._src import effects
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 
-@cache
-def triton() -> Any:
-    """Pallas's Triton module, or None where the installed JAX no longer has it."""
-    with _no_deprecation_warning():
-        try:
-            return importlib.import_module("jax.experimental.pallas.triton")
-        except ImportError:
-            return None
+class _KernelEffect(effects.Effect):
+    """Keeps a store or a barrier from being dropped as unused."""
+
+
+effects.control_flow_allowed_effects.add_type(_KernelEffect)
+KERNEL_EFFECT = _KernelEffect()
 
 
 def mosaic_call(
@@ -61,7 +57,6 @@ def mosaic_load(ref: Any, layout: Any, *, optimized: bool = True) -> Any:
 def kernel_lowering() -> Iterator[None]:
     """Shields the tracing and lowering of a kernel from the caller's JAX options."""
     with (
-        _no_deprecation_warning(),
         jax.enable_x64(False),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
@@ -76,21 +71,12 @@ def abstract_gpu(kind: str = "NVIDIA H100") -> contextlib.AbstractContextManager
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
-def lower_to_triton(function: Callable[..., Any], specs: Sequence[Any]) -> str:
-    """The Triton IR of the one `pallas_call` that `function` makes."""
-    from jax._src.pallas.triton.lowering import _new_ir_context
-
-    bytecode = _kernel_code(function, specs, "ir")
-    with _new_ir_context():
-        return str(ir.Module.parse(bytecode))
-
-
 @contextlib.contextmanager
 def lower_to_mosaic(function: Callable[..., Any], specs: Sequence[Any]) -> Iterator[Any]:
     """The module of the one Mosaic kernel that `function` calls, open for editing."""
     from jax.experimental.mosaic.gpu.core import _run_serde_pass
 
-    bytecode = _kernel_code(function, specs, "module")
+    bytecode = _mosaic_bytecode(function, specs)
     with mlir.make_ir_context() as context, ir.Location.unknown():
         context.allow_unregistered_dialects = True
         yield _run_serde_pass(ir.Module.parse(bytecode), serialize=False)
@@ -105,7 +91,7 @@ def serialize_mosaic(module: Any, name: str) -> Any:
     return _run_serde_pass(ir.Module.parse(text), serialize=True)
 
 
-def _kernel_code(function: Callable[..., Any], specs: Sequence[Any], key: str) -> bytes:
+def _mosaic_bytecode(function: Callable[..., Any], specs: Sequence[Any]) -> bytes:
     with abstract_gpu():
         lowered = jax.jit(function).trace(*specs).lower(lowering_platforms=("cuda",))
     module: Any = lowered.compiler_ir()
@@ -114,12 +100,4 @@ def _kernel_code(function: Callable[..., Any], specs: Sequence[Any], key: str) -
         for operation in module.body.operations[0].regions[0].blocks[0].operations
         if "mhlo.backend_config" in operation.attributes
     )
-    return ir.StringAttr(ir.DictAttr(call.attributes["mhlo.backend_config"])[key]).value_bytes
-
-
-@contextlib.contextmanager
-def _no_deprecation_warning() -> Iterator[None]:
-    # From JAX 0.11 the Triton lowering warns at each use, which our users can do nothing about.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Triton backend is deprecated", DeprecationWarning)
-        yield
+    return ir.StringAttr(ir.DictAttr(call.attributes["mhlo.backend_config"])["module"]).value_bytes

@@ -3,15 +3,14 @@
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels import compat
 from pallas_kernels.launch import Ref
-from pallas_kernels.tiles import Span, iota
+from pallas_kernels.tiles import Span, iota, load, store
 
 
 def gather(ref: Ref, rows: Array, columns: Span | None = None, *, where: Array) -> Array:
     """`ref[rows, columns]`, with 0 for the rows where `where` is false, which are not read."""
-    view, mask = (ref.at[rows], where) if columns is None else _view(ref, rows, columns, where)
-    return compat.triton().load(view, mask=mask, other=0)
+    index, mask = ((rows,), where) if columns is None else _locate(rows, columns, where)
+    return load(ref, *index, where=mask)
 
 
 def gather_float(ref: Ref, rows: Array, columns: Span, *, where: Array) -> Array:
@@ -20,13 +19,13 @@ def gather_float(ref: Ref, rows: Array, columns: Span, *, where: Array) -> Array
 
 def scatter(ref: Ref, rows: Array, columns: Span, *, value: Array, where: Array) -> None:
     """Writes the rows where `where` is true, in the ref's dtype. No index may repeat."""
-    view, mask = _view(ref, rows, columns, where)
-    compat.triton().store(view, value.astype(ref.dtype), mask=mask)
+    index, mask = _locate(rows, columns, where)
+    store(ref, *index, value=value, where=mask)
 
 
-def _view(ref: Ref, rows: Array, columns: Span, where: Array) -> tuple[Ref, Array]:
+def _locate(rows: Array, columns: Span, where: Array) -> tuple[tuple[Array, ...], Array]:
     shape = len(rows), columns.size
     across, mask = iota(shape, 1), jnp.broadcast_to(where[:, None], shape)
     if columns.count is not None:
         mask &= across < columns.count
-    return ref.at[jnp.broadcast_to(rows[:, None], shape), columns.start + across], mask
+    return (jnp.broadcast_to(rows[:, None], shape), columns.start + across), mask

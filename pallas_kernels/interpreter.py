@@ -31,7 +31,7 @@ def is_target() -> bool:
 
 
 def load(ref: Any, index: Sequence[Any], mask: Array | None) -> Array:
-    """`index` holds scalars and the spans of `tiles.py`."""
+    """`index` is as for `tiles.load`."""
     window, shifts = _window(ref, index)
     tile = ref[window]
     if mask is None:
@@ -44,7 +44,10 @@ def load(ref: Any, index: Sequence[Any], mask: Array | None) -> Array:
 
 def store(ref: Any, index: Sequence[Any], value: Array, mask: Array | None) -> None:
     window, shifts = _window(ref, index)
-    if mask is not None:
+    if mask is not None and any(getattr(item, "shape", ()) for item in index):
+        # Writing an old value back could undo another element's store. Past the end, it is dropped.
+        window = (jnp.where(mask, window[0], ref.shape[0]), *window[1:])
+    elif mask is not None:
         old = ref[window]
         for axis, shift in shifts.items():
             size = old.shape[axis]

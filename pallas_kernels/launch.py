@@ -2,8 +2,8 @@
 
 A launch is a JAX primitive that keeps apart what a kernel is compiled for (`Kernel`, dtypes and
 trailing dimensions) and what may change between calls (leading dimensions, sizes and the number of
-programs). JAX lowers it to a `pallas_call`, interpreted on anything but CUDA. The torch bridge
-finds it in a jaxpr and runs one compiled kernel for every length.
+programs). On CUDA it is lowered for Triton or for Mosaic GPU, and elsewhere Pallas interprets it.
+The torch bridge finds it in a jaxpr and runs one compiled kernel for every length.
 
 So a kernel must never read the leading dimension of a ref. It is given the sizes that it needs.
 """
@@ -21,6 +21,8 @@ from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
 from pallas_kernels import compat, interpreter
+from pallas_kernels.lowering.kernel import triton_module
+from pallas_kernels.lowering.xla import xla_call
 
 Ref = Any
 """A kernel's view of an array in device memory."""
@@ -141,46 +143,51 @@ def _role(leaf: object) -> object:
     return Role.SIZE if type(leaf) is int else leaf
 
 
-def pallas_call(
-    kernel: Kernel,
-    body: Callable[[Sequence[Ref], Sequence[Ref]], None],
-    inputs: Sequence[jax.Array],
-    outputs: Sequence[Output],
-    *,
-    programs: int,
-    interpret: bool,
-) -> Sequence[jax.Array]:
-    """Calls `body(input_refs, output_refs)` through Pallas, with the kernel's name and settings."""
-    out_shape = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs]
-    if kernel.mosaic:
-        return _mosaic_call(kernel, body, inputs, out_shape, programs)
+_Body = Callable[[Sequence[Ref], Sequence[Ref]], None]
+_Specs = Sequence[jax.ShapeDtypeStruct]
 
+
+def _aliases(kernel: Kernel, inputs: Sequence[Any], outputs: _Specs) -> dict[int, int]:
+    return {len(inputs) - back: len(outputs) - back for back in range(1, kernel.in_place + 1)}
+
+
+def _interpreted_call(
+    kernel: Kernel, body: _Body, inputs: Sequence[jax.Array], outputs: _Specs, programs: int
+) -> Sequence[jax.Array]:
     def on_refs(*refs: Ref) -> None:
-        with interpreter.target(interpret):
+        with interpreter.target(True):
             body(refs[: len(inputs)], refs[len(inputs) :])
 
     return pl.pallas_call(
         on_refs,
-        out_shape=out_shape,
+        out_shape=outputs,
         grid=(programs,),
-        input_output_aliases={
-            len(inputs) - back: len(outputs) - back for back in range(1, kernel.in_place + 1)
-        },
+        input_output_aliases=_aliases(kernel, inputs, outputs),
         name=kernel.name,
-        interpret=interpret,
-        compiler_params=compat.triton().CompilerParams(
-            num_warps=kernel.warps, num_stages=kernel.stages
-        ),
+        interpret=True,
     )(*inputs)
 
 
-def _mosaic_call(
-    kernel: Kernel,
-    body: Callable[[Sequence[Ref], Sequence[Ref]], None],
-    inputs: Sequence[jax.Array],
-    outputs: Sequence[jax.ShapeDtypeStruct],
-    programs: int,
+def _triton_call(
+    kernel: Kernel, body: _Body, inputs: Sequence[jax.Array], outputs: _Specs, programs: int
 ) -> Sequence[jax.Array]:
+    text = triton_module(kernel.name, lambda reads, writes, _: body(reads, writes), inputs, outputs)
+    return xla_call(
+        kernel.name,
+        text,
+        inputs,
+        outputs,
+        programs=programs,
+        warps=kernel.warps,
+        stages=kernel.stages,
+        aliases=_aliases(kernel, inputs, outputs),
+    )
+
+
+def mosaic_call(
+    kernel: Kernel, body: _Body, inputs: Sequence[jax.Array], outputs: _Specs, programs: int
+) -> Sequence[jax.Array]:
+    """Calls `body(input_refs, output_refs)` on Hopper, with the kernel's name and settings."""
     read, fresh = len(inputs) - kernel.in_place, len(outputs) - kernel.in_place
 
     def on_refs(*refs: Ref) -> None:
@@ -205,10 +212,19 @@ def _abstract_eval(*_: Any, outputs: tuple[Output, ...], **__: Any) -> list[Any]
 
 
 def _lower(
-    context: Any, *operands: Any, kernel: Kernel, sizes: tuple[int, ...], **params: Any
+    context: Any,
+    *operands: Any,
+    kernel: Kernel,
+    outputs: tuple[Output, ...],
+    sizes: tuple[int, ...],
+    programs: int,
+    interpret: bool,
 ) -> Any:
+    how = mosaic_call if kernel.mosaic else _interpreted_call if interpret else _triton_call
+    specs = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs]
+
     def call(*inputs: jax.Array) -> Sequence[jax.Array]:
-        return pallas_call(kernel, partial(kernel.run, sizes=sizes), inputs, **params)
+        return how(kernel, partial(kernel.run, sizes=sizes), inputs, specs, programs)
 
     with compat.kernel_lowering():
         return mlir.lower_fun(call)(context, *operands)

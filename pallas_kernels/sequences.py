@@ -6,7 +6,7 @@ sequence's start, and a program takes the segments that *start* in its own stret
 the grid depends on the number of tokens alone, and an empty sequence costs nothing.
 
 Offsets are data that nobody may have checked. Whatever they hold, every position that comes out of
-this module lies inside its row.
+this module lies inside its row, and no sequence ends before it starts.
 """
 
 from collections.abc import Callable
@@ -48,10 +48,12 @@ class Rows(NamedTuple):
 
     def sequence(self, row: Index, number: Index) -> Sequence:
         start, end = self._offset(row, number), self._offset(row, number + 1)
+        if self.offsets is not None:
+            end = jnp.maximum(start, end)
         return Sequence(row * self.count + number, start, end)
 
     def sequence_at(self, row: Index, position: Index) -> Sequence:
-        """The sequence that holds `position`, which must lie before the end of the row's extent."""
+        """The sequence that holds `position`. For padding, it is the nearest one."""
         if self.offsets is None:
             return Sequence(row, row * self.length, (row + 1) * self.length)
 
@@ -59,7 +61,7 @@ class Rows(NamedTuple):
             low, high = bounds
             stride = ceil_div(high - low, _PROBES if self.has_vectors else 2)
             if self.has_vectors:
-                probes = jnp.minimum(low + iota((_PROBES,), 0) * stride, high)
+                probes = jnp.minimum(low + iota((_PROBES,), 0) * stride, high - 1)
                 low = jnp.max(jnp.where(self._offset(row, probes) <= position, probes, 0))
             else:
                 low = pick(self._offset(row, low + stride) <= position, low + stride, low)

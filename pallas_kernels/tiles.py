@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import compat, interpreter
+from pallas_kernels import interpreter, tf32
 from pallas_kernels.launch import Index, Ref
+from pallas_kernels.lowering import memory
 
 
 class Span(NamedTuple):
@@ -31,13 +32,15 @@ def block(index: Index, size: int, extent: int) -> Span:
 
 
 def load(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
-    """Reads a tile. What does not exist is 0, as is everything if the scalar `where` is false."""
+    """Reads a tile. What does not exist is 0, as is everything where `where` broadcasts to false.
+
+    The index has spans and scalars, or else scalars and tiles of positions.
+    """
     mask = _mask(index, where)
     if interpreter.is_target():
         return interpreter.load(ref, index, mask)
-    return compat.triton().load(
-        ref.at[_slices(index)], mask=mask, other=None if mask is None else 0
-    )
+    starts, sizes = _starts_and_sizes(index)
+    return memory.load_p.bind(ref, *starts, *([] if mask is None else [mask]), sizes=sizes)
 
 
 def load_float(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
@@ -50,35 +53,28 @@ def store(ref: Ref, *index: Span | Index, value: Array, where: Array | None = No
     if interpreter.is_target():
         interpreter.store(ref, index, value, mask)
     else:
-        compat.triton().store(ref.at[_slices(index)], value, mask=mask)
+        starts, sizes = _starts_and_sizes(index)
+        memory.store_p.bind(ref, *starts, value, *([] if mask is None else [mask]), sizes=sizes)
 
 
 def sync_threads() -> None:
     """Lets each of a program's threads read what the others have stored."""
     if not interpreter.is_target():
-        compat.triton().debug_barrier()
+        memory.barrier_p.bind()
 
 
 def _mask(index: tuple[Any, ...], where: Array | None) -> Array | None:
-    spans = [item for item in index if isinstance(item, Span)]
-    shape = tuple(span.size for span in spans)
+    shape = memory.tile_shape(*_starts_and_sizes(index))
     masks = [] if where is None else [jnp.broadcast_to(where, shape)]
-    for axis, span in enumerate(spans):
+    for axis, span in enumerate(item for item in index if isinstance(item, Span)):
         if span.count is not None:
             masks.append(iota(shape, axis) < span.count)
     return functools.reduce(operator.and_, masks) if masks else None
 
 
-def _slices(index: tuple[Any, ...]) -> tuple[Any, ...]:
-    # Pallas refuses a static block that overruns its axis.
-    return tuple(
-        pl.ds(_traced(item.start), item.size) if isinstance(item, Span) else _traced(item)
-        for item in index
-    )
-
-
-def _traced(index: Index) -> Array:
-    return lax.add(jnp.int32(0), index) if isinstance(index, int) else index
+def _starts_and_sizes(index: tuple[Any, ...]) -> tuple[list[Index], tuple[int | None, ...]]:
+    starts = [item.start if isinstance(item, Span) else item for item in index]
+    return starts, tuple(item.size if isinstance(item, Span) else None for item in index)
 
 
 def iota(shape: tuple[int, ...], axis: int) -> Array:
@@ -132,6 +128,8 @@ class Product(enum.Enum):
         if self is Product.BF16 and b.dtype == jnp.float16:
             return _dot(a, b) if a.dtype == b.dtype else _scaled_dot(a.astype(jnp.float32), b)
         a, b = a.astype(self.dtype), b.astype(self.dtype)
+        if self is Product.TF32:
+            return _dot(tf32.operand(a), tf32.operand(b))
         if self is not Product.TF32X3:
             return _dot(a, b)
         (a_high, a_low), (b_high, b_low) = _split_tf32(a), _split_tf32(b)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import jax
 
-from pallas_kernels import compat
 from pallas_kernels.card import H100, Card
+from pallas_kernels.lowering.xla import has_compiler
 from q7x2_jax._checks import check_choice
 from q7x2_jax._extras import command
 
@@ -91,10 +91,11 @@ def _device_obstacle(name: str, card: Card | None) -> str | None:
         return "Mosaic kernels need a Hopper GPU"
     if name == "mosaic" and card is not None and not card.has_mosaic:
         return f"Mosaic kernels need JAX's CUDA plugin. Install it with: {command('jax_plugins')}"
-    if name != "xla" and compat.triton() is None:  # A Mosaic pass has a Triton kernel too.
-        return f"JAX {jax.__version__} has no Triton lowering"
     if name == "triton" and card is not None and card.capability < 80:
         return f"the kernels need compute capability 8.0, and the GPU has {card.capability / 10}"
+    # A Mosaic pass has a Triton kernel too.
+    if name != "xla" and card is not None and not card.has_triton:
+        return f"the XLA of JAX {jax.__version__} does not compile Triton kernels. JAX 0.11.2 does."
     return None
 
 
@@ -108,7 +109,8 @@ def target_card() -> Card:
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     for device in _cuda_devices():
         if abstract is None or abstract.device_kind == device.device_kind:
-            return Card(int(device.compute_capability.replace(".", "")), device.core_count)
+            capability = int(device.compute_capability.replace(".", ""))
+            return Card(capability, device.core_count, has_triton=has_compiler(device))
     for names, card in _NAMED_CARDS.items():
         if abstract is not None and re.search(rf"\b({names})\b", abstract.device_kind):
             return card

@@ -67,8 +67,7 @@ def _causal_conv(
 
         def save_state(sequence: Sequence) -> None:
             slot, real = slots.find(sequence.number)
-            end = jnp.maximum(sequence.end, sequence.start)  # Unchecked offsets may decrease.
-            for row, token in enumerate(before(sequence, end)):
+            for row, token in enumerate(before(sequence, sequence.end)):
                 store(slots.final, slot, row, channels, value=token, where=real)
 
         def walk(sequence: Sequence, start: Index, end: Index, _: None) -> None:

@@ -164,7 +164,7 @@ def _summarize(settings: _Settings, rows: Rows, inputs: Inputs, cuts: Cuts, summ
             d_query = spread.spread(how, inputs, terms, out, part, done, d_query)
         return end, sequence, d_query
 
-    opening = rows.sequence_at(element, jnp.minimum(low, high - 1))  # A stretch may be all padding.
+    opening = rows.sequence_at(element, low)
     d_query = None if inputs.dy is None else jnp.zeros_like(query)
     state = low, opening._replace(number=opening.number - 1), d_query
     _, final, d_query = lax.while_loop(lambda state: state[0] < high, take_sequence, state)

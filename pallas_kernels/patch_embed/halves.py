@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_kernels import tf32
 from pallas_kernels.launch import Index, Output, Ref, launch
-from pallas_kernels.patch_embed import tf32
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.settings import Tiling, splitting_tiling
 from pallas_kernels.row_tiles import row_sums

@@ -7,11 +7,8 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels import compat
 from pallas_kernels.launch import Index, Ref
-from pallas_kernels.tiles import Span, div, iota
-
-_NOWHERE = 2**31 - 1
+from pallas_kernels.tiles import Span, div, iota, load, store
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,7 @@ class Patches:
         """Tiles of one size from the same rows."""
         across = self._is_narrow and not in_order
         tiles = [
-            compat.triton().load(ref.at[line, place], mask=mask, other=None if mask is None else 0)
+            load(ref, line, place, where=mask)
             for line, place, mask in self._locate(rows, columns, across=across)
         ]
         if not across:
@@ -77,9 +74,7 @@ class Patches:
 
     def store(self, ref: Ref, rows: Span, columns: Span, *, value: Array) -> None:
         ((line, place, mask),) = self._locate(rows, [columns], across=False)
-        if mask is not None:  # The interpreter writes a masked element's old value back.
-            line = jnp.where(mask, line, _NOWHERE)
-        compat.triton().store(ref.at[line, place], value.astype(ref.dtype), mask=mask)
+        store(ref, line, place, value=value, where=mask)
 
     @property
     def _is_narrow(self) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels import tf32
 from pallas_kernels.launch import Index
-from pallas_kernels.patch_embed import tf32
 
 _Carry = TypeVar("_Carry")
 

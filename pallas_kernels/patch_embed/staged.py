@@ -23,7 +23,7 @@ from pallas_kernels.patch_embed.direct import Inputs, Problem, embed, launch_til
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.products import Precision, accumulate, dot
 from pallas_kernels.patch_embed.settings import REPAIR, staging_tile
-from pallas_kernels.patch_embed.tf32 import from_bits, to_bits
+from pallas_kernels.tf32 import from_bits, to_bits
 from pallas_kernels.tiles import Span, block, ceil_div, load, program_index, store
 
 _BIAS = 127  # Of float32's exponent.

@@ -3,8 +3,9 @@
 Its arguments are then the sizes, the input pointers and the output pointers.
 """
 
+from pallas_kernels.lowering.memory import ALIGNMENT
 from pallas_kernels.standalone.mosaic import MosaicModule, TensorMap, mosaic_module
-from pallas_kernels.standalone.operand import ALIGNMENT, Operand
+from pallas_kernels.standalone.operand import Operand
 from pallas_kernels.standalone.triton import triton_ir
 
 __all__ = ["ALIGNMENT", "MosaicModule", "Operand", "TensorMap", "mosaic_module", "triton_ir"]

@@ -17,8 +17,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, memref
 
 from pallas_kernels import compat
-from pallas_kernels.launch import Kernel, Output, Ref, Role, pallas_call
-from pallas_kernels.standalone.operand import ALIGNMENT, Operand
+from pallas_kernels.launch import Kernel, Ref, Role, mosaic_call
+from pallas_kernels.lowering.memory import ALIGNMENT
+from pallas_kernels.standalone.operand import Operand
 from pallas_kernels.warpgroup import SCALAR
 
 _MOST_PROGRAMS = 2**31 - 1  # The compiler takes the grid's size for a bound.
@@ -55,11 +56,10 @@ def mosaic_module(
         # To the caller, an output that starts as an input is one pointer given twice.
         plain = replace(kernel, leaves=())
         examples = [operand.example() for operand in outputs]
-        return pallas_call(plain, body, arrays, examples, programs=_MOST_PROGRAMS, interpret=False)
+        return mosaic_call(plain, body, arrays, examples, _MOST_PROGRAMS)
 
-    specs = [Output((1,), jnp.int32)] * count + [operand.example() for operand in inputs]
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in specs]
-    with compat.kernel_lowering(), compat.lower_to_mosaic(call, shapes) as module:
+    specs = [jax.ShapeDtypeStruct((1,), jnp.int32)] * count + [x.example() for x in inputs]
+    with compat.kernel_lowering(), compat.lower_to_mosaic(call, specs) as module:
         (function,) = (
             x
             for x in module.body.operations

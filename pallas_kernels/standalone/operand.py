@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from pallas_kernels.launch import Output
-
-ALIGNMENT = 16  # Bytes. Each array must start at a multiple of this.
-_NARROW_BYTES = 2**32  # Pallas indexes a larger array with 64 bits.
+from pallas_kernels.lowering.memory import NARROW_BYTES, is_wide
 
 
 @dataclass(frozen=True)
@@ -22,11 +20,9 @@ class Operand:
 
     @classmethod
     def of(cls, array: Any) -> "Operand":
-        dtype = jnp.dtype(array.dtype)
-        return cls(
-            tuple(array.shape[1:]), dtype, math.prod(array.shape) * dtype.itemsize > _NARROW_BYTES
-        )
+        return cls(tuple(array.shape[1:]), jnp.dtype(array.dtype), is_wide(array))
 
-    def example(self) -> Output:
+    def example(self) -> jax.ShapeDtypeStruct:
         row_bytes = math.prod(self.trailing) * self.dtype.itemsize
-        return Output((_NARROW_BYTES // row_bytes + self.wide, *self.trailing), self.dtype)
+        shape = NARROW_BYTES // row_bytes + self.wide, *self.trailing
+        return jax.ShapeDtypeStruct(shape, self.dtype)

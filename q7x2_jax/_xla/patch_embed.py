@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.patch_embed import tf32
+from pallas_kernels import tf32
 
 
 def forward(x: Array, weight: Array, bias: Array | None, *, precision: str) -> tuple[Array]:

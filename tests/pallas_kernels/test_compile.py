@@ -58,10 +58,10 @@ def sample(name, index):
 @every_op
 def test_every_op_lowers_with_its_sizes_as_arguments(name, index):
     for text in lowered(name, *sample(name, index), H100).values():
-        assert "%arg0: i32" in text
+        assert "(%size0: i32" in text
 
 
-def test_the_triton_package_takes_what_jax_lowers():
+def test_the_triton_package_takes_the_lowered_kernels():
     assert_compiles("patch_embed", *sample("patch_embed", 0), H100)
 
 

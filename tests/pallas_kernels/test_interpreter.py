@@ -13,7 +13,7 @@ ARRAY = np.arange(1, 31, dtype=np.int32).reshape(6, 5)
 
 def swap_tile(place_ref, array_ref, old_ref):
     tile = Span(place_ref[0], 4, place_ref[1]), Span(1, 8, 4)
-    old_ref[...] = load(array_ref, *tile)
+    store(old_ref, Span(0, 4), Span(0, 8), value=load(array_ref, *tile))
     sync_threads()
     store(array_ref, *tile, value=-10 * iota((4, 8), 0) - iota((4, 8), 1))
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.compat import abstract_gpu
+from pallas_kernels.lowering.xla import TARGET
 
 HAS_GPU = jax.default_backend() == "gpu"
 HAS_HOPPER = HAS_GPU and jax.devices()[0].compute_capability == "9.0"
 DTYPES = ["float32", "bfloat16", "float16"]
-TRITON_CALL = "__gpu$xla.gpu.triton"
+TRITON_CALL = TARGET
 
 
 class Tolerance(NamedTuple):

@@ -6,13 +6,12 @@ A GPU's memcheck misses those within the one allocation that holds all of XLA's 
 import contextlib
 import functools
 import operator
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import compat, interpreter
+from pallas_kernels import interpreter
 from pallas_kernels.launch import Kernel
 from pallas_kernels.tiles import Span, iota
 
@@ -23,10 +22,6 @@ class Watched:
     def __init__(self, ref, kernel, faults):
         self.ref, self.shape, self.dtype = ref, ref.shape, ref.dtype
         self.report = lambda is_fault: faults.extend([kernel] * bool(is_fault))
-
-    @property
-    def at(self):
-        return Views(self)
 
     def __getitem__(self, index):
         self.check(index)
@@ -48,18 +43,10 @@ class Watched:
         jax.debug.callback(self.report, jnp.any(outside if mask is None else outside & mask))
 
 
-class Views:
-    def __init__(self, watched):
-        self.watched = watched
-
-    def __getitem__(self, index):
-        return self.watched, index
-
-
 @contextlib.contextmanager
 def watching():
     """Gives the list of faults, for the kernels that are lowered and run meanwhile."""
-    faults, run, triton = [], Kernel.run, compat.triton()
+    faults, run = [], Kernel.run
 
     def run_watched(kernel, inputs, outputs, sizes):
         refs = ([Watched(x, kernel.name, faults) for x in side] for side in (inputs, outputs))
@@ -72,20 +59,8 @@ def watching():
 
         return checked
 
-    def on_view(access):
-        def checked(view, *args, mask, **kwargs):
-            watched, index = view
-            watched.check(index, mask)
-            return access(watched.ref.at[index], *args, mask=mask, **kwargs)
-
-        return checked
-
-    checking = SimpleNamespace(
-        load=on_view(triton.load), store=on_view(triton.store), CompilerParams=triton.CompilerParams
-    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "run", run_watched)
-        patch.setattr(compat, "triton", lambda: checking)
         for name in ("load", "store"):
             patch.setattr(interpreter, name, on_tile(getattr(interpreter, name)))
         yield faults
