@@ -93,7 +93,7 @@ def ceil_div(a: Index, b: Index) -> Index:
 
 
 def pick(condition: Array, a: Index, b: Index) -> Array:
-    """`jnp.where` for indices. Triton's lowering would give a Python int the condition's type."""
+    """`jnp.where` for indices, which gives an int32 even for two Python ints."""
     return lax.select(condition, jnp.int32(a), jnp.int32(b))
 
 

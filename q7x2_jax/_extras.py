@@ -7,6 +7,8 @@ not installed, send pip to look for q7x2 on PyPI, where it is not published.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import jax
+
 # By the name of the top-level module.
 REQUIREMENTS = {
     "cuda": "cuda-bindings",
@@ -17,10 +19,12 @@ REQUIREMENTS = {
     "transformers": "transformers>=5.17",
     "triton": "triton>=3.6",
 }
+CONSTRAINTS = {"flax": ["jax!=0.12.2"]}  # What a package needs of others, and does not say.
 
 
 def command(module: str) -> str:
-    return f'pip install "{REQUIREMENTS[module]}"'
+    wanted = REQUIREMENTS[module], *CONSTRAINTS.get(module, ())
+    return "pip install " + " ".join(f'"{x}"' for x in wanted)
 
 
 @contextmanager
@@ -29,7 +33,14 @@ def needs(module: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        if (error.name or "").partition(".")[0] != module:
+        missing = (error.name or "").partition(".")[0]
+        if missing == "jax" and module in CONSTRAINTS:
+            raise ImportError(
+                f"{feature} needs {module}, which does not import with JAX {jax.__version__}. "
+                f"Install versions that fit with: {command(module)} --upgrade",
+                name=error.name,
+            ) from error
+        if missing != module:
             raise
         raise type(error)(
             f"{feature} needs {REQUIREMENTS[module]}. Install it with: {command(module)}",

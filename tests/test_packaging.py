@@ -7,6 +7,7 @@ import sys
 import tomllib
 import zipfile
 from email import message_from_bytes
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -61,9 +62,10 @@ def test_ci_pins_the_lower_bounds():
 def test_errors_name_the_requirements_of_the_extras():
     declared = {x.partition(";")[0] for own in EXTRAS.values() for x in own}
     imported = {x for name in EXTRAS.keys() - {"dev", "notebooks"} for x in EXTRAS[name]}
-    assert {x for x in imported if not x.startswith("q7x2")} <= {*_extras.REQUIREMENTS.values()}
+    named = {*_extras.REQUIREMENTS.values(), *chain(*_extras.CONSTRAINTS.values())}
+    assert {x for x in imported if not x.startswith("q7x2")} <= named
     # torch's CUDA build brings the bindings, in the version that it needs.
-    assert set(_extras.REQUIREMENTS.values()) - declared == {"cuda-bindings"}
+    assert named - declared == {"cuda-bindings"}
 
 
 def compile_triton():
@@ -99,6 +101,18 @@ def test_a_missing_cuda_plugin_is_named_with_its_command():
     card = Card(90, 132, has_mosaic=False)
     with pytest.raises(ValueError, match=r'pip install "jax\[cuda13\]>='):
         choose("op", {"mosaic": Passes(print)}, "mosaic", card, (), {})
+
+
+def test_an_xla_without_triton_is_named():
+    passes, card = dict.fromkeys(["triton", "xla"], Passes(print)), Card(90, 132, has_triton=False)
+    with pytest.warns(q7x2_jax.FallbackWarning, match="does not compile Triton kernels"):
+        assert choose("op", passes, None, card, (), {}) == "xla"
+
+
+def test_a_flax_that_does_not_fit_jax_is_named_with_its_command():
+    advice = 'does not import with JAX .* pip install "flax>=.*" "jax!=0.12.2" --upgrade'
+    with pytest.raises(ImportError, match=advice), _extras.needs("flax", "it"):
+        from jax.tree_util import a_former_name  # noqa: F401
 
 
 def test_a_package_that_is_too_old_is_named_with_its_command():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from pallas_kernels.lowering import elementwise, memory, tilewise
@@ -35,7 +36,10 @@ def _write_equation(writer: Writer, equation: Any, operands: list[Any]) -> Seque
     if name not in _RULES:
         raise NotImplementedError(f"a Triton kernel cannot use the primitive {name}")
     results = _RULES[name](writer, *operands, **params)
-    return results if equation.primitive.multiple_results else [results]
+    results = results if equation.primitive.multiple_results else [results]
+    if [x.shape for x in results] != [x.aval.shape for x in equation.outvars]:
+        raise NotImplementedError(f"a Triton kernel cannot use the primitive {name} in this way")
+    return results
 
 
 def _yield(writer: Writer, values: Sequence[Value]) -> None:
@@ -70,7 +74,7 @@ def _while(
     carry = operands[cond_nconsts + body_nconsts :]
     if _counts(body_jaxpr) and (end := _bound(cond_jaxpr, body_jaxpr)) is not None:
         known = dict(zip(cond_jaxpr.invars, (*tested, *carry), strict=True))
-        return _for(writer, body_jaxpr, used, carry, *_read(writer, known, [end]))
+        return _count_up(writer, body_jaxpr, used, carry, *_read(writer, known, [end]))
     results, before, during = (writer.like(carry) for _ in range(3))
     opening = f"scf.while ({_bind(before, carry)}) : ({types(carry)}) -> ({types(carry)}) "
     with writer.region(opening, results):
@@ -83,34 +87,54 @@ def _while(
 
 
 def _scan(writer: Writer, *operands: Any, jaxpr: Any, length: int, **_: Any) -> list[Value]:
-    """What `fori_loop` makes of static bounds."""
-    if not _counts(jaxpr) or [x.shape for x in jaxpr.in_avals] != list(map(_shape, operands)):
+    """What `fori_loop` makes of static bounds. It loses its counter if nothing reads that."""
+    if [x.shape for x in jaxpr.in_avals] != list(map(_shape, operands)):
         raise NotImplementedError("a Triton kernel cannot scan over an array")
-    first = len(operands) - len(jaxpr.out_avals)
-    end = writer.same("arith.addi", operands[first], writer.constant(length, "i32"))
-    return _for(writer, jaxpr, operands[:first], operands[first:], end)
+    first, steps = len(operands) - len(jaxpr.out_avals), writer.constant(length, "i32")
+    used, carry = operands[:first], operands[first:]
+    if _counts(jaxpr):
+        return _count_up(writer, jaxpr, used, carry, writer.same("arith.addi", carry[0], steps))
+    zero = writer.constant(0, "i32")
+    return _for(writer, zero, steps, carry, lambda _, xs: write_jaxpr(writer, jaxpr, [*used, *xs]))
 
 
 def _shape(operand: Value | memory.Pointer) -> tuple[int, ...]:
     return operand.shape if isinstance(operand, Value) else operand.array.shape
 
 
-def _for(
+def _count_up(
     writer: Writer, body: Any, used: Sequence[Any], carry: Sequence[Value], end: Value
 ) -> list[Value]:
-    """A loop whose first carry counts up to `end`. Triton pipelines no other kind."""
-    (start, *rest), step = carry, writer.constant(1, "i32")
-    (counter, *during), results = writer.like(carry), writer.like(rest)
-    opening = f"scf.for {counter} = {start} to {end} step {step} "
-    if rest:
-        opening += f"iter_args({_bind(during, rest)}) -> ({types(rest)}) "
+    """A loop whose first carry counts up to `end`."""
+
+    def step(counter: Value, rest: list[Value]) -> list[Value]:
+        return write_jaxpr(writer, body, [*used, counter, *rest])[1:]
+
+    results = _for(writer, carry[0], end, carry[1:], step)
+    return [writer.same("arith.maxsi", carry[0], end), *results]
+
+
+def _for(
+    writer: Writer,
+    start: Value,
+    end: Value,
+    carry: Sequence[Value],
+    step: Callable[[Value, list[Value]], list[Value]],
+) -> list[Value]:
+    """The only kind of loop that Triton pipelines."""
+    (counter, *during), results = writer.like([start, *carry]), writer.like(carry)
+    opening = f"scf.for {counter} = {start} to {end} step {writer.constant(1, 'i32')} "
+    if carry:
+        opening += f"iter_args({_bind(during, carry)}) -> ({types(carry)}) "
     with writer.region(opening + ": i32 ", results):
-        _yield(writer, write_jaxpr(writer, body, [*used, counter, *during])[1:])
-    return [writer.same("arith.maxsi", start, end), *results]
+        _yield(writer, step(counter, during))
+    return results
 
 
 def _counts(body: Any) -> bool:
-    """Whether a loop adds one to its first carry."""
+    """Whether a loop's first carry is an int32 to which it adds one."""
+    if [(x.shape, x.dtype) for x in body.out_avals[:1]] != [((), jnp.int32)]:
+        return False
     for equation in body.eqns:
         if equation.primitive.name == "add" and equation.outvars[0] is body.outvars[0]:
             counter, step = equation.invars

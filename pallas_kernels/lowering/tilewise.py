@@ -75,10 +75,13 @@ def _dot(
     writer: Writer, a: Value, b: Value, dimension_numbers: Any, precision: Any, **params: Any
 ) -> Value:
     """The tensor cores cut float32 operands down to TF32, unless the precision is the highest."""
-    ((a_axis,), (b_axis,)), _ = dimension_numbers
+    ((a_axis, *more), (b_axis, *_)), (batch, _) = dimension_numbers
+    if more or batch or (len(a.shape), len(b.shape)) != (2, 2):
+        raise NotImplementedError("a Triton kernel multiplies only matrices")
     a = a if a_axis == 1 else _transpose(writer, a, (1, 0))
     b = b if b_axis == 0 else _transpose(writer, b, (1, 0))
-    shape, element = (a.shape[0], b.shape[1]), element_of(params["preferred_element_type"])
+    shape = a.shape[0], b.shape[1]
+    element = element_of(wanted) if (wanted := params["preferred_element_type"]) else a.element
     zero = writer.constant(0, element, shape)
     # Without the mark XLA would round the operands first, and the `triton` package would not.
     how = ", inputPrecision = tf32 {tf32_arguments_rounded}"

@@ -42,6 +42,7 @@ def compiles_a_kernel(device: Any) -> bool:
     def call() -> Sequence[jax.Array]:
         return xla_call("nothing", text, [], outputs, programs=1, warps=1, stages=1, aliases={})
 
-    jitted = jax.jit(call, out_shardings=jax.sharding.SingleDeviceSharding(device))
+    mesh = jax.sharding.Mesh(np.array([device]), ("only",))
+    jitted = jax.jit(call, out_shardings=jax.NamedSharding(mesh, jax.P()))
     with ThreadPoolExecutor(1) as thread:  # It has none of the caller's mesh and options.
         return thread.submit(lambda: jitted.lower().compile()).exception() is None

@@ -3,7 +3,7 @@
 from q7x2_jax._extras import needs
 
 with needs("flax", "q7x2_jax.nn"):
-    import flax  # noqa: F401
+    from flax import nnx  # noqa: F401
 
 from q7x2_jax.nn._gated_delta_net import GatedDeltaNet, GatedDeltaNetCache
 from q7x2_jax.nn._parametric_attention import ParametricAttention
