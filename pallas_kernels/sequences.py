@@ -42,6 +42,9 @@ class Rows(NamedTuple):
     offsets: Ref | None
     has_vectors: bool = True  # Whether the kernel can gather several offsets at once.
 
+    def for_mosaic(self) -> "Rows":
+        return self._replace(has_vectors=False)
+
     def extent(self, row: Index) -> tuple[Index, Index]:
         """The tokens of `row` that are not padding."""
         return self._offset(row, 0), self._offset(row, self.count)

@@ -8,29 +8,16 @@ import q7x2_jax
 from pallas_kernels.launch import Output, launch
 from pallas_kernels.tiles import Span, load, store
 from tests.support import is_float
-from tests.support.bounds import watching
+from tests.support.bounds import variants, watching
 from tests.support.rule import rule_inputs
 from tests.support.samples import LAYER_ONLY, sample_ids, samples
-from tests.support.strategies import SEARCHING
 from torch_bridge._definition import Definition
-
-LARGEST = 2**31 - 1
 
 
 @pytest.fixture(autouse=True)
 def in_the_interpreter():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
-
-
-def variants(indices, length):
-    """The given indices, and others: at the edges, in disorder, and far out of range."""
-    rng = np.random.default_rng(0)
-    yield indices
-    yield from (np.full_like(indices, x) for x in (0, 1, length, -1, LARGEST))
-    for _ in range(40 if SEARCHING else 2):
-        yield rng.integers(0, length + 1, indices.shape, np.int32)
-        yield rng.choice(np.int32([-LARGEST, -1, 0, 3, length, LARGEST]), indices.shape)
 
 
 def faults_of(op, arrays, length, **options):

@@ -9,11 +9,25 @@ import operator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from pallas_kernels import interpreter
 from pallas_kernels.launch import Kernel
 from pallas_kernels.tiles import Span, iota
+from tests.support.strategies import SEARCHING
+
+LARGEST = 2**31 - 1
+
+
+def variants(indices, length):
+    """The given indices, and others: at the edges, in disorder, and far out of range."""
+    rng = np.random.default_rng(0)
+    yield indices
+    yield from (np.full_like(indices, x) for x in (0, 1, length, -1, LARGEST))
+    for _ in range(40 if SEARCHING else 2):
+        yield rng.integers(0, length + 1, indices.shape, np.int32)
+        yield rng.choice(np.int32([-LARGEST, -1, 0, 3, length, LARGEST]), indices.shape)
 
 
 class Watched:

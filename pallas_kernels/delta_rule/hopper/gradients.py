@@ -47,7 +47,7 @@ def gradients(
     dk = Output.like(inputs.k) if errors.second is None else InPlace(errors.second)
     *_, out = launch(
         _delta_rule_fused_gradients,
-        *(settings, rows._replace(has_vectors=False), stretch, sources, errors.others),
+        *(settings, rows.for_mosaic(), stretch, sources, errors.others),
         Gradients(InPlace(errors.first), dk, Output.like(inputs.g), Output.like(inputs.beta)),
         programs=lanes * ceil_div(rows.length, stretch),
         warps=8,

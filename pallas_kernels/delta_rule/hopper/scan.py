@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.delta_rule.chunks import Chunk
-from pallas_kernels.delta_rule.hopper.homes import Errors, Home
+from pallas_kernels.delta_rule.hopper.homes import Errors, Visit
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
     WARPS,
@@ -43,7 +43,7 @@ def scan(
     starts = piece_starts(settings, rows, split, inputs, given, reverse=what.in_reverse)
     *_, written = launch(
         _delta_rule_fused,
-        *(what, settings, rows._replace(has_vectors=False), split),
+        *(what, settings, rows.for_mosaic(), split),
         inputs._replace(q=None) if what is Yield.ERRORS else inputs,
         starts,
         written,
@@ -81,13 +81,17 @@ def _delta_rule_fused(
         return (sequence, closes, opens) if reverse else (sequence, opens, closes)
 
     tokens = Range(begin, stop, piece_end, reverse)
-    home: Home = lambda visit: visit(written.tokens, head)  # noqa: E731
-    if isinstance(written.tokens, Errors):
-        home = partial(written.tokens.visit, settings, head)
+
+    def home(visit: Visit) -> None:
+        if isinstance(written.tokens, Errors):
+            written.tokens.visit(settings, head, visit)
+        else:
+            visit(written.tokens, head)
 
     def run(shared: Shared, half: Index) -> None:
+        states_ref = None if states is None else states.ref
         scanner = Scanner(
-            shared, tokens, head, half, inputs.v, True, what, home, states and states.ref
+            shared, tokens, head, half, inputs.v, what=what, home=home, states_ref=states_ref
         )
 
         def given(sequence: Sequence) -> State:

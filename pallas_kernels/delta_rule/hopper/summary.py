@@ -54,7 +54,7 @@ def piece_starts(
     )
     *_, summaries = launch(
         _delta_rule_fused_summary,
-        *(reverse, settings, rows._replace(has_vectors=False), piece, places),
+        *(reverse, settings, rows.for_mosaic(), piece, places),
         inputs if reverse else inputs._replace(q=None),
         reach,
         Summaries(states, states, forgets),
