@@ -1,5 +1,6 @@
 """Clears the masked rows of `[B, T, D]`. A masked row is not read, so NaN in it goes nowhere."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.card import Card
@@ -9,12 +10,13 @@ from pallas_kernels.sequences import flatten, unflatten
 from pallas_kernels.tiles import Span, block, ceil_div, load, load_float, program_index, store
 
 _WIDEST_TILE = 1024
+_MASK_DTYPES = jnp.bool_, jnp.int32, jnp.float32, jnp.bfloat16, jnp.float16  # Read as they are.
 
 
 def forward(x: Array, mask: Array, *, card: Card) -> tuple[Array]:
     batch, length, width = x.shape
     height, columns = _tile(width)
-    x, flat_mask = flatten(x, mask)
+    x, flat_mask = flatten(x, mask if mask.dtype in _MASK_DTYPES else mask.astype(jnp.bool_))
     *_, y = launch(
         _padding_mask,
         length,

@@ -8,8 +8,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import interpreter
 from pallas_kernels.lowering.control import write_jaxpr
-from pallas_kernels.lowering.memory import ALIGNMENT, Pointer, size_argument, size_p
-from pallas_kernels.lowering.writer import Writer, element_of, parameters
+from pallas_kernels.lowering.memory import ALIGNMENT, Pointer, size_argument, size_p, stored_element
+from pallas_kernels.lowering.writer import Writer, parameters
 
 Body = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], None]
 """Takes the refs of the inputs, those of the outputs, and the sizes."""
@@ -24,7 +24,7 @@ def triton_module(
     """
     writer = Writer()
     pointers = [
-        Pointer(writer.fresh((), f"!tt.ptr<{element_of(x.dtype)}>"), x) for x in (*inputs, *outputs)
+        Pointer(writer.fresh((), f"!tt.ptr<{stored_element(x)}>"), x) for x in (*inputs, *outputs)
     ]
     declared = [parameters([size_argument(index)]) for index in range(sizes)]
     declared += [
@@ -46,5 +46,7 @@ def _trace(body: Body, inputs: Sequence[Any], outputs: Sequence[Any], sizes: int
         return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
     call = pl.pallas_call(on_refs, out_shape=specs(outputs), grid=(1,))
-    (equation,) = jax.make_jaxpr(call)(*specs(inputs)).eqns
+    # Under the caller's mesh, JAX would put shardings among the equations.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        (equation,) = jax.make_jaxpr(call)(*specs(inputs)).eqns
     return equation.params["jaxpr"]

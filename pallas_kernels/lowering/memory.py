@@ -17,7 +17,6 @@ from pallas_kernels.lowering.elementwise import convert
 from pallas_kernels.lowering.writer import Shape, Value, Writer, element_of, names
 
 ALIGNMENT = 16  # Bytes. Each array must start at a multiple of this.
-NARROW_BYTES = 2**32  # Up to here, 32 bits can count an array's elements of two bytes or more.
 
 _Sizes = tuple[int | None, ...]
 
@@ -29,9 +28,17 @@ class Pointer(NamedTuple):
     array: Any  # Its shape and dtype.
 
 
+def narrow_elements(dtype: Any) -> int:
+    """The size up to which an array is indexed with 32 bits, which is faster than with 64."""
+    return 2**32 // max(jnp.dtype(dtype).itemsize, 2)
+
+
 def is_wide(array: Any) -> bool:
-    """Whether an array is indexed with 64 bits, which is slower."""
-    return math.prod(array.shape) * jnp.dtype(array.dtype).itemsize > NARROW_BYTES
+    return math.prod(array.shape) > narrow_elements(array.dtype)
+
+
+def stored_element(array: Any) -> str:
+    return "i8" if array.dtype == jnp.bool_ else element_of(array.dtype)
 
 
 def tile_shape(index: Sequence[Any], sizes: _Sizes) -> Shape:
@@ -78,16 +85,20 @@ def _addresses(writer: Writer, ref: Pointer, index: Sequence[Value], sizes: _Siz
 
 def _load(writer: Writer, ref: Pointer, *operands: Value, sizes: _Sizes) -> Value:
     index, masking = operands[: len(sizes)], operands[len(sizes) :]
-    addresses, element = _addresses(writer, ref, index, sizes), element_of(ref.array.dtype)
+    addresses, element = _addresses(writer, ref, index, sizes), stored_element(ref.array)
     if masking:
         masking += (writer.constant(0, element, addresses.shape),)
     text = f"tt.load {names([addresses, *masking])} : {addresses.type}"
-    return writer.define(addresses.shape, element, text)
+    return convert(
+        writer, writer.define(addresses.shape, element, text), element_of(ref.array.dtype)
+    )
 
 
 def _store(writer: Writer, ref: Pointer, *operands: Value, sizes: _Sizes) -> list[Value]:
-    addresses = _addresses(writer, ref, operands[: len(sizes)], sizes)
-    writer.write(f"tt.store {names([addresses, *operands[len(sizes) :]])} : {addresses.type}")
+    index, (value, *mask) = operands[: len(sizes)], operands[len(sizes) :]
+    addresses = _addresses(writer, ref, index, sizes)
+    value = convert(writer, value, stored_element(ref.array))
+    writer.write(f"tt.store {names([addresses, value, *mask])} : {addresses.type}")
     return []
 
 

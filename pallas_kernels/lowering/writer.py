@@ -10,13 +10,15 @@ import numpy as np
 
 _DTYPES = {
     "i1": jnp.bool_,
+    "i8": jnp.int8,
     "i32": jnp.int32,
     "i64": jnp.int64,
     "bf16": jnp.bfloat16,
     "f16": jnp.float16,
     "f32": jnp.float32,
 }
-_ELEMENTS = {jnp.dtype(dtype): element for element, dtype in _DTYPES.items()}
+# Bytes are only for the lowering's own use, as the form of a bool in memory.
+_ELEMENTS = {jnp.dtype(dtype): element for element, dtype in _DTYPES.items() if element != "i8"}
 
 Shape = tuple[int, ...]
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.lowering.memory import NARROW_BYTES, is_wide
+from pallas_kernels.lowering.memory import is_wide, narrow_elements
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,5 @@ class Operand:
         return cls(tuple(array.shape[1:]), jnp.dtype(array.dtype), is_wide(array))
 
     def example(self) -> jax.ShapeDtypeStruct:
-        row_bytes = math.prod(self.trailing) * self.dtype.itemsize
-        shape = NARROW_BYTES // row_bytes + self.wide, *self.trailing
-        return jax.ShapeDtypeStruct(shape, self.dtype)
+        rows = narrow_elements(self.dtype) // math.prod(self.trailing) + self.wide
+        return jax.ShapeDtypeStruct((rows, *self.trailing), self.dtype)

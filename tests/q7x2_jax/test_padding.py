@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from q7x2_jax import apply_padding_mask, cu_seqlens_from_segment_ids, reference
-from tests.support import normal
+from tests.support import TRITON_CALL, lower_for_cuda, normal
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,16 @@ def test_masked_rows_become_zero_whatever_they_held(
     assert y.dtype == dtype
     for got in (y, pull_back(poisoned)[0], reference.apply_padding_mask(poisoned, mask)):
         assert np.array_equal(got, wanted)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint8", "int32", "uint32", "int64", "bfloat16", "float64"]
+)
+def test_the_kernel_takes_a_mask_of_any_dtype(dtype):
+    x, mask = np.ones((1, 3, 2), np.float32), np.array([[0, 1, 1]], jnp.dtype(dtype))
+    with jax.enable_x64(True):
+        assert TRITON_CALL in lower_for_cuda(apply_padding_mask, x, mask)
+        assert apply_padding_mask(x, mask, implementation="triton").sum(2).tolist() == [[0, 2, 2]]
 
 
 @pytest.mark.parametrize(
