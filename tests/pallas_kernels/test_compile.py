@@ -43,11 +43,11 @@ def lowered(name, args, kwargs, card):
     }
 
 
-def assert_compiles(name, args, kwargs, card):
+def assert_compiles(name, args, kwargs, card, old_driver=False):
     for kernel, text in lowered(name, args, kwargs, card).items():
         options = {"name": kernel.name, "warps": kernel.warps, "stages": kernel.stages}
-        binary = compile_ir(text, capability=card.capability, **options)
-        assert binary.image.startswith(b"\x7fELF")
+        binary = compile_ir(text, capability=card.capability, old_driver=old_driver, **options)
+        assert binary.image.startswith(b"\x7fELF") or b".entry" in binary.image
         assert binary.shared_bytes <= card.shared_bytes, kernel.name
 
 
@@ -120,3 +120,9 @@ LARGEST_TILES = {
 @every_card
 def test_the_largest_tiles(card, case):
     assert_compiles(*LARGEST_TILES[case], card)
+
+
+@pytest.mark.cards
+@pytest.mark.parametrize("case", [x for x in LARGEST_TILES if x.startswith(("rule", "patches"))])
+def test_the_largest_products_for_hopper_with_an_old_driver(case):
+    assert_compiles(*LARGEST_TILES[case], H100, old_driver=True)

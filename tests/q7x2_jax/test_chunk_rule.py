@@ -92,6 +92,7 @@ def test_a_batch_without_states_and_with_the_norm(implementation, dtype):
     [
         ((10, 30), (96, 192), "bfloat16", 64),
         pytest.param((2, 10), (128, 128), "bfloat16", 16, marks=pytest.mark.hopper),
+        pytest.param((2, 4), (32, 128), "float16", 64, marks=pytest.mark.hopper),
         ((1, 1), (256, 256), "bfloat16", 64),
         ((1, 1), (256, 40), "float32", 64),
         ((2, 2), (5, 3), "float32", 32),

@@ -28,6 +28,11 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def is_old() -> bool:
+    """Whether the driver is from before CUDA 13, and so may miscompile Hopper's products."""
+    return _checked(_cuda().cuDriverGetVersion()) < 13000
+
+
 class Context:
     """Makes torch's context for a device current, which in a new thread none is."""
 

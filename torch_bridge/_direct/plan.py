@@ -15,7 +15,7 @@ from pallas_kernels.standalone import Operand, mosaic_module, triton_ir
 from q7x2_jax._dispatch import warn_once
 from torch_bridge._definition import Job
 from torch_bridge._direct.binary import Binary
-from torch_bridge._direct.driver import Context, Function, Launcher
+from torch_bridge._direct.driver import Context, Function, Launcher, is_old
 from torch_bridge._direct.mosaic_compiler import compile_module, plugin_path
 from torch_bridge._direct.steps import Program, Step, Value, buffers_of, flatten
 from torch_bridge._direct.triton_compiler import compile_ir
@@ -199,6 +199,8 @@ def _binary(
     kernel: Kernel, inputs: tuple[Operand, ...], outputs: tuple[Operand, ...], capability: int
 ) -> Binary:
     if kernel.mosaic:
+        if is_old():
+            raise NotImplementedError("they need an NVIDIA driver for CUDA 13")
         return compile_module(
             mosaic_module(kernel, inputs, outputs),
             name=kernel.name,
@@ -211,6 +213,7 @@ def _binary(
         capability=capability,
         warps=kernel.warps,
         stages=kernel.stages,
+        old_driver=is_old(),
     )
 
 
