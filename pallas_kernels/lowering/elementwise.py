@@ -29,6 +29,8 @@ _COMPARISONS = {
     "gt": ("ogt", "sgt"),
     "ge": ("oge", "sge"),
 }
+# For bools: taken as signed, a true one is −1.
+_UNSIGNED = dict(maxsi="maxui", minsi="minui", slt="ult", sle="ule", sgt="ugt", sge="uge")
 _LIBDEVICE = {
     "abs": "fabsf",
     "exp": "expf",
@@ -39,13 +41,18 @@ _LIBDEVICE = {
 }
 
 
+def _variant(x: Value, for_floats: Any, for_integers: str) -> str:
+    if x.element == "i1":
+        return _UNSIGNED.get(for_integers, for_integers)
+    return for_floats if x.is_float else for_integers
+
+
 def arithmetic(name: str, writer: Writer, a: Value, b: Value, **_: Any) -> Value:
-    return writer.same(f"arith.{_ARITHMETIC[name][not a.is_float]}", a, b)
+    return writer.same(f"arith.{_variant(a, *_ARITHMETIC[name])}", a, b)
 
 
 def compare(name: str, writer: Writer, a: Value, b: Value) -> Value:
-    for_floats, for_integers = _COMPARISONS[name]
-    operation = f"cmpf {for_floats}" if a.is_float else f"cmpi {for_integers}"
+    operation = f"{'cmpf' if a.is_float else 'cmpi'} {_variant(a, *_COMPARISONS[name])}"
     return writer.define(a.shape, "i1", f"arith.{operation}, {a}, {b} : {a.type}")
 
 
@@ -76,7 +83,10 @@ def _library(name: str, writer: Writer, x: Value, **_: Any) -> Value:
     return writer.define(x.shape, x.element, text)
 
 
-def _select(writer: Writer, condition: Value, no: Value, yes: Value) -> Value:
+def _select(writer: Writer, condition: Value, *cases: Value) -> Value:
+    if condition.element != "i1":
+        raise NotImplementedError("a Triton kernel selects only by a bool")
+    no, yes = cases
     text = f"arith.select {condition}, {yes}, {no} : {condition.type}, {yes.type}"
     return writer.define(yes.shape, yes.element, text)
 

@@ -21,7 +21,10 @@ def _broadcast(
     return writer.broadcast(x, shape, broadcast_dimensions)
 
 
-def _reshape(writer: Writer, x: Value, new_sizes: Shape, **_: Any) -> Value:
+def _reshape(
+    writer: Writer, x: Value, new_sizes: Shape, dimensions: Sequence[int] | None = None, **_: Any
+) -> Value:
+    x = x if dimensions is None else _transpose(writer, x, dimensions)
     return writer.rearranged("tt.reshape", x, new_sizes)
 
 
@@ -78,6 +81,8 @@ def _dot(
     ((a_axis, *more), (b_axis, *_)), (batch, _) = dimension_numbers
     if more or batch or (len(a.shape), len(b.shape)) != (2, 2):
         raise NotImplementedError("a Triton kernel multiplies only matrices")
+    if not isinstance(precision, tuple | None):
+        raise NotImplementedError("a Triton kernel takes no named algorithm for a product")
     a = a if a_axis == 1 else _transpose(writer, a, (1, 0))
     b = b if b_axis == 0 else _transpose(writer, b, (1, 0))
     shape = a.shape[0], b.shape[1]

@@ -34,6 +34,8 @@ FUNCTIONS = {
     "between halves": lambda x: (x * 1.01).astype(jnp.float16).astype(jnp.bfloat16),
     "constants": lambda x: jnp.where(x > 0, -jnp.inf, x.astype(jnp.bfloat16) * -0.5),
     "bits": lambda x: ~(x.astype(jnp.int32) << 3) >> 1 ^ ~(x < 0),
+    "ordered bools": lambda x: jnp.maximum(x > 0, x.T > 0) ^ ((x > 2) < (x.T > 2)) ^ (x > 7).min(0),
+    "a reshape by columns": lambda x: x.reshape(8, 32, order="F").reshape(16, 16),
     "reductions": lambda x: x.sum() + x.max(0) - x.min(1)[:, None],
     "a scan from the end": lambda x: lax.cumsum(x, 1, reverse=True),
     "a product of first axes": lambda x: lax.dot_general(x, x + 1, (((0,), (0,)), ((), ()))),
@@ -83,6 +85,25 @@ def test_counted_loops_take_the_form_that_triton_pipelines(name, loop):
     assert [x for x in ("scf.for", "scf.while") if x in text] == [loop]
 
 
+@pytest.mark.parametrize(
+    ("function", "operation"),
+    [
+        (lax.max, "maxui"),
+        (lax.min, "minui"),
+        (lax.lt, "cmpi ult"),
+        (lax.le, "cmpi ule"),
+        (lax.gt, "cmpi ugt"),
+        (lax.ge, "cmpi uge"),
+    ],
+)
+def test_true_is_more_than_false(function, operation):
+    assert f"arith.{operation}" in lowered(lambda x: function(x > 0, x > 1))
+
+
+def test_a_reshape_keeps_its_order_of_axes():
+    assert "tt.trans" in lowered(lambda x: lax.reshape(x, (16, 16), dimensions=(1, 0)))
+
+
 @pytest.mark.parametrize(("rows", "is_wide"), [(2**26, False), (2**26 + 1, True)])
 def test_only_an_array_past_four_gibibytes_is_indexed_with_64_bits(rows, is_wide):
     assert ("i64" in lowered(jnp.negative, rows)) == is_wide
@@ -98,6 +119,9 @@ def test_only_an_array_past_four_gibibytes_is_indexed_with_64_bits(rows, is_wide
         (lambda x: lax.scan(lambda total, row: (total + row, None), x, x)[0], "scan over an array"),
         (lambda x: lax.scan(lambda y, _: (y + y, y), x, length=2)[1].sum(0), "scan in this way"),
         (lambda x: x + jnp.tensordot(x, x), "only matrices"),
+        (lambda x: jnp.dot(x, x, precision="F32_F32_F32"), "no named algorithm"),
+        (lambda x: lax.select_n(x.astype(jnp.int32), x, -x), "selects only by a bool"),
+        (lambda x: lax.select_n(x.astype(jnp.int32), x, -x, x), "selects only by a bool"),
     ],
 )
 def test_what_is_not_covered_is_named(function, cause):
