@@ -43,7 +43,7 @@ class Call(NamedTuple):
         packing = offsets(ROWS, COUNT, self.length)
         if self.implementation == "mosaic":  # The 16-bit bounds are for means of many values.
             packing = packing.filter(lambda x: np.ptp(x, axis=1).sum() >= 64)
-        packing, seed = data.draw(packing, "offsets"), data.draw(seeds, "seed")
+        packing, seed = data.draw(packing, label="offsets"), data.draw(seeds, label="seed")
         rng = np.random.default_rng([seed, 1])
         if self.op == "causal_conv1d":
             arrays = conv_inputs(rng, self.length) | {"cu_seqlens": packing}
@@ -51,7 +51,7 @@ class Call(NamedTuple):
             fused = self.implementation == "mosaic"
             heads = ((1, 2), (128, 128), "bfloat16") if fused else ((2, 4), (7, 5), "float32")
             arrays = rule_inputs(ROWS, self.length, *heads, offsets=packing, seed=seed)
-            arrays["g"] *= data.draw(st.sampled_from([1, 0.01, 16]), "decay")
+            arrays["g"] *= data.draw(st.sampled_from([1, 0.01, 16]), label="decay")
             arrays["beta"] *= 1 if fused else 2
         out, state = arrays["x" if "x" in arrays else "v"], arrays["initial_state"]
         cotangents = [normal(rng, *x.shape, dtype=x.dtype) for x in (out, state)]
@@ -169,7 +169,9 @@ def test_neighbours_never_matter(call, data, kept):
 def test_cutting_anywhere_and_carrying_the_state_equals_one_pass(call, data):
     arrays, (d_out, d_state) = call.draw(data)
     packing = arrays["cu_seqlens"]
-    cuts = np.int32([[data.draw(st.integers(row[0], row[-1]), "cut")] for row in packing.tolist()])
+    cuts = np.int32(
+        [[data.draw(st.integers(row[0], row[-1]), label="cut")] for row in packing.tolist()]
+    )
     before = arrays | {"cu_seqlens": np.minimum(packing, cuts)}
     carried = call.run(before, [d_out, d_state])["state"]
     after = arrays | {"cu_seqlens": np.maximum(packing, cuts), "initial_state": carried}

@@ -31,24 +31,24 @@ def check(name, arrays, dtype, implementations=("xla", "triton"), **options):
 
 
 def optional(data, **arrays):
-    return {name: x for name, x in arrays.items() if data.draw(st.booleans(), name)}
+    return {name: x for name, x in arrays.items() if data.draw(st.booleans(), label=name)}
 
 
 def check_rule(name, data, dtype, head_sizes, implementations):
     draw = data.draw
     # The bounds are for means, which need several values: here, of g's gradient.
-    length, rows = draw(lengths, "length"), 4 if dtype == "float32" else 8
-    key_heads, group = draw(st.tuples(st.integers(1, 3), st.integers(1, 3)), "heads")
-    packing = draw(st.none() | offsets(1, 2, length), "offsets")
+    length, rows = draw(lengths, label="length"), 4 if dtype == "float32" else 8
+    key_heads, group = draw(st.tuples(st.integers(1, 3), st.integers(1, 3)), label="heads")
+    packing = draw(st.none() | offsets(1, 2, length), label="offsets")
     arrays = rule_inputs(
         *(rows, length, (key_heads, key_heads * group), head_sizes, dtype),
         offsets=None if packing is None else packing.repeat(rows, axis=0),
-        state=draw(st.booleans(), "state"),
-        seed=draw(seeds, "seed"),
+        state=draw(st.booleans(), label="state"),
+        seed=draw(seeds, label="seed"),
     )
-    options = {x: draw(st.booleans(), x) for x in ("normalize_qk", "output_final_state")}
+    options = {x: draw(st.booleans(), label=x) for x in ("normalize_qk", "output_final_state")}
     if name.startswith("chunk"):
-        options["chunk_size"] = draw(st.sampled_from([16, 32, 64]), "chunk_size")
+        options["chunk_size"] = draw(st.sampled_from([16, 32, 64]), label="chunk_size")
     # Without a state, g meets nothing but zeros at a sequence's first token.
     vanishing = () if "initial_state" in arrays else ("g",)
     check(name, arrays, dtype, implementations, gates=("g", "beta"), vanishing=vanishing, **options)
@@ -153,7 +153,7 @@ def test_the_mask(shape, earlier, middle, mask_dtype, dtype, rng):
     data=st.data(),
 )
 def test_rope(tokens, heads, size, interleaved, weight_offset, dtype, rng, data):
-    rotary = size // 2 * 2 - 2 * data.draw(st.integers(0, size // 2), "pairs that stay")
+    rotary = size // 2 * 2 - 2 * data.draw(st.integers(0, size // 2), label="pairs that stay")
     arrays = {
         "qkv": normal(rng, *tokens, (heads[0] + 2 * heads[1]) * size, dtype=dtype),
         "positions": rng.integers(50, size=tokens[data.draw(st.integers(0, 1)) :], dtype=np.int32),
@@ -161,7 +161,9 @@ def test_rope(tokens, heads, size, interleaved, weight_offset, dtype, rng, data)
     }
     for x in "qk":
         names = f"{x}_weight", f"{x}_bias"
-        arrays |= {name: normal(rng, size) for name in names[: data.draw(st.integers(0, 2), x)]}
+        arrays |= {
+            name: normal(rng, size) for name in names[: data.draw(st.integers(0, 2), label=x)]
+        }
     options = {"num_q_heads": heads[0], "num_kv_heads": heads[1], "interleaved": interleaved}
     check("split_qkv_rmsnorm_rope", arrays, dtype, weight_offset=weight_offset, **options)
 
