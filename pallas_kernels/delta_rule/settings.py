@@ -67,9 +67,13 @@ def choose_settings(
     product = Product.TF32X3 if k.dtype == jnp.float32 else Product.BF16
     # The registers that a row of keys takes, against 128 of them in 16 bits.
     weight = tile_size(k.shape[-1]) / 128 * (4 if product is Product.TF32X3 else 1)
-    roomy = card.shared_bytes > 160 * 1024
-    chunk = min(chunk, 64 if weight <= 1 else 32 if weight <= 2 else 16)
-    width = min(tile_size(v.shape[-1]), 64 if weight <= 1 else 32 if weight <= 4 else 16)
+    is_pipelined = card.shared_bytes > 160 * 1024
+    longest = 64 if weight <= 1 else 32 if weight <= 2 else 16
+    widest = 64 if weight <= 1 else 32 if weight <= 4 else 16
+    if weight == 4 and card.capability == 90 and chunk == 64:
+        # Whole chunks are faster with few columns. Their gradient kernel fills the shared memory.
+        longest, widest, is_pipelined = 64, 16, False
+    chunk, width = min(chunk, longest), min(tile_size(v.shape[-1]), widest)
     return Settings(
         key_heads=k.shape[-2],
         value_heads=v.shape[-2],
@@ -80,8 +84,8 @@ def choose_settings(
         product=product,
         chunk=chunk,
         width=width,
-        scan_stages=2 if roomy else 1,
-        gradient_stages=3 if roomy else 1,
+        scan_stages=2 if is_pipelined else 1,
+        gradient_stages=3 if is_pipelined else 1,
         gradient_warps=8 if chunk == 64 else 4,
     )
 
