@@ -82,6 +82,11 @@ def test_narrow_heads(dtype, sizes):
     assert_right_on_a_full_card(dtype, sizes, "triton")
 
 
+@pytest.mark.gpu
+def test_whole_chunks_in_float32():
+    assert_right_on_a_full_card("float32", (128, 128), "triton")
+
+
 @pytest.fixture
 def old_driver(monkeypatch):
     def forget():
@@ -98,3 +103,4 @@ def old_driver(monkeypatch):
 def test_an_old_driver(old_driver):
     with pytest.warns(q7x2_jax.FallbackWarning, match="driver for CUDA 13"):
         assert_right_on_a_full_card("float16", (128, 128), None)
+    assert_right_on_a_full_card("float32", (128, 128), None)
