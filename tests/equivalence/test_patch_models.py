@@ -174,6 +174,7 @@ def test_device_map_with_offloaded_layers(stock, device, tmp_path):
         tmp_path / "model",
         device_map=places | {f"{layers}.0": "disk"},
         offload_folder=tmp_path / "offloaded",
+        use_kernels=False,  # On a GPU, they would be downloaded.
     )
     layer = linear_layers(patch_transformers(model))[0]
     assert layer.conv1d.weight.is_meta and layer.A_log.is_meta

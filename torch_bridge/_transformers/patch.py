@@ -21,6 +21,7 @@ _FAMILIES: dict[str, type[layers.Layer]] = {
     "qwen4_exp": layers.Qwen,
     "qwen4_moe": layers.Qwen,
 }
+_HUB_KERNEL = "_kernel_repo"  # The `kernels` package sets it on a module that runs a hub kernel.
 
 
 def patch(model: nn.Module, implementation: str | None) -> None:
@@ -80,6 +81,9 @@ def _forward_name(module: nn.Module) -> str:
 
 
 def _has_known_forward(module: nn.Module) -> bool:
+    """transformers picks a hub kernel by default, so that one counts as its own."""
+    if _HUB_KERNEL in vars(module):
+        return True
     function = getattr(getattr(module, _forward_name(module)), "__func__", None)
     known = _stock_class(module), layers.Layer, layers.Norm
     return any(function is x.forward for x in known)  # type: ignore[union-attr]
@@ -89,6 +93,7 @@ def _change(module: Any, behaviour: type, implementation: str | None) -> None:
     if not isinstance(module, behaviour):
         module.__class__ = _subclass(behaviour, module.__class__)
     module._q7x2_implementation = implementation
+    vars(module).pop(_HUB_KERNEL, None)
     if (name := _forward_name(module)) in vars(module):
         setattr(module, name, MethodType(type(module).forward, module))
 
@@ -101,7 +106,12 @@ def _subclass(behaviour: type, original: type) -> type:
         # pickle could not find the subclass by that name.
         return _blank, (behaviour, original), self.__getstate__()
 
-    members = {"__module__": __name__, "__reduce_ex__": reduce}
+    members = {
+        "__module__": __name__,
+        "__reduce_ex__": reduce,
+        # Otherwise `train()` and `eval()` would put hub kernels in the place of q7x2's.
+        "kernel_condition": staticmethod(lambda module: False),
+    }
     return type(original.__name__, (behaviour, original), members)
 
 
