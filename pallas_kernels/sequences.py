@@ -5,8 +5,9 @@ sequences by offsets. A kernel divides each sequence into segments that are alig
 sequence's start, and a program takes the segments that *start* in its own stretch of the row. So
 the grid depends on the number of tokens alone, and an empty sequence costs nothing.
 
-Offsets are data that nobody may have checked. Whatever they hold, every position that comes out of
-this module lies inside its row, and no sequence ends before it starts.
+Offsets are data that the host may not have seen. A small kernel checks them first, and *refuses* a
+row whose offsets decrease or leave it, by setting them all to −1. Such a row is all padding and all
+its sequences are empty, and kernels write NaN wherever they would write for those.
 """
 
 from collections.abc import Callable
@@ -16,11 +17,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.tiles import Span, ceil_div, iota, pick
+from pallas_kernels.launch import Index, Output, Ref, launch
+from pallas_kernels.tiles import Span, ceil_div, iota, load, pick, store
 
 _Carry = TypeVar("_Carry")
 _PROBES = 32  # Offsets that a search reads at a time: one for each thread of a warp.
+_CHECKED = 1024  # Offsets that the check reads at a time.
 
 
 class Sequence(NamedTuple):
@@ -45,14 +47,19 @@ class Rows(NamedTuple):
     def for_mosaic(self) -> "Rows":
         return self._replace(has_vectors=False)
 
+    def is_refused(self, row: Index) -> Array:
+        assert self.offsets is not None
+        return self.offsets[row * (self.count + 1)] < 0
+
+    def nan_if_refused(self, row: Index, tile: Array) -> Array:
+        return tile if self.offsets is None else jnp.where(self.is_refused(row), jnp.nan, tile)
+
     def extent(self, row: Index) -> tuple[Index, Index]:
         """The tokens of `row` that are not padding."""
         return self._offset(row, 0), self._offset(row, self.count)
 
     def sequence(self, row: Index, number: Index) -> Sequence:
         start, end = self._offset(row, number), self._offset(row, number + 1)
-        if self.offsets is not None:
-            end = jnp.maximum(start, end)
         return Sequence(row * self.count + number, start, end)
 
     def sequence_at(self, row: Index, position: Index) -> Sequence:
@@ -176,7 +183,7 @@ class Rows(NamedTuple):
         if self.offsets is None:
             return (row + number) * self.length
         offset = self.offsets[row * (self.count + 1) + number]
-        return row * self.length + jnp.clip(offset, 0, self.length)
+        return row * self.length + jnp.maximum(offset, 0)
 
 
 def next_boundary(sequence: Sequence, position: Index, size: Index) -> Index:
@@ -188,7 +195,33 @@ def flat_rows(length: int, offsets: Array | None) -> Rows:
     """The launch argument for rows of `length` tokens with `[rows, count + 1]` offsets, if any."""
     if offsets is None:
         return Rows(length, 1, None)
-    return Rows(length, offsets.shape[1] - 1, offsets.reshape(-1))
+    count, flat = offsets.shape[1] - 1, offsets.reshape(-1)
+    *_, checked = launch(
+        _check_offsets, Rows(length, count, flat), Output.like(flat), programs=len(offsets)
+    )
+    return Rows(length, count, checked)
+
+
+def _check_offsets(rows: Rows, out_ref: Ref) -> None:
+    first, blocks = pl.program_id(0) * (rows.count + 1), ceil_div(rows.count + 1, _CHECKED)
+
+    def block(i: Array) -> Span:
+        return Span(first + i * _CHECKED, _CHECKED, rows.count + 1 - i * _CHECKED)
+
+    def find_faults(i: Array, faults: Array) -> Array:
+        span = block(i)
+        is_last = iota((_CHECKED,), 0) == span.count - 1
+        own = load(rows.offsets, span)
+        following = load(rows.offsets, Span(span.start + 1, _CHECKED, span.count - 1))
+        is_fault = (own < 0) | (own > jnp.where(is_last, jnp.int32(rows.length), following))
+        return faults | is_fault.astype(jnp.int32)
+
+    faults = lax.fori_loop(0, blocks, find_faults, jnp.zeros(_CHECKED, jnp.int32))
+    is_refused = jnp.max(faults) > 0
+
+    @pl.loop(0, blocks)
+    def _(i: Array) -> None:
+        store(out_ref, block(i), value=jnp.where(is_refused, -1, load(rows.offsets, block(i))))
 
 
 def flatten(*arrays: Array | None) -> tuple[Any, ...]:

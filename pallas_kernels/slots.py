@@ -3,11 +3,28 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.launch import Index, InPlace, Output, Ref
 from pallas_kernels.sequences import flatten, unflatten
-from pallas_kernels.tiles import pick
+from pallas_kernels.tiles import Span, ceil_div, load, pick
+
+_COMPARED = 256  # Slot indices that are read at a time.
+
+
+class Slot(NamedTuple):
+    """One sequence's place among the states. Without a pool, the flags are None."""
+
+    index: Index  # Always inside the pool.
+    is_usable: Array | None  # If not, the sequence writes no state.
+    is_padding: Array | None
+
+    def output(self, tile: Array) -> Array:
+        """The sequence's output: 0 for a padding row, and NaN if its slot cannot be used."""
+        if self.is_usable is None or self.is_padding is None:
+            return tile
+        blank = lax.select(self.is_padding, jnp.float32(0), jnp.float32(jnp.nan))
+        return jnp.where(self.is_usable, tile, blank)
 
 
 class Slots(NamedTuple):
@@ -17,7 +34,9 @@ class Slots(NamedTuple):
     final: Ref | None
     in_place: bool = False  # Whether `final` starts as the initial states, as a pool does.
     indices: Ref | None = None
-    size: Index | None = None
+    size: Index | None = None  # Of the pool.
+    sequences: Index = None
+    may_repeat: bool = False
 
     @classmethod
     def of(cls, states: Array | None, final: Output | None, indices: Array | None) -> "Slots":
@@ -25,7 +44,8 @@ class Slots(NamedTuple):
         if indices is None:
             return cls(flatten(states)[0], final)
         assert states is not None
-        return cls(None, InPlace(states), True, indices.reshape(-1), len(states))
+        count = indices.size
+        return cls(None, InPlace(states), True, indices.reshape(-1), len(states), count, count > 1)
 
     def result(self, batch: int) -> Array | None:
         return self.final if self.indices is not None else unflatten(batch, self.final)[0]
@@ -34,14 +54,24 @@ class Slots(NamedTuple):
     def source(self) -> Ref | None:
         return self.final if self.in_place else self.initial
 
-    def find(self, number: Index) -> tuple[Index, Array | None]:
-        """A sequence's row, and whether it has one where that is in doubt."""
+    def find(self, number: Index) -> Slot:
+        """Where sequence `number` keeps its state."""
         if self.indices is None:
-            return number, None
-        slot = self.indices[number]
-        real = (slot >= 0) & (slot < self.size)
-        return pick(real, slot, 0), real
+            return Slot(number, None, None)
+        index = self.indices[number]
+        is_inside = (index >= 0) & (index < self.size)
+        return Slot(pick(is_inside, index, 0), is_inside, index < 0)
 
+    def unless_shared(self, slot: Slot) -> Slot:
+        """The slot, which is not usable if another sequence names it too."""
+        if self.indices is None or not self.may_repeat:
+            return slot
 
-def unless_padding(real: Array | None, tile: Array) -> Array:
-    return tile if real is None else jnp.where(real, tile, 0.0)
+        def count_uses(i: Array, uses: Array) -> Array:
+            span = Span(i * _COMPARED, _COMPARED, self.sequences - i * _COMPARED)
+            is_same = span.exists() & (load(self.indices, span) == slot.index)
+            return uses + is_same.astype(jnp.int32)
+
+        blocks = ceil_div(self.sequences, _COMPARED)
+        uses = lax.fori_loop(0, blocks, count_uses, jnp.zeros(_COMPARED, jnp.int32))
+        return slot._replace(is_usable=slot.is_usable & (jnp.sum(uses) == 1))

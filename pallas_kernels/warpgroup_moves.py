@@ -4,7 +4,7 @@ They are written for a single thread, in Mosaic's own, lower interface.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from jaxlib.mlir.dialects import arith, gpu, llvm, memref, vector
 
 from pallas_kernels import compat
 from pallas_kernels.launch import Index, Ref
+from pallas_kernels.tiles import pick
 from pallas_kernels.warpgroup import (
     MATRIX,
     ROWS,
@@ -186,24 +187,39 @@ def clear_rows(tile_ref: Ref, first: Index) -> None:
     clear(tile_ref, jnp.int32(first))
 
 
-def copy_rows(tile_ref: Ref | None, ref: Ref, corner: Sequence[Index], count: Index) -> None:
-    """Writes a tile's first rows, or zeros, to `[tokens, heads, channels]` in global memory."""
-    tiles = [] if tile_ref is None else [tile_ref]
-    scalars = [jnp.int32(x) for x in (*corner, count)]
+def copy_rows(tile_ref: Ref, ref: Ref, corner: Sequence[Index], count: Index) -> None:
+    """Writes a tile's first rows to `[tokens, heads, channels]` in global memory."""
 
-    @plgpu.inline_mgpu(arg_types=([SHARED_TILE] * len(tiles), plgpu.RefType(), [SCALAR] * 4))
-    def copy(_: Any, tiles: Any, ref: Any, scalars: Any) -> None:
-        token, head, channel, count = scalars
-        for row, run in _own_runs():
-            with mgpu.when((row < count).registers.item()):
-                values = _blank_run(ref)
-                for tile in tiles:
-                    place = [as_index(row), as_index((run ^ (row & 7)) * _RUN)]
-                    values = vector.load(values.type, tile, place, alignment=16)
-                place = [as_index(x) for x in (token + row, head, channel + run * _RUN)]
-                vector.store(values, ref, place, alignment=16)
+    @plgpu.inline_mgpu(arg_types=(SHARED_TILE, plgpu.RefType(), [SCALAR] * 4))
+    def copy(_: Any, tile: Any, ref: Any, scalars: Any) -> None:
+        def read(row: Any, run: Any) -> Any:
+            place = [as_index(row), as_index((run ^ (row & 7)) * _RUN)]
+            return vector.load(_blank_run(ref).type, tile, place, alignment=16)
 
-    copy(tiles, ref, scalars)
+        _write_rows(read, ref, *scalars)
+
+    copy(tile_ref, ref, [jnp.int32(x) for x in (*corner, count)])
+
+
+def fill_rows(ref: Ref, corner: Sequence[Index], count: Index, *, nan: Array) -> None:
+    """Like `copy_rows`, for a tile of zeros or, if `nan`, of NaN."""
+
+    @plgpu.inline_mgpu(arg_types=(SCALAR, plgpu.RefType(), [SCALAR] * 4))
+    def fill(_: Any, word: Any, ref: Any, scalars: Any) -> None:
+        four = vector.broadcast(ir.Type.parse("vector<4xi32>"), word.registers.item())
+        _write_rows(lambda *_: llvm.bitcast(_blank_run(ref).type, four), ref, *scalars)
+
+    # With all bits set, a word is two NaNs in either 16-bit dtype.
+    fill(pick(nan, -1, 0), ref, [jnp.int32(x) for x in (*corner, count)])
+
+
+def _write_rows(
+    values: Callable[[Any, Any], Any], ref: Any, token: Any, head: Any, channel: Any, count: Any
+) -> None:
+    for row, run in _own_runs():
+        with mgpu.when((row < count).registers.item()):
+            place = [as_index(x) for x in (token + row, head, channel + run * _RUN)]
+            vector.store(values(row, run), ref, place, alignment=16)
 
 
 def _own_runs() -> Iterator[tuple[Any, Any]]:

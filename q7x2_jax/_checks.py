@@ -76,11 +76,7 @@ class Sizes(dict[str, Any]):
         """Checks a pool of states, whose axes after the first are `axes`, and the slots in use."""
         self.floats(name, pool, f"P {axes}")
         self.integers("state_indices", state_indices, "sequences")
-        slots = host_values(state_indices)
-        if slots is not None and slots.size and slots.max() >= self["P"]:
-            raise ValueError(
-                f"state_indices must be below the pool's size, P={self['P']}, got {slots.max()}"
-            )
+        _check_slots(host_values(state_indices), self["P"])
 
     def shape(self, axes: str) -> tuple[Any, ...]:
         return tuple(self[axis] for axis in axes.split())
@@ -158,6 +154,21 @@ def _check_offsets(offsets: np.ndarray | None, length: int) -> None:
     if (falls := after < before).any():
         raise ValueError(
             f"cu_seqlens must never decrease, got {after[falls][0]} after {before[falls][0]}"
+        )
+
+
+def _check_slots(slots: np.ndarray | None, size: int) -> None:
+    if slots is None or slots.size == 0:
+        return
+    if slots.max() >= size:
+        raise ValueError(
+            f"state_indices must be below the pool's size, P={size}, got {slots.max()}"
+        )
+    named, uses = np.unique(slots[slots >= 0], return_counts=True)
+    if (uses > 1).any():
+        raise ValueError(
+            f"state_indices must name each slot once, got slot {named[uses.argmax()]} "
+            f"{uses.max()} times. Mark padding rows with -1."
         )
 
 

@@ -22,6 +22,7 @@ from q7x2_jax._checks import Spec
 from q7x2_jax._dispatch import Passes, choose, target_card
 from q7x2_jax._jax_internals import apply_primitive, is_donated
 from q7x2_jax._layout import Layout
+from q7x2_jax._xla.refusals import nan_where
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Op:
         implementations: By name; `"xla"` is among them and serves everything.
         separable: The axes, besides the batch, along which devices can each take a part. A part is
             a call of its own, with the same options.
+        screen: Takes the inputs, and gives them with harmless values in place of offsets and the
+            like that have no meaning, and the rows that had such, or None. The `"xla"` version runs
+            on those, and the rows become NaN. A kernel does this itself.
     """
 
     def __init__(
@@ -65,10 +69,11 @@ class Op:
         specs: Callable[..., Sequence[Spec | None]],
         implementations: Mapping[str, Passes],
         separable: str = "",
+        screen: Callable[..., tuple[Sequence[Any], Array | None]] = lambda *xs: (xs, None),
     ) -> None:
         self.name, self.inputs, self.outputs = name, tuple(inputs), tuple(outputs)
         self.differentiable, self.specs = differentiable, specs
-        self.implementations = implementations
+        self.implementations, self.screen = implementations, screen
         # Rows that write to one pool have to be on one device.
         self.separable = {*separable.split(), *["b", "mapped"] * all(map(_is_batched, outputs))}
         self.forward = Pass(self, backward=False)
@@ -115,7 +120,11 @@ class Pass(Primitive):
         name = choose(op.name, op.implementations, call.implementation, card, inputs, options)
         if any(x is not None and _is_void(x, a) for x, a in zip(arguments, self.axes, strict=True)):
             name = "xla"  # There is nothing to launch a kernel on.
-        if name != "xla":
+        refused = None
+        if name == "xla":
+            inputs, refused = op.screen(*inputs)
+            arguments = [*inputs, *arguments[len(inputs) :]]
+        else:
             options["card"] = card or H100
         passes = op.implementations[name]
         if self.is_backward:
@@ -124,10 +133,12 @@ class Pass(Primitive):
             if passes.recycles is not None and spare and spare[passes.recycles]:
                 options["state_is_spare"] = True
             results = passes.forward(*arguments, **options)
+
+        def by_row(x: Array) -> Array:
+            return (x if refused is None else nan_where(refused, x)).reshape(*leading, *x.shape[1:])
+
         return [
-            x.reshape(*leading, *x.shape[1:])
-            if self.is_backward or _is_batched(op.outputs[i])
-            else x
+            by_row(x) if self.is_backward or _is_batched(op.outputs[i]) else x
             for i, x in enumerate(results)
             if x is not None
         ]

@@ -82,6 +82,7 @@ def _causal_conv_backward(
     def work(place: Place) -> None:
         channels, dy_ref = place.channels, d_parts[place.part]
         convolve = Filter.read(inputs.weight, inputs.bias, channels)
+        blank = rows.nan_if_refused(place.row, zero)
 
         def finish(sequence: Sequence, start: Index, end: Index, token: Index, dx: Array) -> None:
             """Writes the gradient of a token, which may be one of the initial state."""
@@ -123,13 +124,13 @@ def _causal_conv_backward(
 
         def pass_through(sequence: Sequence) -> None:
             for back in range(1, memory + 1):
-                finish(sequence, sequence.start, sequence.start, sequence.start - back, zero)
+                finish(sequence, sequence.start, sequence.start, sequence.start - back, blank)
 
         def clear(token: Span) -> None:
-            store(out.x, token.start, channels, value=zero)
+            store(out.x, token.start, channels, value=blank)
 
         *d_taps, d_bias = rows.fold_overlaps(
-            place.row, place.stretch, stretch_size, walk, [zero] * (memory + 2)
+            place.row, place.stretch, stretch_size, walk, [blank] * (memory + 2)
         )
         number = place.row * place.stretches + place.stretch
         for tap, total in enumerate(d_taps):

@@ -9,7 +9,7 @@ from pallas_kernels.card import Card
 from pallas_kernels.conv.walk import Filter, Place, Settings, at_own_place, choose_settings, history
 from pallas_kernels.launch import Index, Output, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence, flat_rows, flatten, unflatten
-from pallas_kernels.slots import Slots, unless_padding
+from pallas_kernels.slots import Slot, Slots
 from pallas_kernels.tiles import Span, ceil_div, load, store
 
 
@@ -62,36 +62,40 @@ def _causal_conv(
         convolve = Filter.read(weight_ref, bias_ref, channels)
 
         def before(sequence: Sequence, position: Index) -> list[Array]:
-            slot, _ = slots.find(sequence.number)
+            slot = slots.find(sequence.number).index
             return history(x_ref, slots.source, slot, sequence, position, channels, memory)
 
-        def save_state(sequence: Sequence) -> None:
-            slot, real = slots.find(sequence.number)
+        def save_state(sequence: Sequence, slot: Slot) -> None:
             for row, token in enumerate(before(sequence, sequence.end)):
-                store(slots.final, slot, row, channels, value=token, where=real)
+                token = rows.nan_if_refused(place.row, token)
+                store(slots.final, slot.index, row, channels, value=token, where=slot.is_usable)
+
+        def pass_through(sequence: Sequence) -> None:
+            save_state(sequence, slots.find(sequence.number))
 
         def walk(sequence: Sequence, start: Index, end: Index, _: None) -> None:
-            _, real = slots.find(sequence.number)
+            slot = slots.unless_shared(slots.find(sequence.number))
 
             def step(i: Array, window: list[Array]) -> list[Array]:
                 tokens = [start + i * unroll + j for j in range(unroll)]
                 loaded = [load(x_ref, token, channels, where=token < end) for token in tokens]
                 for token, x in zip(tokens, loaded, strict=True):
                     window = [*window[-memory:], x.astype(jnp.float32)]
-                    y = unless_padding(real, activate(settings.activation, convolve(window))[0])
+                    y = slot.output(activate(settings.activation, convolve(window))[0])
                     store(y_ref, token, place.columns, value=y, where=token < end)
                 return window[-memory:]
 
             lax.fori_loop(0, ceil_div(end - start, unroll), step, before(sequence, start))
             if slots.final is not None:
-                pl.when(end == sequence.end)(lambda: save_state(sequence))
+                pl.when(end == sequence.end)(lambda: save_state(sequence, slot))
 
         def clear(token: Span) -> None:
-            store(y_ref, token.start, place.columns, value=jnp.zeros(settings.width))
+            blank = rows.nan_if_refused(place.row, jnp.zeros(settings.width))
+            store(y_ref, token.start, place.columns, value=blank)
 
         rows.fold_overlaps(place.row, place.stretch, stretch_size, walk, None)
         rows.for_each_padding(place.row, place.stretch, stretch_size, 1, clear)
-        if slots.final is not None:
-            rows.for_each_empty(place.row, place.stretch, place.stretches, save_state)
+        if slots.final is not None and slots.indices is None:
+            rows.for_each_empty(place.row, place.stretch, place.stretches, pass_through)
 
     at_own_place(settings, rows, stretch_size, work)

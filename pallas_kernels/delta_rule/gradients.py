@@ -105,9 +105,10 @@ def _delta_rule_gradients(settings: Settings, rows: Rows, sources: Sources, out:
 
     def clear(tokens: Span) -> None:
         for ref in (out.q, out.k):
-            store(ref, tokens, key_head, settings.keys, value=jnp.zeros((size, settings.key_tile)))
+            blank = rows.nan_if_refused(row, jnp.zeros((size, settings.key_tile)))
+            store(ref, tokens, key_head, settings.keys, value=blank)
         for ref in (out.g, out.beta):
-            store(ref, tokens, heads, value=jnp.zeros((size, heads.size)))
+            store(ref, tokens, heads, value=rows.nan_if_refused(row, jnp.zeros((size, heads.size))))
 
     rows.for_each_segment(row, stretch, size, size, visit)
     rows.for_each_padding(row, stretch, size, size, clear)

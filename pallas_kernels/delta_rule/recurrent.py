@@ -18,7 +18,7 @@ from pallas_kernels.card import Card
 from pallas_kernels.delta_rule.settings import NORM_EPSILON
 from pallas_kernels.launch import InPlace, Output, Ref, launch
 from pallas_kernels.sequences import Rows, flat_rows, flatten, unflatten
-from pallas_kernels.slots import Slots, unless_padding
+from pallas_kernels.slots import Slots
 from pallas_kernels.tiles import Span, block, ceil_div, div, load_float, program_index, store
 
 _Parts = list[Array]
@@ -91,7 +91,7 @@ def _delta_rule_recurrent(
     height = min(pl.next_power_of_2(key_size), HEIGHT)
     keys = [block(i, height, key_size) for i in range(ceil_div(key_size, height))]
     columns = block(value_block, settings.width, value_size)
-    slot, real = slots.find(sequence.number)
+    slot = slots.find(sequence.number)
 
     def step(token: Array, state: _Parts) -> _Parts:
         q, k = ([load_float(ref, token, key_head, part) for part in keys] for ref in (q_ref, k_ref))
@@ -104,22 +104,32 @@ def _delta_rule_recurrent(
         # With β used before the sum, the compiler does not put off its load until after it.
         error = k_scale * (beta * v - k_scale * _dot([beta * x[:, None] for x in k], state))
         out = _dot([x[:, None] for x in q], state) + _dot(q, k) * error
-        out = unless_padding(real, out * (settings.scale * q_scale))
+        out = slot.output(out * (settings.scale * q_scale))
         store(out_ref, token, head, columns, value=out)
         return [part + x[:, None] * error[None, :] for part, x in zip(state, k, strict=True)]
 
     state = [jnp.zeros((part.size, columns.size), jnp.float32) for part in keys]
     if slots.source is not None:
-        state = [load_float(slots.source, slot, head, part, columns, where=real) for part in keys]
+        state = [
+            load_float(slots.source, slot.index, head, part, columns, where=slot.is_usable)
+            for part in keys
+        ]
+    slot = slots.unless_shared(slot)  # While the state is on its way.
     if settings.is_one_token and rows.offsets is None:
         state = step(sequence.start, state)
     else:
         state = lax.fori_loop(sequence.start, sequence.end, step, state)
     if slots.final is not None:
+        writes = slot.is_usable
+        if writes is None:
+            state = [rows.nan_if_refused(row, part) for part in state]
+        else:
+            writes &= sequence.start < sequence.end
         for part, values in zip(keys, state, strict=True):
-            store(slots.final, slot, head, part, columns, value=values, where=real)
+            store(slots.final, slot.index, head, part, columns, value=values, where=writes)
 
     def clear(tokens: Span) -> None:
-        store(out_ref, tokens, head, columns, value=jnp.zeros((tokens.size, columns.size)))
+        blank = rows.nan_if_refused(row, jnp.zeros((tokens.size, columns.size)))
+        store(out_ref, tokens, head, columns, value=blank)
 
     rows.for_each_padding(row, number, ceil_div(rows.length, rows.count), 16, clear)

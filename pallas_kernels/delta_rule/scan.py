@@ -114,11 +114,13 @@ def _delta_rule_scan(
             store(written.last, sequence.number, head, keys, columns, value=state.T, where=closes)
 
     def clear(tokens: Span) -> None:
-        store(written.tokens, tokens, head, columns, value=jnp.zeros((size, columns.size)))
+        blank = rows.nan_if_refused(row, jnp.zeros((size, columns.size)))
+        store(written.tokens, tokens, head, columns, value=blank)
 
     def pass_through(sequence: Sequence) -> None:
         state = given_state(settings, starts.given, sequence.number, head, columns)
-        store(written.last, sequence.number, head, keys, columns, value=state.T)
+        state = rows.nan_if_refused(row, state.T)
+        store(written.last, sequence.number, head, keys, columns, value=state)
 
     rows.for_each_segment(row, stretch, split.stretch, split.piece, scan_piece)
     rows.for_each_padding(row, stretch, split.stretch, size, clear)

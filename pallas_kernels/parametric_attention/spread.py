@@ -58,13 +58,14 @@ def _spread_cuts(settings: Settings, rows: Rows, inputs: Inputs, summary: Any) -
     d_query = None if out.d_query is None else load(out.d_query, here, inputs.key_columns)
     d_query = lax.fori_loop(pick(head < 0, 1, 0), pick(tail < 0, 1, 2), take_cut, d_query)
     if d_query is not None:
-        store(out.d_query, here, inputs.key_columns, value=d_query)
+        store(out.d_query, here, inputs.key_columns, value=rows.nan_if_refused(element, d_query))
 
     def clear(tile: Span) -> None:
         for ref in (out.rows, out.d_keys):
             if ref is not None:
                 columns = whole_row(ref.shape[1])
-                store(ref, tile, columns, value=jnp.zeros((tile.size, columns.size)))
+                blank = rows.nan_if_refused(element, jnp.zeros((tile.size, columns.size)))
+                store(ref, tile, columns, value=blank)
 
     rows.for_each_padding(element, stretch, stretches.size, settings.height, clear)
 

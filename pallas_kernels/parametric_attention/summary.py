@@ -177,11 +177,12 @@ def _summarize(settings: _Settings, rows: Rows, inputs: Inputs, cuts: Cuts, summ
         number = sequence.number - element * rows.count
         store(ref, here, value=pick((low < high) & is_cut, number, -1))
     if settings.value is Value.X:
+        blank = rows.nan_if_refused(element, jnp.zeros(columns.size))
         rows.for_each_empty(
             element,
             stretch,
             stretches.number,
-            lambda empty: store(whole.values, empty.number, columns, value=jnp.zeros(columns.size)),
+            lambda empty: store(whole.values, empty.number, columns, value=blank),
         )
 
 

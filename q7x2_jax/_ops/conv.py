@@ -21,6 +21,7 @@ from q7x2_jax._checks import (
 from q7x2_jax._dispatch import Implementation, Passes, check_implementation
 from q7x2_jax._primitive import Op
 from q7x2_jax._xla import conv as xla
+from q7x2_jax._xla.refusals import screen_offsets
 
 
 def causal_conv1d(
@@ -251,6 +252,7 @@ def _conv_op(name: str, parts: int) -> Op:
         differentiable=4,
         separable="c",
         specs=_specs,
+        screen=partial(screen_offsets, 4),
         implementations={"xla": _passes(xla.forward), "triton": _passes(forward, backward)},
     )
 

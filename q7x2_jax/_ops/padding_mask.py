@@ -10,6 +10,7 @@ from q7x2_jax._checks import Sizes, Spec, as_arrays, dtype_of, host_values
 from q7x2_jax._dispatch import Implementation, Passes, check_implementation
 from q7x2_jax._primitive import Op
 from q7x2_jax._xla import tokenwise as xla
+from q7x2_jax._xla.refusals import refused_by_mask
 
 
 def apply_padding_mask(
@@ -23,7 +24,8 @@ def apply_padding_mask(
     Args:
         hidden_states: The tokens.
         attention_mask: `[B, S]` or `[B, 1, 1, S]`, bool or 0/1, with 1 for a real token. S is at
-            least T, and the last T columns count.
+            least T, and the last T columns count. Other values raise; if they are traced or on
+            a GPU, their rows are NaN instead.
         implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
 
     Example:
@@ -71,6 +73,7 @@ padding_mask = Op(
     differentiable=1,
     separable="t d",
     specs=lambda x, mask: [Spec(x.shape, x.dtype)],
+    screen=lambda x, mask: ((x, mask), None if mask.dtype == bool else refused_by_mask(mask)),
     implementations={
         "xla": Passes(xla.padding_mask),
         "triton": Passes(triton.forward, triton.backward),

@@ -4,6 +4,7 @@ import numbers
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -13,6 +14,7 @@ from q7x2_jax._checks import Sizes, Spec, as_arrays, as_int32, check_count, host
 from q7x2_jax._dispatch import Implementation, Passes, check_implementation
 from q7x2_jax._primitive import Op
 from q7x2_jax._xla import parametric_attention as xla
+from q7x2_jax._xla.refusals import refused_by_lengths
 
 
 def parametric_attention(
@@ -30,7 +32,7 @@ def parametric_attention(
         x: N sequences, end to end. Rows past the last are padding, and give 0.
         query: What the keys are compared with.
         lengths: Each sequence's rows. A negative one, or a sum above T, raises. If they are traced
-            or on a GPU, a negative one counts as 0 and the sequences stop at row T.
+            or on a GPU, the whole result is NaN instead.
         keys: By default x.
         logit_clip: Clips the logits to ± this; thinc uses 20. Gradients pass straight through.
         implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
@@ -128,6 +130,11 @@ def _obstacle(x: Any, keys: Any, query: Any, *_: Any, **__: Any) -> str | None:
     return None
 
 
+def _screen(x: Any, keys: Any, query: Any, lengths: Any) -> tuple[tuple[Any, ...], Array]:
+    refused = refused_by_lengths(lengths, x.shape[1])
+    return (x, keys, query, jnp.where(refused[:, None], 0, lengths)), refused
+
+
 def _op(name: str, *, pooled: bool) -> Op:
     def specs(x: Any, keys: Any, query: Any, lengths: Any, **_: Any) -> list[Spec]:
         return [Spec((*lengths.shape, x.shape[2]) if pooled else x.shape, x.dtype)]
@@ -138,6 +145,7 @@ def _op(name: str, *, pooled: bool) -> Op:
         outputs=("b n d" if pooled else "b t d",),
         differentiable=3,
         specs=specs,
+        screen=_screen,
         implementations={
             "xla": Passes(partial(xla.forward, pooled=pooled)),
             "triton": Passes(

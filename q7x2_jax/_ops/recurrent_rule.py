@@ -21,6 +21,7 @@ from q7x2_jax._ops.rule import (
 from q7x2_jax._primitive import Op
 from q7x2_jax._xla import chunk_rule as xla_chunks
 from q7x2_jax._xla import recurrent_rule as xla
+from q7x2_jax._xla.refusals import screen_offsets
 
 
 def recurrent_gated_delta_rule(
@@ -47,9 +48,9 @@ def recurrent_gated_delta_rule(
         state_indices: A slot for each sequence. `initial_state` is then a pool `[P, Hv, K, V]`, in
             which each sequence reads and writes its slot. The pool is always returned, in its own
             dtype, and is updated in place if it is donated. A negative index is a padding row: its
-            output is 0 and it writes nothing. An index of P or more is an error, or a padding row
-            where it cannot be checked. A repeated index leaves that slot unspecified. A call with
-            a pool has no gradient.
+            output is 0 and it writes nothing. An index of P or more, or one that is repeated,
+            raises; if it is traced or on a GPU, those sequences give NaN and write nothing. A call
+            with a pool has no gradient.
 
     Example:
         >>> import jax.numpy as jnp, q7x2_jax
@@ -122,6 +123,7 @@ recurrent_rule = Op(
     differentiable=6,
     separable="h",
     specs=rule_specs,
+    screen=partial(screen_offsets, 6),
     implementations={
         "xla": Passes(xla.forward, partial(xla_chunks.backward, chunk=64)),
         "triton": Passes(
@@ -137,6 +139,7 @@ recurrent_rule_in_pool = Op(
     differentiable=0,
     separable="h",
     specs=_pool_specs,
+    screen=partial(screen_offsets, 6),
     implementations={
         "xla": Passes(xla.forward_in_pool),
         "triton": Passes(triton.forward, obstacle=triton_obstacle),

@@ -19,10 +19,8 @@ def cu_seqlens_from_segment_ids(
     Args:
         segment_ids: Leading and trailing 0s are padding. 0s between other ids are a sequence.
         max_segments: N, which sets the result's shape. A row with fewer ends in empty sequences.
-
-    Warning:
-        More than `max_segments` sequences in a row raise, unless the ids are traced or are CUDA
-        tensors. Then the extra sequences silently become padding.
+            One with more raises. If the ids are traced or are CUDA tensors, that row's offsets are
+            −1 instead, for which every op gives NaN.
 
     Example:
         >>> import jax.numpy as jnp, q7x2_jax
@@ -30,7 +28,7 @@ def cu_seqlens_from_segment_ids(
         [[1, 3, 6, 6]]
     """
     if isinstance(segment_ids, jax.Array) and not isinstance(segment_ids, jax.core.Tracer):
-        # Silently dropping tokens would be worse than waiting for a GPU.
+        # An eager call waits for a GPU, since an error is more helpful than NaN.
         readable = segment_ids.is_fully_addressable
         describe(np.asarray(segment_ids) if readable else segment_ids, max_segments)
     else:
@@ -54,7 +52,8 @@ def _offsets(segment_ids: Any, max_segments: int) -> Array:
     numbers = jnp.cumsum(starts, axis=1, dtype=jnp.int32)
     wanted = jnp.arange(1, max_segments + 2, dtype=jnp.int32)
     offsets = jax.vmap(jnp.searchsorted, (0, None))(numbers, wanted)
-    return jnp.minimum(offsets, end).astype(jnp.int32)
+    fits = jnp.sum(starts, axis=1, keepdims=True) <= max_segments
+    return jnp.where(fits, jnp.minimum(offsets, end), -1).astype(jnp.int32)
 
 
 def describe(segment_ids: Any, max_segments: Any) -> Spec:

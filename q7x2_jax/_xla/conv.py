@@ -29,9 +29,7 @@ def forward(
     if offsets is None:
         y, final = _whole_rows(x.astype(jnp.float32), taps, wide_state)
     else:
-        y, final, real = _packed(
-            x.astype(jnp.float32), taps, wide_state, offsets.clip(0, x.shape[1])
-        )
+        y, final, real = _packed(x.astype(jnp.float32), taps, wide_state, offsets)
     if bias is not None:
         y += bias.astype(jnp.float32)
     if activation is not None:

@@ -17,12 +17,7 @@ _product = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 def forward(
     x: Array, keys: Array | None, query: Array, lengths: Array, **options: Any
 ) -> tuple[Array]:
-    rows = x.shape[1]
-    # The sum stops at the last row, and so cannot overflow whatever the lengths are.
-    ends = lax.associative_scan(
-        lambda a, b: a + jnp.minimum(b, rows - a), lengths.clip(0, rows), axis=1
-    )
-    offsets = jnp.pad(ends, ((0, 0), (1, 0)))
+    offsets = jnp.pad(jnp.cumsum(lengths, axis=1), ((0, 0), (1, 0)))
     attend: Any = partial(_attend, query=query, **options)
     return (jax.vmap(attend)(x, x if keys is None else keys, offsets).astype(x.dtype),)
 

@@ -9,9 +9,7 @@ from jax import Array, lax
 def sequence_numbers(offsets: Array, length: int) -> Array:
     """Each token's sequence within its row: −1 before the first, and N after the last."""
     rows = jnp.arange(len(offsets))[:, None]
-    starts = (
-        jnp.zeros((len(offsets), length + 1), jnp.int32).at[rows, offsets.clip(0, length)].add(1)
-    )
+    starts = jnp.zeros((len(offsets), length + 1), jnp.int32).at[rows, offsets].add(1)
     return jnp.cumsum(starts[:, :length], axis=1) - 1
 
 
@@ -65,10 +63,10 @@ class Chunks(NamedTuple):
             ends = jnp.full_like(starts, length)
             return cls(jnp.zeros_like(starts), starts, ends, len(starts), size, length, False)
         rows = jnp.arange(len(offsets), dtype=jnp.int32)[:, None]
-        bounds, tokens = offsets.clip(0, length) + rows * length, len(offsets) * length
+        bounds, tokens = offsets + rows * length, len(offsets) * length
         starts, ends = bounds[:, :-1].reshape(-1), bounds[:, 1:].reshape(-1)
         most = min(tokens // size + len(starts), tokens)
-        counts = (jnp.maximum(ends - starts, 0) + size - 1) // size
+        counts = (ends - starts + size - 1) // size
         passed = jnp.cumsum(counts, dtype=jnp.int32)
         index = jnp.arange(most, dtype=jnp.int32)
         numbers = jnp.searchsorted(passed, jnp.minimum(index, passed[-1] - 1), side="right")

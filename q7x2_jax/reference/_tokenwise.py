@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from q7x2_jax.reference._common import l2_normalize, wide_dtype
+from q7x2_jax.reference._common import l2_normalize, nan_factor, wide_dtype
 
 
 def fused_gdn_gating(
@@ -31,5 +31,9 @@ def apply_padding_mask(hidden_states: Array, attention_mask: Array) -> Array:
     """0 for the tokens that the mask's last T columns hide."""
     batch, length, _ = hidden_states.shape
     columns = attention_mask.shape[-1]
-    kept = attention_mask.reshape(batch, columns)[:, columns - length :] != 0
-    return jnp.where(kept[:, :, None], hidden_states, 0)
+    mask = attention_mask.reshape(batch, columns)
+    # A row of zeros has no padding if the mask is additive, which a negative value shows.
+    is_valid = jnp.all((mask == 0) | (mask == 1), axis=1)
+    is_valid &= jnp.any(mask == 1, axis=1) | jnp.all(mask >= 0)
+    kept = (mask[:, columns - length :] == 1) | ~is_valid[:, None]
+    return jnp.where(kept[:, :, None], hidden_states * nan_factor(~is_valid, hidden_states), 0)

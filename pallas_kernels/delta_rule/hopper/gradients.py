@@ -29,7 +29,7 @@ from pallas_kernels.launch import Index, InPlace, Output, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence
 from pallas_kernels.tiles import Span, ceil_div, program_index
 from pallas_kernels.warpgroup import SIDE, zero_vector
-from pallas_kernels.warpgroup_moves import Window, copy_rows
+from pallas_kernels.warpgroup_moves import Window, fill_rows
 
 _LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones start less often.
 
@@ -106,13 +106,15 @@ def _delta_rule_fused_gradients(
         lax.while_loop(lambda place: place[1] < stop, visit, (sequence, begin, gates))
 
     def clear(padding: Span) -> None:
+        corner = padding.start, key_head, half * SIDE
         for ref in (out.q, out.k):
-            copy_rows(None, ref, (padding.start, key_head, half * SIDE), padding.count)
+            fill_rows(ref, corner, padding.count, nan=rows.is_refused(row))
 
         @pl.loop(first_head, first_head + settings.group)
         def _(head: Array) -> None:
+            blank = rows.nan_if_refused(row, zero_vector())
             for ref in (out.g, out.beta):
-                Window(ref, (padding.start, head), (0,)).write(zero_vector(), padding.count)
+                Window(ref, (padding.start, head), (0,)).write(blank, padding.count)
 
     pl.run_scoped(run, workspace(out.q.dtype), collective_axes="warpgroup")
     rows.for_each_padding(row, stretch, stretch_size, SIDE, clear)

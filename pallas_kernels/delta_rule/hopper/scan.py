@@ -27,7 +27,7 @@ from pallas_kernels.launch import Index, launch
 from pallas_kernels.sequences import Rows, Sequence
 from pallas_kernels.tiles import Span, div, program_index
 from pallas_kernels.warpgroup import SIDE, zeros
-from pallas_kernels.warpgroup_moves import copy_rows
+from pallas_kernels.warpgroup_moves import fill_rows
 
 
 def scan(
@@ -122,12 +122,16 @@ def _delta_rule_fused(
                 pl.when(closes)(lambda: save(sequence, state))
 
         def clear(padding: Span) -> None:
-            copy_rows(None, written.tokens, (padding.start, head, half * SIDE), padding.count)
+            corner = padding.start, head, half * SIDE
+            fill_rows(written.tokens, corner, padding.count, nan=rows.is_refused(row))
+
+        def pass_through(sequence: Sequence) -> None:
+            save(sequence, [rows.nan_if_refused(row, tile) for tile in given(sequence)])
 
         scanner.run(enter, leave)
         if what is not Yield.ERRORS:
             rows.for_each_padding(row, stretch, split.stretch, SIDE, clear)
         if written.last is not None:
-            rows.for_each_empty(row, stretch, split.stretches, lambda x: save(x, given(x)))
+            rows.for_each_empty(row, stretch, split.stretches, pass_through)
 
     run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head))
