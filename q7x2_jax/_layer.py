@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from q7x2_jax._checks import check_choice, check_count, check_epsilon, check_flag, sequences_in_row
 from q7x2_jax._dispatch import check_implementation
 
@@ -57,15 +55,3 @@ def mask_with_offsets_error() -> ValueError:
         "attention_mask and cu_seqlens cannot both be given. Tokens outside the offsets are "
         "padding, so cu_seqlens is enough."
     )
-
-
-def refuse_holes(real: np.ndarray) -> None:
-    """Raises if a row of a `[B, T]` bool mask hides a token between two real ones."""
-    begun = np.logical_or.accumulate(real, axis=1)
-    unfinished = np.logical_or.accumulate(real[:, ::-1], axis=1)[:, ::-1]
-    if (holes := np.argwhere(begun & unfinished & ~real)).size:
-        row, token = holes[0]
-        raise ValueError(
-            f"attention_mask must have no hole between real tokens, got one at token {token} of "
-            f"row {row}. To put several sequences in a row, pass cu_seqlens instead."
-        )

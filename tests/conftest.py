@@ -6,8 +6,6 @@ from importlib import util
 # Workers share the GPU with each other and with torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Its key holds only the public op, so it would replay an outdated body.
-os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
 
 import jax
 import pytest

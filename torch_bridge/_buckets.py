@@ -13,6 +13,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from q7x2_jax._xla.refusals import refused_by_lengths, refused_by_mask, refused_by_offsets
+
 
 class Kind(enum.Enum):
     TOKENS = enum.auto()  # Leading axes that count tokens.
@@ -53,7 +55,9 @@ class Buckets:
         first = next(iter(tensors.values()))
         assert first is not None
         if Kind.OFFSETS in self.inputs.values():
-            return _Packed(first, tensors["cu_seqlens"])
+            return _Packed(
+                first, tensors["cu_seqlens"], has_pool=tensors.get("state_indices") is not None
+            )
         if Kind.LENGTHS in self.inputs.values():
             return _Ragged(first, tensors["lengths"])
         if Kind.TABLE in self.inputs.values():
@@ -86,7 +90,9 @@ class _Stacked:
         if tensor is None or kind is Kind.FIXED:
             return tensor
         if kind is Kind.MASK:
-            tensor = tensor.flatten(1)[:, -self.leading[1] :]
+            mask = tensor.flatten(1)  # Each token becomes a row, and must carry its row's refusal.
+            own = (mask[:, -self.leading[1] :] != 0).to(torch.uint8)
+            tensor = own.masked_fill(refused_by_mask(mask)[:, None], 2)
         if kind is Kind.IDS:
             tensor = _extend(tensor.T, _round_up(tensor.shape[1], smallest=256, factor=4)).T
         rest = tensor.shape[len(self.leading) :]
@@ -135,8 +141,8 @@ class _Ragged:
         if kind is Kind.TOKENS:
             return _extend(tensor, _round_up(self.rows, smallest=256, factor=2))
         if kind is Kind.LENGTHS:  # Lengths that are too long must not reach into the padding.
-            ends = tensor.long().clamp(0, self.rows).cumsum(0).clamp(max=self.rows)
-            tensor = ends.diff(prepend=ends.new_zeros(1))
+            tensor = tensor.long()
+            tensor = torch.where(refused_by_lengths(tensor[None], self.rows), -1, tensor)
         return _extend(tensor, _round_up(self.count, smallest=16, factor=4))
 
     def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
@@ -149,16 +155,21 @@ class _Packed:
     """For ops over sequences: all rows become one packed row, with padding after it.
 
     Offsets cannot say that there is padding between two rows. It becomes a sequence of its own,
-    whose tokens are cleared on the way in and out and whose state is dropped.
+    whose tokens are cleared on the way in and out and whose state is dropped. A row with refused
+    offsets gets empty sequences, so that the others stay right, and its results become NaN here.
     """
 
-    def __init__(self, first: Tensor, cu_seqlens: Tensor | None) -> None:
+    def __init__(self, first: Tensor, cu_seqlens: Tensor | None, *, has_pool: bool) -> None:
         self.batch, self.length = batch, length = first.shape[:2]
         row_starts = torch.arange(batch + 1, device=first.device) * length
         self.offsets, self.places = row_starts, torch.arange(batch, device=first.device)
         self.outside: Tensor | None = None
+        self.refused: Tensor | None = None
+        self.has_pool = has_pool
         if cu_seqlens is not None:
-            offsets = cu_seqlens.reshape(batch, -1).long().clamp(0, length)
+            offsets = cu_seqlens.reshape(batch, -1).long()
+            self.refused = refused_by_offsets(offsets, length)
+            offsets = offsets.masked_fill(self.refused[:, None], 0)
             self.offsets = (offsets + row_starts[:-1, None]).flatten()
             places = torch.arange(offsets.numel(), device=first.device)
             self.places = places.view(batch, -1)[:, :-1].flatten()
@@ -182,10 +193,19 @@ class _Packed:
         return padded.index_copy_(0, self.places, tensor)
 
     def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
+        if kind is Kind.FIXED:  # The gradient of a weight, which all rows share.
+            return self._nan_if_refused(tensor[None], rows=1)[0]
         if kind is Kind.TOKENS:
-            tokens = tensor[0, : self.batch * self.length]
-            return self._cleared(tokens.unflatten(0, (self.batch, self.length)))
-        return tensor if kind is Kind.FIXED else tensor[self.places]
+            tokens = tensor[0, : self.batch * self.length].unflatten(0, (self.batch, self.length))
+            return self._nan_if_refused(self._cleared(tokens), self.batch)
+        states = tensor[self.places]
+        return states if self.has_pool else self._nan_if_refused(states, self.batch)
+
+    def _nan_if_refused(self, tensor: Tensor, rows: int) -> Tensor:
+        if self.refused is None:
+            return tensor
+        refused = self.refused.view(rows, -1).any(1, keepdim=True)
+        return tensor.reshape(rows, -1).masked_fill(refused, torch.nan).view(tensor.shape)
 
     def _cleared(self, tokens: Tensor) -> Tensor:
         if self.outside is None:

@@ -29,6 +29,7 @@ class Definition:
         buckets: How calls of different lengths come to share what XLA compiles.
         pool: The state that is updated in place whenever `state_indices` is given. The function
             returns it last.
+        invalid_integer: What stands for NaN in an integer result, if anything can.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Definition:
     activations: tuple[str, ...] = ()
     buckets: Buckets | None = None
     pool: str | None = None
+    invalid_integer: int | None = None
 
     @cached_property
     def signature(self) -> Signature:

@@ -13,9 +13,13 @@ from torch_bridge._buckets import Kind
 from torch_bridge._definition import Job
 from torch_bridge._dtypes import narrow
 from torch_bridge._exchange import dense, hold_until_done, lend, release_finished
+from torch_bridge._slots import Slots
+from torch_bridge._torch_internals import assert_on_device
 
 _EXACT_SHAPES = 4
 """A job runs its first few shapes as they are, so that fixed shapes never pay for padding."""
+
+_PAST = 2**31 - 1  # A slot that is past any pool.
 
 _choosing = threading.Lock()
 
@@ -39,13 +43,13 @@ def _run_on_pool(job: Job, tensors: list[Any]) -> list[Tensor]:
     pool, indices = tensors[at], tensors[indices_at].long()
     if pool.numel() == 0 or indices.numel() == 0:
         return _run_exact(job, tensors)[:-1]
-    real, slots = (indices >= 0) & (indices < len(pool)), indices.clamp(0, len(pool) - 1)
+    slots = Slots.named_by(indices, pool)
+    before = pool[slots.indices]
     rows = torch.arange(len(indices), device=pool.device)
-    tensors[at], tensors[indices_at] = pool[slots], torch.where(real, rows, -1)
+    tensors[at] = before
+    tensors[indices_at] = torch.where(slots.is_usable, rows, torch.where(indices < 0, -1, _PAST))
     *results, states = _run_padded(job, tensors)
-    # To leave out the padding rows, the host would have to count them. They repeat a real one.
-    rows = torch.where(real, rows, real.int().argmax())
-    pool[slots[rows]] = states[rows]
+    slots.write(pool, before, states)
     return results
 
 
@@ -59,7 +63,7 @@ def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
     if job.definition.updates_pool(tensors):  # The slots' rows have moved.
         at = job.definition.indices_position
         rows = torch.arange(len(padded[at]), device=padded[at].device)
-        padded[at] = torch.where(padded[at] < 0, -1, rows)
+        padded[at] = torch.where((padded[at] < 0) | (padded[at] == _PAST), padded[at], rows)
     result_kinds = buckets.results
     if job.wanted is not None:
         result_kinds = [kind for kind, want in zip(kinds, job.wanted, strict=True) if want]
@@ -91,10 +95,8 @@ def _run_exact(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 def _execute(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     """Results in JAX's memory. The current stream waits for them, which guards the inputs."""
     names = job.names + ["a gradient"] * len(tensors)
-    arrays = [
-        None if x is None else lend(dense(narrow(name, x)))
-        for name, x in zip(names, tensors, strict=False)
-    ]
+    narrowed = [None if x is None else narrow(n, x) for n, x in zip(names, tensors, strict=False)]
+    arrays = [None if x is None else lend(dense(x)) for x in narrowed]
     specs = tuple(
         None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
         for x in arrays
@@ -104,7 +106,25 @@ def _execute(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     if device.type == "cpu":
         return [torch.from_dlpack(x) for x in results]
     with torch.cuda.device(device):
-        return [torch.from_dlpack(x) for x in results]
+        borrowed = [torch.from_dlpack(x) for x in results]
+    if not job.definition.has_kernels:  # To a kernel, a saturated index is out of range.
+        for name, given, held in zip(names, tensors, narrowed, strict=False):
+            if given is not None and held is not None and held.dtype != given.dtype:
+                borrowed = _unless_saturated(job, name, (held.to(given.dtype) == given).all(), borrowed)
+    return borrowed
+
+
+def _unless_saturated(job: Job, name: str, fits: Tensor, results: list[Tensor]) -> list[Tensor]:
+    """Spoils results for which an integer on a GPU did not fit, since the host must not wait."""
+    spoiled = []
+    for x in results:
+        has_nan = x.is_floating_point() or x.is_complex()
+        mark = torch.nan if has_nan else job.definition.invalid_integer
+        if mark is None:
+            assert_on_device(fits, f"{name} holds a value that does not fit JAX's 32-bit mode")
+        spoiled.append(x if mark is None else torch.where(fits, x, mark))
+    hold_until_done(results, [torch.cuda.current_stream(fits.device)])
+    return spoiled
 
 
 @lru_cache(maxsize=256)

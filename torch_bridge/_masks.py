@@ -1,47 +1,94 @@
-"""Padding masks and offsets, each from the other, with no wait for a GPU."""
+"""The padding of a layer's call, from a mask or from offsets, with no wait for a GPU.
+
+The ops skip padding only around their sequences. So a mask's real tokens are moved to the end of
+their row, which closes its holes, and the results are moved back.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from q7x2_jax._layer import refuse_holes
-from q7x2_jax._ops.padding_mask import check_mask_shape
+from q7x2_jax._ops.padding_mask import check_mask, check_mask_shape
+from q7x2_jax._xla.refusals import refused_by_mask, refused_by_offsets
 
 
-def own_columns(attention_mask: Tensor, x: Tensor) -> Tensor:
-    """The `[B, T]` part of a mask that belongs to x.
+class Padding(NamedTuple):
+    """Which of a call's tokens are padding. With every field None, none is.
 
-    A mask grows with every decode step, and the ops prepare their launches for each new shape.
+    Attributes:
+        real: `[B, T, 1]`: the tokens that are not padding, in the caller's order.
+        offsets: What the ops take for the tokens that `remove` returns.
+        places: `[B, T, 1]`: where `remove` puts each token, if any moves.
+        refused: `[B, 1, 1]`: the rows whose mask has no meaning, if it can have none.
     """
-    _check_beside("attention_mask", attention_mask, x)
-    (batch, length), shape = x.shape[:2], attention_mask.shape
-    check_mask_shape(shape, batch, length)
-    return attention_mask.flatten(1)[:, shape[-1] - length :]
+
+    real: Tensor | None = None
+    offsets: Tensor | None = None
+    places: Tensor | None = None
+    refused: Tensor | None = None
+
+    @classmethod
+    def of_mask(cls, attention_mask: Tensor, x: Tensor) -> "Padding":
+        """For tokens `x: [B, T, ...]`, to which the mask's last T columns belong."""
+        _check_beside("attention_mask", attention_mask, x)
+        (batch, length), shape = x.shape[:2], attention_mask.shape
+        check_mask_shape(shape, batch, length)
+        mask, refused = attention_mask.detach().flatten(1), None
+        real = mask[:, shape[-1] - length :].bool()
+        if mask.dtype != torch.bool:
+            if can_read(mask):
+                check_mask(mask.to(torch.promote_types(mask.dtype, torch.half)).numpy(), batch, 0)
+            else:
+                refused = refused_by_mask(mask)[:, None]
+                real, refused = real | refused, refused[..., None]
+        hidden = (~real).cumsum(1, dtype=torch.int32)
+        start = hidden[:, -1:] if length else mask.new_zeros((batch, 1), dtype=torch.int32)
+        places = None
+        if length > 1:
+            moved = torch.arange(length, device=x.device) + (start - hidden)
+            places = torch.where(real, moved, hidden - 1)[..., None]
+        return cls(real[..., None], functional.pad(start, (0, 1), value=length), places, refused)
+
+    @classmethod
+    def of_offsets(cls, cu_seqlens: Tensor, x: Tensor) -> "Padding":
+        """For tokens `x: [B, T, ...]`, of which those outside the offsets are padding."""
+        _check_beside("cu_seqlens", cu_seqlens, x)
+        (batch, length), shape = x.shape[:2], cu_seqlens.shape
+        if not ((len(shape) == 1 and batch == 1) or shape[:-1] == (batch,)) or shape[-1] == 0:
+            raise ValueError(
+                f"cu_seqlens must have shape [B={batch}, N+1], or [N+1] if B is 1, got {list(shape)}"
+            )
+        offsets = cu_seqlens.view(batch, shape[-1])
+        positions = torch.arange(length, device=x.device)
+        within = (offsets[:, :1] <= positions) & (positions < offsets[:, -1:])
+        # The ops give NaN for refused offsets, which must not be cleared as padding.
+        return cls((within | refused_by_offsets(offsets, length)[:, None])[..., None], cu_seqlens)
+
+    def remove(self, x: Tensor) -> Tensor:
+        """`[B, T, D]` tokens for the ops, with 0 for padding: a NaN would reach the gradients."""
+        if self.real is None:
+            return x
+        if self.refused is None:
+            x = torch.where(self.real, x, 0)
+        else:
+            blank = torch.where(self.refused, torch.nan, 0).to(x.dtype)
+            x = torch.where(self.real ^ self.refused, x, blank)
+        if self.places is None:
+            return x
+        return torch.empty_like(x).scatter_(1, self.places.expand_as(x), x)
+
+    def restore(self, y: Tensor) -> Tensor:
+        """Results in the caller's order. Padding gets 0, and its cotangents go nowhere."""
+        if self.places is not None:
+            y = y.gather(1, self.places.expand_as(y))
+        return y if self.real is None else torch.where(self.real, y, 0)
 
 
-def offsets_of_mask(mask: Tensor) -> Tensor:
-    """`[B, 2]` offsets around the real tokens of a `[B, T]` mask."""
-    batch, length = mask.shape
-    if length == 0:
-        return mask.new_zeros((batch, 2), dtype=torch.int32)
-    real = mask.to(torch.int32)
-    ends = real * torch.arange(1, length + 1, dtype=torch.int32, device=mask.device)
-    start, end = real.argmax(1).int(), ends.amax(1)  # Both are 0 in a row with no real token.
-    if not torch.compiler.is_compiling() and type(real) is Tensor and real.is_cpu:
-        refuse_holes(real.numpy() != 0)
-    return torch.stack([start, end], dim=1)
-
-
-def mask_of_offsets(cu_seqlens: Tensor, x: Tensor) -> Tensor:
-    """The `[B, T]` mask of x's tokens that lie in a sequence."""
-    _check_beside("cu_seqlens", cu_seqlens, x)
-    (batch, length), shape = x.shape[:2], cu_seqlens.shape
-    if not ((len(shape) == 1 and batch == 1) or shape[:-1] == (batch,)) or shape[-1] == 0:
-        raise ValueError(
-            f"cu_seqlens must have shape [B={batch}, N+1], or [N+1] if B is 1, got {list(shape)}"
-        )
-    offsets = cu_seqlens.view(batch, shape[-1])
-    positions = torch.arange(length, device=x.device)
-    return (offsets[:, :1] <= positions) & (positions < offsets[:, -1:])
+def can_read(tensor: Tensor) -> bool:
+    """Whether the host has a tensor's values at hand, and so can raise an error about them."""
+    return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.is_cpu
 
 
 def _check_beside(name: str, tensor: Tensor, x: Tensor) -> None:

@@ -128,4 +128,5 @@ cu_seqlens_from_segment_ids = _built_in(
     has_kernels=False,
     differentiable=False,
     buckets=Buckets({"segment_ids": Kind.IDS}, (_STATES,), 1),
+    invalid_integer=-1,
 )

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge import _torch_internals as internals
+from torch_bridge._compile_cache import note_call
 from torch_bridge._definition import Definition, Job, static
 from torch_bridge._dtensor import any_dtensor, call_on_shards
 from torch_bridge._dtypes import spec, torch_dtype
@@ -110,7 +111,9 @@ def _call(
         common_device(
             definition.signature.tensor_names, [x if x is None else x.device for x in tensors]
         )
-        _, tree = definition.results([spec(x) for x in tensors], static(options))
+        specs = [spec(x) for x in tensors]
+        described, tree = definition.results(specs, static(options))
+        note_call((definition.name, specs, options), (described, tree))
     if real and not needs_gradient:
         results = run(tensors)  # A second trip through the dispatcher would double a decode's cost.
     elif real:

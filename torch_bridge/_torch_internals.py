@@ -106,3 +106,22 @@ def ignoring_overrides(function: Any) -> Callable[..., Any]:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fails as an index out of range does: on a GPU at the next wait, and for good."""
+    torch._assert_async(condition, message)
+
+
+def is_being_compiled() -> bool:
+    """Whether `torch.compile` is running ops to trace them."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def add_to_compile_cache_key(name: str, value: str) -> None:
+    """Makes what `torch.compile` stores on disk from now on depend on one more value."""
+    from torch._inductor import config  # It takes a while, and only a compiler needs it.
+
+    # A name that is no function's marks nothing as cacheable, but the whole dict is in the key.
+    entries = config.unsafe_marked_cacheable_functions
+    config.unsafe_marked_cacheable_functions = dict(sorted((entries | {name: value}).items()))

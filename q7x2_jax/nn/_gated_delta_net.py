@@ -199,9 +199,8 @@ class GatedDeltaNet(nnx.Module):
         Args:
             x: The tokens. Padding may hold anything, and gets 0 as output and gradient.
             attention_mask: `[B, S]` or `[B, 1, 1, S]`, with 1 for a real token. The last T columns
-                count. Masked tokens leave the cache as the real ones alone would. A hole between
-                this call's real tokens is an error, or a run of zero inputs if the mask is traced
-                or on a GPU.
+                count. Masked tokens are skipped wherever they are. Other values than 0 and 1
+                raise; if they are traced or on a GPU, their rows are NaN instead.
             cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`, in place of a
                 mask. The cache then has B·N rows.
             cache: From `init_cache` or from the call before.
@@ -215,15 +214,13 @@ class GatedDeltaNet(nnx.Module):
         peers = None if axis_name is None else Peers.along(axis_name)
         self._check(x, attention_mask, cu_seqlens, cache, peers)
         (batch, length, _), dims = x.shape, self._dims
-        real, offsets = _padding.real_tokens_and_offsets(
-            attention_mask, cu_seqlens, batch, length, peers
-        )
+        padding = _padding.Padding.of(x, attention_mask, cu_seqlens, peers)
+        offsets = padding.offsets
+        masking_peers = None if attention_mask is None else peers
 
         dtype = self.dtype
         x = jnp.asarray(x, jnp.promote_types(x.dtype, self.param_dtype) if dtype is None else dtype)
-        if real is not None:
-            # The kernels skip padding, but a NaN there would reach the projections' gradients.
-            x = jnp.where(real[..., None], x, 0)
+        x = padding.remove(x)
         kernels = self.q_kernel, self.k_kernel, self.v_kernel, self.z_kernel
         # XLA would merge products that share x, and so copy their weights and results at each call.
         apart = jax.lax.optimization_barrier
@@ -232,7 +229,12 @@ class GatedDeltaNet(nnx.Module):
             for kernel in (*kernels, self.b_kernel, self.a_kernel)
         )
         past = None if cache is None else cache.conv
-        (q, k, v), conv = self._convolve((q, k, v), offsets, past, axis_name)
+        convolve: Any = causal_conv1d
+        if masking_peers is not None:
+            convolve = partial(_convolve_masked_parts, masking_peers)
+        elif peers is not None:
+            convolve = partial(parallel.causal_conv1d, axis_name=peers.axis_name)
+        (q, k, v), conv = self._convolve(convolve, (q, k, v), offsets, past)
         beta, g = gdn_gates(
             b,
             a,
@@ -241,6 +243,10 @@ class GatedDeltaNet(nnx.Module):
             beta_scale=2.0 if self.allow_neg_eigval else 1.0,
             implementation=unless_mosaic(self.implementation),
         )
+        if masking_peers is not None:
+            # Each device's padding lies inside the row. Tokens that neither decay nor write skip it.
+            is_real = (jnp.arange(length)[None] >= offsets[:, :1])[..., None]
+            beta, g, offsets = jnp.where(is_real, beta, 0), jnp.where(is_real, g, 0), None
         decoding = cache is not None and is_decode_step(length, offsets)
         o, recurrent = self._rule(decoding, axis_name)(
             q.reshape(batch, length, dims.Hk, dims.K),
@@ -264,8 +270,7 @@ class GatedDeltaNet(nnx.Module):
         y = _project(
             o.reshape(z.shape), self.out_kernel[...].astype(x.dtype).reshape(-1, dims.D), x
         )
-        if attention_mask is not None and real is not None and self.gate_activation == "sigmoid":
-            y = jnp.where(real[..., None], y, 0)  # In a hole z is 0, which shuts only a SiLU gate.
+        y = padding.restore(y)
         return y, None if conv is None or recurrent is None else GatedDeltaNetCache(conv, recurrent)
 
     @property
@@ -289,14 +294,11 @@ class GatedDeltaNet(nnx.Module):
         return partial(chunk_gated_delta_rule, implementation=own)
 
     def _convolve(
-        self, qkv: tuple[Array, ...], offsets: Any, past: Array | None, axis_name: Any
+        self, convolve: Any, qkv: tuple[Array, ...], offsets: Any, past: Array | None
     ) -> tuple[list[Array], Array | None]:
         """The convolved q, k and v, and the cache's next `conv` in the dtype of this one."""
         dims, outputs, states = self._dims, [], []
         parts: Any = [None] * 3 if past is None else jnp.split(past, [dims.K, 2 * dims.K], axis=3)
-        convolve: Any = causal_conv1d
-        if axis_name is not None:
-            convolve = partial(parallel.causal_conv1d, axis_name=axis_name)
         for x, taps, part in zip(qkv, (self.q_conv, self.k_conv, self.v_conv), parts, strict=True):
             y, state = convolve(
                 x,
@@ -333,6 +335,18 @@ class GatedDeltaNet(nnx.Module):
                 )
             sizes.floats("cache.conv", cache.conv, "sequences W-1 Hk 2K+GV")
             sizes.floats("cache.recurrent", cache.recurrent, "sequences Hv K V")
+
+
+def _convolve_masked_parts(
+    peers: Peers, x: Array, weight: Array, *, initial_state: Any, cu_seqlens: Array, **options: Any
+) -> tuple[Array, Array | None]:
+    """`causal_conv1d` on rows that are spread over `peers`, each part with offsets of its own."""
+    past = initial_state
+    if past is None:
+        past = jnp.zeros_like(x, shape=(len(x), weight.shape[1] - 1, x.shape[2]))
+    before, last = _padding.past_tokens(peers, x, cu_seqlens, past)
+    y, _ = causal_conv1d(x, weight, initial_state=before, cu_seqlens=cu_seqlens, **options)
+    return y, None if initial_state is None else last
 
 
 def _project(x: Array, kernel: Array, like: Array | None = None) -> Array:

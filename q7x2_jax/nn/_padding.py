@@ -1,68 +1,133 @@
-"""Padding masks as offsets, and offsets as padding masks."""
+"""The padding of a layer's call, from a mask or from offsets.
 
-from typing import Any
+The ops skip padding only around their sequences. So a mask's real tokens are moved to the end of
+their row, which closes its holes, and the results are moved back.
+"""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from q7x2_jax._checks import as_int32, host_values
-from q7x2_jax._layer import refuse_holes
+from q7x2_jax._checks import as_int32
 from q7x2_jax._ops.padding_mask import check_mask
+from q7x2_jax._xla.refusals import nan_where, refused_by_mask, refused_by_offsets
 from q7x2_jax.parallel._peers import Peers
 
 
-def real_tokens_and_offsets(
-    mask: Any, cu_seqlens: Any, batch: int, length: int, peers: Peers | None
-) -> tuple[Any, Any]:
-    """Both, from whichever a call gave. With neither, nothing is padding, and both are None."""
-    if mask is None:
-        return None if cu_seqlens is None else _tokens_within(cu_seqlens, length, peers), cu_seqlens
-    if peers is None:
-        return _read_mask(mask, batch, length)
-    return _read_cut_mask(mask, batch, length, peers)
+class Padding(NamedTuple):
+    """Which of a call's tokens are padding. With every field None, none is.
+
+    Attributes:
+        real: The tokens that are not padding, in the caller's order.
+        offsets: What the ops take for the tokens that `remove` returns.
+        refused: The rows whose mask has no meaning.
+    """
+
+    real: Bool[Array, "B T"] | None = None
+    offsets: Any = None
+    refused: Bool[Array, " B"] | None = None
+
+    @classmethod
+    def of(cls, x: Array, mask: Any, cu_seqlens: Any, peers: Peers | None) -> "Padding":
+        """With `peers`, a mask's offsets are this device's, and `cu_seqlens` stay whole rows'."""
+        batch, length, _ = x.shape
+        first, total = (0, length) if peers is None else (peers.rank() * length, peers.count * length)
+        if cu_seqlens is not None:
+            offsets = jnp.atleast_2d(as_int32(cu_seqlens))
+            positions = first + jnp.arange(length, dtype=jnp.int32)[None]
+            within = (positions >= offsets[:, :1]) & (positions < offsets[:, -1:])
+            # The ops give NaN for refused offsets, which must not be cleared as padding.
+            return cls(within | refused_by_offsets(offsets, total)[:, None], cu_seqlens)
+        if mask is None:
+            return cls()
+        mask = _whole_mask(mask, batch, length, peers)
+        refused = refused_by_mask(mask)
+        real = (mask[:, mask.shape[1] - total :] != 0) | refused[:, None]
+        if peers is not None:
+            real = lax.dynamic_slice_in_dim(real, first, length, axis=1)
+        start = jnp.sum(~real, axis=1, dtype=jnp.int32)
+        return cls(real, jnp.stack([start, jnp.full_like(start, length)], axis=1), refused)
+
+    def remove(self, x: Array) -> Array:
+        """`[B, T, D]` tokens for the ops, with 0 for padding: a NaN would reach the gradients."""
+        if self.refused is None:
+            return self._cleared(x)
+        x = nan_where(self.refused, x)
+        return self._cleared(x) if x.shape[1] <= 1 else move_to_end(x, self.real)
+
+    def restore(self, y: Array) -> Array:
+        """Results in the caller's order. Padding gets 0, and its cotangents go nowhere."""
+        if self.refused is None or y.shape[1] <= 1:
+            return self._cleared(y)
+        return _by_row(lambda y, at: at(y).get(mode="fill", fill_value=0, **_UNIQUE), y, self.real)
+
+    def _cleared(self, x: Array) -> Array:
+        return x if self.real is None else jnp.where(self.real[..., None], x, 0)
 
 
-def _read_mask(mask: Any, batch: int, length: int) -> tuple[Bool[Array, "B T"], Int[Array, "B 2"]]:
-    """Which tokens are real, and the span from each row's first real token to its last."""
+_UNIQUE: dict[str, Any] = {"unique_indices": True}
+
+
+def move_to_end(x: Array, real: Any) -> Array:
+    """Each row's real tokens in their order, after zeros."""
+    return _by_row(lambda x, at: at(jnp.zeros_like(x)).set(x, mode="drop", **_UNIQUE), x, real)
+
+
+def _by_row(move: Callable[..., Array], x: Array, real: Any) -> Array:
+    """Runs `move(row, at)`, where `at(row)` indexes the places that real tokens are moved to."""
+
+    def on_rows(x: Array, real: Array) -> Array:
+        return jax.vmap(lambda row, places: move(row, lambda a: a.at[places]))(x, _places(real))
+
+    sharding = jax.typeof(x).sharding
+    if sharding.mesh.explicit_axes:
+        axes = sharding.mesh.explicit_axes
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.sharding.auto_axes(on_rows, axes=axes, out_sharding=sharding.spec)(x, real)
+    return on_rows(x, real)
+
+
+def _places(real: Array) -> Int[Array, "B T"]:
+    """Where each token goes. Padding goes past the end."""
+    length = real.shape[1]
+    from_here_on = lax.cumsum(real.astype(jnp.int32), axis=1, reverse=True)
+    return jnp.where(real, length - from_here_on, length + jnp.arange(length, dtype=jnp.int32))
+
+
+def _whole_mask(mask: Any, batch: int, length: int, peers: Peers | None) -> Array:
+    """The `[B, S]` mask of whole rows. With `peers`, the given one is cut like them or is whole."""
     check_mask(mask, batch, length)
-
-    def last_columns(mask: Any) -> Any:
-        return mask.reshape(batch, mask.shape[-1])[:, mask.shape[-1] - length :] != 0
-
-    if (values := host_values(mask)) is not None:
-        refuse_holes(last_columns(values))
-    real, positions = jnp.asarray(last_columns(mask)), jnp.arange(length, dtype=jnp.int32)[None]
-    end = jnp.max(jnp.where(real, positions + 1, 0), axis=1, initial=0)
-    start = jnp.min(jnp.where(real, positions, length), axis=1, initial=length)
-    return real, jnp.stack([jnp.minimum(start, end), end], axis=1)
-
-
-def _read_cut_mask(
-    mask: Any, batch: int, length: int, peers: Peers
-) -> tuple[Bool[Array, "B T"], Int[Array, "B 2"]]:
-    """`_read_mask` for a device's part of the rows. The mask is cut like them, or is whole."""
-    check_mask(mask, batch, length)
-    first, total = peers.rank() * length, peers.count * length
-    if mask.shape[-1] >= total:
-        real, offsets = _read_mask(mask, batch, total)
-        return lax.dynamic_slice_in_dim(real, first, length, axis=1), offsets
-    if mask.shape[-1] != length:
+    columns = mask.shape[-1]
+    mask = jnp.asarray(mask).reshape(batch, columns)
+    if peers is None or columns >= peers.count * length:
+        return mask
+    if columns != length:
         raise ValueError(
             f"with axis_name, attention_mask must have this device's {length} columns, or at least "
-            f"the whole rows' {total}, got {mask.shape[-1]}"
+            f"the whole rows' {peers.count * length}, got {columns}"
         )
-    real, own = _read_mask(mask, batch, length)
-    has_tokens = own[:, 1] > 0
-    start = peers.least(jnp.where(has_tokens, first + own[:, 0], total))
-    end = -peers.least(-jnp.where(has_tokens, first + own[:, 1], 0))
-    return real, jnp.stack([jnp.minimum(start, end), end], axis=1)
+    return peers.join(mask)
 
 
-def _tokens_within(cu_seqlens: Any, length: int, peers: Peers | None) -> Bool[Array, "B T"]:
-    """Which tokens, of the rows or of a device's part of them, belong to a packed sequence."""
-    offsets = jnp.atleast_2d(as_int32(cu_seqlens))
-    positions = jnp.arange(length, dtype=jnp.int32)[None]
-    if peers is not None:
-        positions += peers.rank() * length
-    return (positions >= offsets[:, :1]) & (positions < offsets[:, -1:])
+def past_tokens(peers: Peers, x: Array, offsets: Array, past: Array) -> tuple[Array, Array]:
+    """The last real tokens before this device's part of the rows, and those of the whole rows.
+
+    Args:
+        peers: The devices that share the rows.
+        x: This device's `[B, T, C]`, with its real tokens at the end.
+        offsets: Their `[B, 2]` bounds.
+        past: The `[B, W − 1, C]` tokens before the rows.
+    """
+    length, memory = x.shape[1], past.shape[1]
+    size = min(length, memory)
+    tails = peers.join(x[:, length - size :]).astype(past.dtype)
+    real = peers.join(jnp.arange(length - size, length)[None] >= offsets[:, :1])
+    tokens = jnp.concatenate([past, tails], axis=1)
+    real = jnp.pad(real, ((0, 0), (memory, 0)), constant_values=True)
+    is_earlier = jnp.arange(real.shape[1]) < memory + peers.rank() * size
+    before, last = (move_to_end(tokens, kept)[:, -memory:] for kept in (real & is_earlier, real))
+    return before, last

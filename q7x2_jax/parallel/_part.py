@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from q7x2_jax._checks import Sizes, Spec, by_row, dtype_of
+from q7x2_jax._xla.refusals import refused_by_offsets
 from q7x2_jax.parallel._peers import Peers
 
 _STATIC = {"static": True}
@@ -21,12 +22,14 @@ class Part:
 
     Attributes:
         bounds: `[B, N + 1]` offsets, counted from the part's first token.
+        refused: `[B]`: the rows whose offsets have no meaning. Their sequences are made empty.
         length: The tokens in the part.
         is_packed: Whether the caller gave offsets.
         reverse: Whether states travel to earlier tokens, as their gradients do.
     """
 
     bounds: Array
+    refused: Array
     length: int = field(metadata=_STATIC)
     is_packed: bool = field(metadata=_STATIC)
     reverse: bool = field(default=False, metadata=_STATIC)
@@ -37,8 +40,9 @@ class Part:
         (offsets,) = by_row(batch, cu_seqlens)
         if offsets is None:
             offsets = jnp.broadcast_to(jnp.array([0, total], jnp.int32), (batch, 2))
-        bounds = jnp.clip(offsets, 0, total) - peers.rank() * length
-        return cls(bounds, length, cu_seqlens is not None)
+        refused = refused_by_offsets(offsets, total)
+        bounds = where(refused, jnp.zeros_like(offsets), offsets) - peers.rank() * length
+        return cls(bounds, refused, length, cu_seqlens is not None)
 
     def reversed(self) -> "Part":
         return replace(self, reverse=True)
@@ -46,7 +50,8 @@ class Part:
     @property
     def offsets(self) -> Array | None:
         """What an op on the part takes. A sequence that lies elsewhere is empty."""
-        return self.bounds.clip(0, self.length) if self.is_packed else None
+        offsets = where(~self.refused, self.bounds.clip(0, self.length), -1)
+        return offsets if self.is_packed else None
 
     @property
     def entering(self) -> Array:

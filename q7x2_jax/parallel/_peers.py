@@ -52,8 +52,12 @@ class Peers:
     def sum(self, x: Array) -> Array:
         return lax.psum(x, self.axis_name)
 
-    def least(self, x: Array) -> Array:
-        return lax.pmin(x, self.axis_name)
+    def join(self, x: Array) -> Array:
+        """Every device's small `x`, end to end along axis 1, and typed as equal on all of them."""
+        is_own = jnp.arange(self.count * x.shape[1]) // max(x.shape[1], 1) == self.rank()
+        copies = jnp.concatenate([x] * self.count, axis=1)
+        own = jnp.where(jnp.expand_dims(is_own, (0, *range(2, x.ndim))), copies, 0)
+        return self.sum(own).astype(x.dtype)
 
     def agree(self, flags: Array) -> Array:
         """Whether all flags hold on all devices of the mesh, not only on the peers.

@@ -22,6 +22,7 @@ from torch_bridge._direct.triton_compiler import compile_ir
 from torch_bridge._dtypes import jax_dtype, torch_dtype
 from torch_bridge._exchange import dense
 from torch_bridge._runtime import start_jax
+from torch_bridge._slots import Slots
 from torch_bridge._torch_internals import raw_stream
 
 Action = Callable[[list[Any], int], None]
@@ -145,8 +146,10 @@ class Plan:
                 for buffer in dead:
                     buffers[buffer] = None
         if self._pool is not None and (pool := tensors[self._pool]) is not updated:
-            assert pool is not None and updated is not None
-            pool.copy_(updated)
+            indices = tensors[self.job.definition.indices_position]
+            assert pool is not None and updated is not None and indices is not None
+            slots = Slots.named_by(indices, pool)  # The kernels worked on a dense copy.
+            slots.write(pool, pool[slots.indices], updated[slots.indices])
         return [buffers[buffer] for buffer in self._results]
 
     def _launch(self, step: Step, spare: set[int]) -> Action:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from q7x2_jax._checks import check_count, sequences_in_row
 from q7x2_jax._dispatch import Implementation
 from q7x2_jax._layer import check_options, mask_with_offsets_error, unless_mosaic
-from torch_bridge import _masks as masks
 from torch_bridge import _ops as ops
+from torch_bridge._masks import Padding
 from torch_bridge._mixer import delta_rule, heads
 
 
@@ -132,15 +132,16 @@ class GatedDeltaNet(nn.Module):
         Args:
             x: The tokens.
             attention_mask: `[B, S]` or `[B, 1, 1, S]`, with 1 for a real token; the last T columns
-                count. Masked tokens give 0 and leave the cache as the real ones alone would. A hole
-                between real tokens is an error on a CPU, and a run of zero inputs on a GPU.
+                count. Masked tokens give 0, and are skipped wherever they are. Other values than
+                0 and 1 raise; on a GPU or when compiled, their rows are NaN instead.
             cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`.
             cache: What the sequences have seen so far. It is not written to.
 
         Returns:
             The output in x's shape, and the new cache if one was given.
         """
-        x, offsets = self._without_padding(x, attention_mask, cu_seqlens)
+        padding = self._padding(x, attention_mask, cu_seqlens)
+        x, offsets = padding.remove(x), padding.offsets
         past = state = None
         if cache is not None:
             past, state = self._checked(cache, x, offsets)
@@ -164,17 +165,16 @@ class GatedDeltaNet(nn.Module):
         )
         del q, k, v  # Without gradients, the gate can take their memory.
         out = self.norm(out, heads(self.in_proj_z(x), self.head_v_dim), others)
-        y = self.out_proj(out.flatten(2))
+        y = padding.restore(self.out_proj(out.flatten(2)))
         return y, None if cache is None else GatedDeltaNetCache(past, state)
 
     def extra_repr(self) -> str:
         names = "num_k_heads num_v_heads head_k_dim head_v_dim allow_neg_eigval implementation"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
 
-    def _without_padding(
+    def _padding(
         self, x: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """x with its padding at 0, so that a NaN there reaches no gradient; and the offsets."""
+    ) -> Padding:
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a tensor, got {type(x).__name__}")
         if x.ndim != 3 or x.shape[2] != self.hidden_size:
@@ -184,13 +184,8 @@ class GatedDeltaNet(nn.Module):
         if attention_mask is not None and cu_seqlens is not None:
             raise mask_with_offsets_error()
         if attention_mask is not None:
-            mask = masks.own_columns(attention_mask, x)
-        elif cu_seqlens is not None:
-            mask = masks.mask_of_offsets(cu_seqlens, x)
-        else:
-            return x, None
-        x = ops.apply_padding_mask(x, mask, implementation=unless_mosaic(self.implementation))
-        return x, masks.offsets_of_mask(mask) if cu_seqlens is None else cu_seqlens
+            return Padding.of_mask(attention_mask, x)
+        return Padding() if cu_seqlens is None else Padding.of_offsets(cu_seqlens, x)
 
     def _checked(self, cache: Any, x: Tensor, offsets: Tensor | None) -> Any:
         if not isinstance(cache, tuple) or len(cache) != 2:
