@@ -124,6 +124,11 @@ class Product(enum.Enum):
     def dtype(self) -> Any:
         return {Product.BF16: jnp.bfloat16, Product.F16: jnp.float16}.get(self, jnp.float32)
 
+    def parts(self, x: Array) -> tuple[Array, Array]:
+        """float32 `x` as two factors that sum to it: rounded, and the remainder."""
+        rounded = x.astype(self.dtype)
+        return rounded, (x - rounded.astype(jnp.float32)).astype(self.dtype)
+
     def __call__(self, a: Array, b: Array) -> Array:
         if self is Product.BF16 and b.dtype == jnp.float16:
             return _dot(a, b) if a.dtype == b.dtype else _scaled_dot(a.astype(jnp.float32), b)

@@ -52,8 +52,29 @@ def meet(*, everyone: bool = False, fence: bool = False) -> None:
     wait()
 
 
-def load_tile(tile_ref: Ref, *, transpose: bool = False) -> Array:
-    @plgpu.inline_mgpu(arg_types=(SHARED_TILE,), return_type=_tile_like(tile_ref))
+def meet_and_ask(flag: Array) -> Array:
+    """A `meet` that also tells whether any thread of the warpgroup has a flag other than 0."""
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
+    text = (
+        "{ .reg .pred p; .reg .b32 id; mov.u32 id, %tid.x; shr.u32 id, id, 7; add.u32 id, id, 1; "
+        "setp.ne.u32 p, $1, 0; bar.red.or.pred p, id, 128, p; selp.u32 $0, 1, 0, p; }"
+    )
+
+    @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
+    def vote(_: Any, flag: Any) -> Any:
+        own = flag.registers.item()
+        anyone = llvm.inline_asm(own.type, [own], text, "=r,r,~{memory}", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(anyone, (), is_signed=True)
+
+    return vote(flag) != 0
+
+
+def load_tile(tile_ref: Ref, dtype: Any = None, *, transpose: bool = False) -> Array:
+    """Reads the bits as the ref's own dtype, or as another of 16 bits."""
+    dtype = dtype or tile_ref.dtype
+    result = plgpu.ShapeDtypeStruct(TILE, dtype, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(SHARED_TILE,), return_type=result)
     def load(_: Any, ref: Any) -> Any:
         words = []
         for text, address in _blocks(ref, transpose):
@@ -65,7 +86,7 @@ def load_tile(tile_ref: Ref, *, transpose: bool = False) -> Array:
                 has_side_effects=True,
             )
             words += [llvm.extractvalue(address.type, four, [i]) for i in range(4)]
-        return from_words(words, ref.type.element_type)
+        return from_words(words, mgpu.utils.dtype_to_ir_type(dtype))
 
     return load(tile_ref)
 

@@ -110,7 +110,9 @@ def _execute(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     if not job.definition.has_kernels:  # To a kernel, a saturated index is out of range.
         for name, given, held in zip(names, tensors, narrowed, strict=False):
             if given is not None and held is not None and held.dtype != given.dtype:
-                borrowed = _unless_saturated(job, name, (held.to(given.dtype) == given).all(), borrowed)
+                borrowed = _unless_saturated(
+                    job, name, (held.to(given.dtype) == given).all(), borrowed
+                )
     return borrowed
 
 

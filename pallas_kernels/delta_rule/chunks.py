@@ -9,7 +9,7 @@ from jax import Array
 from pallas_kernels.delta_rule.settings import Settings
 from pallas_kernels.launch import Index, Output, Ref
 from pallas_kernels.sequences import Sequence
-from pallas_kernels.tiles import Span, ceil_div, div, iota, load, pick
+from pallas_kernels.tiles import Product, Span, ceil_div, div, iota, load, pick
 
 
 class Factor(enum.IntEnum):
@@ -57,6 +57,8 @@ class Prepared(NamedTuple):
     """The part of the rule that does not depend on the state."""
 
     inverse: Ref  # T: [tokens, Hv, chunk]
+    remainder: Ref | None  # Of T, in the chunks that are crowded. float32 needs none.
+    is_crowded: Ref | None  # [slots, Hv]
     scores: Ref  # P: [tokens, Hv, chunk]
     factors: Ref  # [slots, Hv, len(Factor), chunk]
     decay: Ref  # exp(c_last): [slots, Hv]
@@ -69,7 +71,8 @@ class Prepared(NamedTuple):
         matrix = Output((tokens, heads, chunk), settings.product.dtype)
         scalar = Output((slots, heads), jnp.float32)
         factors = Output((slots, heads, len(Factor), chunk), jnp.float32)
-        return cls(matrix, matrix, factors, scalar, scalar)
+        extra = (matrix, scalar) if settings.product is Product.BF16 else (None, None)
+        return cls(matrix, *extra, matrix, factors, scalar, scalar)
 
 
 class States(NamedTuple):

@@ -65,7 +65,7 @@ def backward(
     tokens, prepared = v.shape[0], prepare(settings, rows, q, k, g, beta)
 
     operands = Operands(q, k, v, prepared)
-    errors, _, states = scan(
+    errors, _, states, _ = scan(
         Yield.ERRORS,
         *layout,
         operands,
@@ -75,7 +75,7 @@ def backward(
         ),
     )
     operands = Operands(q, k, d_out, prepared)
-    dv, d_state, d_states = scan(
+    dv, d_state, d_states, _ = scan(
         Yield.VALUE_GRADIENT,
         *layout,
         operands,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.delta_rule.chunks import Chunk, Factor, Prepared, decay_matrix
-from pallas_kernels.delta_rule.settings import FORGOTTEN, NORM_EPSILON, Settings
+from pallas_kernels.delta_rule.settings import CROWDED, FORGOTTEN, NORM_EPSILON, Settings
 from pallas_kernels.launch import Index, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence
 from pallas_kernels.tiles import Product, ceil_div, iota, load, program_index, store
@@ -85,11 +85,24 @@ def _delta_rule_prepare(
         scores = dot(q, k.T) * weights * query_scale[:, None]
         store(out.scores, chunk.tokens, head, chunk.whole, value=scores)
         # bfloat16 has too few bits for the inverse. Its entries are near 1, so float16 holds them.
-        inverse = _invert_unit_lower(
-            jnp.where(i > j, kk * weights * key_scale[:, None], 0.0),
-            Product.F16 if dot is Product.BF16 else dot,
-        )
-        store(out.inverse, chunk.tokens, head, chunk.whole, value=inverse)
+        a = jnp.where(i > j, kk * weights * key_scale[:, None], 0.0)
+        inverse = _invert_unit_lower(a, Product.F16 if dot is Product.BF16 else dot)
+
+        def store_in_one_part() -> None:
+            store(out.inverse, chunk.tokens, head, chunk.whole, value=inverse)
+
+        def store_in_two_parts() -> None:
+            for ref, part in zip(
+                (out.inverse, out.remainder), dot.parts(_refine(a, inverse)), strict=True
+            ):
+                store(ref, chunk.tokens, head, chunk.whole, value=part)
+
+        if out.is_crowded is None:
+            store_in_one_part()
+        else:
+            is_crowded = jnp.max(jnp.sum(jnp.abs(a), axis=1)) > CROWDED * size / 64
+            out.is_crowded[chunk.slot, head] = is_crowded.astype(jnp.float32)
+            lax.cond(is_crowded, store_in_two_parts, store_in_one_part)
 
     rows.for_each_segment(row, stretch, size, size, visit)
 
@@ -108,3 +121,12 @@ def _invert_unit_lower(a: Array, dot: Product) -> Array:
         step = jnp.where(below, dot(x, minus_a), 0.0)
         x += dot(step, x).astype(dot.dtype)
     return x
+
+
+def _refine(a: Array, x: Array) -> Array:
+    """`(I + a)⁻¹` in float32, by a Newton step from `x` in float16."""
+    dot, wide = Product.F16, x.astype(jnp.float32)
+    missed = jnp.where(iota(a.shape, 0) == iota(a.shape, 1), 1.0, 0.0) - wide
+    for part in dot.parts(a):
+        missed -= dot(part, x)
+    return wide + dot(x, missed)

@@ -43,6 +43,7 @@ class Written(NamedTuple):
     tokens: Ref  # [tokens, Hv, V]
     last: Ref | None  # The state after a sequence's last step: [sequences, Hv, K, V].
     states: States | None
+    crowded: Ref | None = None  # From Hopper's scan, at each chunk's first token: [tokens, Hv].
 
 
 def scan(

@@ -11,6 +11,13 @@ from pallas_kernels.launch import Index
 from pallas_kernels.sequences import Rows, flat_rows
 from pallas_kernels.tiles import Product, Span, block, ceil_div, div, tile_size
 
+CROWDED = 20.0
+"""A chunk is *crowded* if a row of its |KKᵀ ∘ G ∘ βᵀ| sums to more than this, for 64 tokens.
+
+Its keys are then much alike, and its products cancel: most of all where β is near 2, which flips
+the state at every token. 16 bits are too few there, so T and what is summed into the state are held
+in two parts: a rounded one, and the remainder.
+"""
 NORM_EPSILON = 1e-6
 
 FORGOTTEN = -30.0

@@ -9,10 +9,11 @@ them in registers. Everything is transposed, which makes what a step computes th
 the next product: the only one that the tensor cores take from registers.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.delta_rule.chunks import Chunk, Factor, Prepared
 from pallas_kernels.launch import Index, Ref
@@ -40,8 +41,9 @@ class Step(NamedTuple):
         """S'ᵀ and Eᵀ, from Sᵀ."""
         dot, k = self.chunk.settings.product, self._keys(self.operands.k)
         residual = self._values() - dot(state, k.T) * self._factor(Factor.KEY_READ)
-        errors = dot(residual, self._matrix(self.operands.prepared.inverse).T)
-        return state * self._decay() + dot(errors * self._factor(Factor.KEY_WRITE), k), errors
+        errors = self._times_inverse(residual, transpose=True)
+        written = errors * self._factor(Factor.KEY_WRITE)
+        return self._add_to_state(state * self._decay(), written, k), errors
 
     def output(self, state: Array, errors: Array) -> Array:
         """Oᵀ, from Sᵀ and Eᵀ."""
@@ -55,13 +57,35 @@ class Step(NamedTuple):
         q, k, d_out = self._keys(self.operands.q), self._keys(self.operands.k), self._values()
         d_errors = dot(d_state, k.T) * self._factor(Factor.KEY_WRITE)
         d_errors += dot(d_out, self._matrix(prepared.scores))
-        d_values = dot(d_errors, self._matrix(prepared.inverse))
+        d_values = self._times_inverse(d_errors, transpose=False)
         d_state = d_state * self._decay() + dot(d_out * self._factor(Factor.QUERY_READ), q)
-        return d_state + dot(d_values * -self._factor(Factor.KEY_READ), k), d_values
+        return self._add_to_state(d_state, d_values * -self._factor(Factor.KEY_READ), k), d_values
 
     def write(self, ref: Ref, transposed: Array) -> None:
         tile = transposed.astype(ref.dtype).T
         store(ref, self.chunk.tokens, self.head, self.columns, value=tile)
+
+    def _times_inverse(self, x: Array, *, transpose: bool) -> Array:
+        dot, prepared = self.chunk.settings.product, self.operands.prepared
+
+        def times(ref: Ref) -> Array:
+            return dot(x, self._matrix(ref).T if transpose else self._matrix(ref))
+
+        return self._if_crowded(times(prepared.inverse), lambda: times(prepared.remainder))
+
+    def _add_to_state(self, state: Array, x: Array, k: Array) -> Array:
+        dot = self.chunk.settings.product
+        if k.dtype == jnp.float16:  # Its product rounds x to float16, which is fine enough.
+            return state + dot(x, k)
+        return self._if_crowded(state + dot(x, k), lambda: dot(dot.parts(x)[1], k))
+
+    def _if_crowded(self, total: Array, remainder: Callable[[], Array]) -> Array:
+        """Adds a remainder's product where it matters: see `settings.CROWDED`."""
+        flags = self.operands.prepared.is_crowded
+        if flags is None:
+            return total
+        is_crowded = flags[self.chunk.slot, self.head] != 0
+        return lax.cond(is_crowded, lambda: total + remainder(), lambda: total)
 
     def _values(self) -> Array:
         tile = load(self.operands.values, self.chunk.tokens, self.head, self.columns)

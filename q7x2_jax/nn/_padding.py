@@ -35,7 +35,9 @@ class Padding(NamedTuple):
     def of(cls, x: Array, mask: Any, cu_seqlens: Any, peers: Peers | None) -> "Padding":
         """With `peers`, a mask's offsets are this device's, and `cu_seqlens` stay whole rows'."""
         batch, length, _ = x.shape
-        first, total = (0, length) if peers is None else (peers.rank() * length, peers.count * length)
+        first, total = (
+            (0, length) if peers is None else (peers.rank() * length, peers.count * length)
+        )
         if cu_seqlens is not None:
             offsets = jnp.atleast_2d(as_int32(cu_seqlens))
             positions = first + jnp.arange(length, dtype=jnp.int32)[None]

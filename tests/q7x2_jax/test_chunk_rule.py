@@ -43,6 +43,12 @@ def packed(dtype, offsets=PACK):
     return rule_inputs(length=300, dtype=dtype, offsets=offsets)
 
 
+def repeated_key(dtype, beta, g):
+    arrays = packed(dtype)
+    gates = {"g": np.full_like(arrays["g"], g), "beta": np.full_like(arrays["beta"], beta)}
+    return arrays | gates | {"k": np.repeat(arrays["k"][:, :1], 300, axis=1)}
+
+
 def long(dtype, offsets=(0, LONG, LONG)):
     sizes = (32, 32) if dtype == "float32" else (128, 128)
     return rule_inputs(length=LONG, heads=(1, 1), sizes=sizes, dtype=dtype, offsets=offsets)
@@ -233,11 +239,16 @@ def test_other_packings(implementation, dtype, offsets):
 
 @wide_and_narrow
 @pytest.mark.parametrize("offsets", [[-9, 50, 2**31 - 1, 10, 400], [300, 200, 100, 50, 0]])
-def test_traced_offsets_are_never_followed_out_of_bounds(implementation, dtype, offsets):
-    """The values are unspecified. It must return, and run clean under compute-sanitizer."""
-    arrays = packed(dtype, offsets)
-    (out, _), _ = run(arrays, implementation)
-    assert out.shape == arrays["v"].shape
+def test_traced_offsets_without_a_meaning_give_nan(implementation, dtype, offsets):
+    for result in jax.tree.leaves(run(packed(dtype, offsets), implementation)):
+        assert np.isnan(result).all()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("beta", "g"), [(0.9, 0), (1.8, 0), (1.9, -0.002), (1.99, 0)])
+def test_one_key_repeated(implementation, dtype, beta, g):
+    arrays = repeated_key(dtype, beta, g) | {"cu_seqlens": np.int32([0, 256, 256, 300, 300])}
+    check(arrays, implementation, Tolerance(5e-2, 1e-1, 1e-1))
 
 
 @wide_and_narrow

@@ -42,8 +42,11 @@ def weigh(
     *,
     dtype: Any,
     negate: bool = False,
+    remainder: bool = False,
 ) -> Array:
     """`tile[i, j] · 2^(rows[i] − c[j]) · weights[j]` where visible, and else 0, in 16 bits.
+
+    With `remainder`, it gives what rounding to 16 bits takes from that.
 
     It is written out eight columns at a time. Left to itself, the compiler finds all the weights
     first, and runs out of registers.
@@ -68,7 +71,10 @@ def weigh(
             # The mask comes before the exponential, which overflows above the diagonal.
             exponent = arith.select(is_visible, arith.subf(row, c), mgpu.c(-math.inf, single))
             decay = llvm.inline_asm(single, [exponent], "ex2.approx.ftz.f32 $0, $1;", "=f,f")
-            return arith.mulf(arith.negf(value) if negate else value, arith.mulf(decay, weight))
+            value = arith.mulf(arith.negf(value) if negate else value, arith.mulf(decay, weight))
+            if remainder:
+                return arith.subf(value, arith.extf(single, arith.truncf(narrow, value)))
+            return value
 
         for block in range(SIDE // 8):
             place = [as_index(first + 8 * block)]

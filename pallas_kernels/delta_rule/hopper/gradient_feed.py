@@ -48,6 +48,7 @@ class Sources(NamedTuple):
     d_values: Ref
     states: States
     d_states: States
+    crowded: Ref  # As in `Written`.
 
 
 class Turn(NamedTuple):

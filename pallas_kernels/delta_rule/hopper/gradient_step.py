@@ -9,6 +9,7 @@
     β ∘ dβ = row_sums(K ∘ Z)                  dc = row_sums(Q ∘ X + K ∘ Y − K ∘ Z)
 
 Most of dc cancels in dg, and does so to float32's precision, since M and N are rounded only once.
+In a crowded chunk that one rounding is too much, so their remainders follow in a second pass.
 The rest is as in `delta_rule/gradients.py`.
 """
 
@@ -44,7 +45,7 @@ from pallas_kernels.warpgroup import (
     zeros,
 )
 from pallas_kernels.warpgroup_moves import Window, load_tile, meet, store_tile, store_woven
-from pallas_kernels.warpgroup_products import Transposed, add_products, overlap
+from pallas_kernels.warpgroup_products import Transposed, add_products, overlap, products
 
 _Carry = tuple[Array, Array, Gates]  # dQ, dK and the next gates.
 _LEAST_BETA = 2.0**-60  # dβ is found by dividing by β, so this stands in for 0.
@@ -123,33 +124,48 @@ class ChunkGradients(NamedTuple):
             meet()
             return c, c_last
 
-        def share_matrix() -> tuple[Array, Array]:
+        def store_matrix(raw: Array, **options: Any) -> None:
             vectors = map(self._vector, (Vector.LOG2_DECAY, Vector.WEIGHT))
-            rows, direct = c + jnp.log2(jnp.abs(row_scale)), now(diagonal(raw))
-            matrix = weigh(raw, lower_triangle(half), rows, *vectors, dtype=jnp.bfloat16)
+            rows = c + jnp.log2(jnp.abs(row_scale))
+            matrix = weigh(raw, lower_triangle(half), rows, *vectors, dtype=jnp.bfloat16, **options)
             store_tile(feed.matrix(half), matrix)
+
+        def share_matrix() -> tuple[Array, Array]:
+            direct = now(diagonal(raw))
+            store_matrix(raw)
             return direct, self._state_dots()
 
+        def add_matrices(x: Array, y: Array, z: Array) -> list[Array]:
+            (m, n), q, k = map(feed.matrix, range(2)), self._keys(0), self._keys(1)
+            return add_products(
+                (x, (m, k)), (y, (n, k)), (z, (Transposed(m), q), (Transposed(n), k))
+            )
+
+        def go_on_to_remainders(*sums: Array) -> list[Array]:
+            added = add_matrices(*sums)
+            meet(everyone=True)
+            store_matrix(products(*pairs), remainder=True)
+            meet(everyone=True, fence=True)
+            return added
+
+        is_crowded = feed.sources.crowded[self.chunk.position, head] != 0
         feed.await_tokens(self._tokens)
-        pairs = zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True)
-        (raw,), (c, c_last) = overlap([list(pairs)], share_factors)
+        pairs = list(zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True))
+        (raw,), (c, c_last) = overlap([pairs], share_factors)
         feed.await_states(self.chunk)
         with_states = [
             list(zip(feed.tokens(tokens), feed.state(state), strict=True))
             for tokens, state in ((D_OUT, 0), (D_VALUES, 0), (ERRORS, 1))
         ]
         (x, y, z), (direct, carried) = overlap(with_states, share_matrix)
-        meet(everyone=True, fence=True)
-        gates = feed.fetch(following)
-
         x *= by_row(jnp.exp2(c) * query_scale)
         y *= by_row(-jnp.exp2(c) * key_scale)
         z *= by_row(jnp.exp2(c_last - c) * beta * key_scale)
         carried = now(carried * jnp.exp2(c_last) + jnp.sum(self._load_keys(1) * z, axis=1))
-        (m, n), q, k = map(feed.matrix, range(2)), self._keys(0), self._keys(1)
-        x, y, z = add_products(
-            (x, (m, k)), (y, (n, k)), (z, (Transposed(m), q), (Transposed(n), k))
-        )
+        meet(everyone=True, fence=True)
+        x, y, z = lax.cond(is_crowded, go_on_to_remainders, lambda *sums: list(sums), x, y, z)
+        gates = feed.fetch(following)
+        x, y, z = add_matrices(x, y, z)
 
         reads, dq = now((jnp.sum(self._load_keys(0) * x, axis=1), dq + x))
         keys = self._load_keys(1)

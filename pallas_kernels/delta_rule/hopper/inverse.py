@@ -7,6 +7,7 @@ This works on a thread's registers. Register `2c + r` holds two neighbours from 
 column c and row r of the warp's rows; so four in a row are a 16 × 16 block, in the order of `mma`.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,9 +19,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
+from pallas_kernels.delta_rule.settings import CROWDED
 from pallas_kernels.launch import Ref
-from pallas_kernels.warpgroup import MATRIX, TILE, as_words, from_words, thread_number
-from pallas_kernels.warpgroup_moves import meet, store_tile
+from pallas_kernels.warpgroup import (
+    MATRIX,
+    SCALAR,
+    TILE,
+    as_words,
+    depth_is,
+    from_words,
+    thread_number,
+)
+from pallas_kernels.warpgroup_moves import load_tile, meet, store_tile
 from pallas_kernels.warpgroup_products import add_products, overlap, products
 
 Registers = Sequence[Any]
@@ -45,6 +55,46 @@ def invert(minus_a: Array, x_ref: Ref, a_ref: Ref) -> Array:
     (below,), _ = overlap([[(x, a_ref)]], share, **_FLOAT16)
     below = _on_registers(partial(_keep_below, 2), below)
     return add_products((x, (below, x_ref)), **_FLOAT16)[0]
+
+
+def refine(x: Array, remainder: Callable[[], Array], x_ref: Ref, a_ref: Ref) -> Array:
+    """The inverse in float32, by a Newton step from what `invert` gave and left in its tiles.
+
+    `remainder` gives what float16 took from −a.
+    """
+    store_tile(x_ref, x)
+    low = remainder()
+    meet(fence=True)
+    start = depth_is(operator.eq).astype(jnp.float32) - load_tile(x_ref, jnp.float16).astype(
+        jnp.float32
+    )
+    (missed,) = add_products((start, (a_ref, x_ref), (low, x_ref)), factors=jnp.float16)
+    meet()
+    store_tile(a_ref, missed.astype(jnp.float16))
+    meet(fence=True)
+    start = load_tile(x_ref, jnp.float16).astype(jnp.float32)
+    return add_products((start, (x_ref, a_ref)), factors=jnp.float16)[0]
+
+
+def looks_crowded(minus_a: Array) -> Array:
+    """Each thread's own 0 or 1, judged from the quarter of two rows that it holds."""
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
+    lines = [".reg .b32 x, upper, lower; .reg .b16 a, b; .reg .f32 sum;"]
+    for row, name in enumerate(("upper", "lower")):
+        lines.append(f"abs.f16x2 {name}, ${1 + row};")
+        lines += [f"abs.f16x2 x, ${i}; add.f16x2 {name}, {name}, x;" for i in range(3 + row, 17, 2)]
+    lines += [
+        "max.f16x2 x, upper, lower; mov.b32 {a, b}, x; add.f16 a, a, b; cvt.f32.f16 sum, a;",
+        f"set.gt.u32.f32 $0, sum, {CROWDED / 4};",
+    ]
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    def judge(_: Any, tile: Any) -> Any:
+        words, text = as_words(tile), "{" + " ".join(lines) + "}"
+        flag = llvm.inline_asm(words[0].type, words, text, "=r" + ",r" * 16, has_side_effects=True)
+        return mgpu.FragmentedArray.splat(flag, (), is_signed=True) & 1
+
+    return judge(minus_a)
 
 
 def _keep_below(size: int, registers: Registers, warp: Any, lane: Any) -> Registers:

@@ -34,18 +34,21 @@ def backward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array | N
     tokens = d_out.shape[0]
 
     written = Written(
-        Errors.outputs(settings, inputs.k), None, States.outputs(settings, tokens, state)
+        Errors.outputs(settings, inputs.k),
+        None,
+        States.outputs(settings, tokens, state),
+        Output(inputs.g.shape, jnp.float32),
     )
-    errors, _, states = scan(Yield.ERRORS, *layout, inputs, state, written)
+    errors, _, states, crowded = scan(Yield.ERRORS, *layout, inputs, state, written)
     written = Written(
         Output.like(inputs.v),
         None if state is None else Output.like(state),
         States.outputs(settings, tokens, d_final),
     )
     inputs = inputs._replace(v=d_out)
-    dv, d_state, d_states = scan(Yield.VALUE_GRADIENT, *layout, inputs, d_final, written)
+    dv, d_state, d_states, _ = scan(Yield.VALUE_GRADIENT, *layout, inputs, d_final, written)
     assert states is not None and d_states is not None
-    sources = Sources(inputs, dv, states, d_states)
+    sources = Sources(inputs, dv, states, d_states, crowded)
     dq, dk, dg, d_beta = gradients(settings, rows, options["card"], sources, errors)
     return unflatten(batch, dq, dk, dv, dg, d_beta, d_state)
 

@@ -31,6 +31,7 @@ class Vector(enum.IntEnum):
     LOG2_DECAY = 5
     WEIGHT = 6  # β, over the key's norm.
     QUERY_NORM = 7  # Its inverse.
+    IS_CROWDED = 8  # 0 or 1, for each token alike.
 
 
 class Inputs(NamedTuple):
@@ -93,6 +94,7 @@ class Shared(NamedTuple):
     keys: Ref  # q and k in halves: [KEY_SLOTS, 2, 2].
     values: Ref  # What each scanner reads for a token, and then what it writes: [2, 2].
     matrices: Ref  # T and P: [MATRIX_SLOTS, 2].
+    remainder: Ref  # Of a crowded chunk's T. There is room for only one.
     vectors: Ref
     keys_arrived: Ref
     values_arrived: Ref
@@ -143,6 +145,7 @@ def run_roles(
         tiles((KEY_SLOTS, 2, 2), dtype),
         tiles((2, 2), dtype),
         tiles((MATRIX_SLOTS, 2), jnp.bfloat16),
+        tiles((), jnp.bfloat16),
         plgpu.SMEM((MATRIX_SLOTS, len(Vector), SIDE), jnp.float32),
         plgpu.Barrier(num_arrivals=2 if inputs.q is None else 4, num_barriers=KEY_SLOTS),
         plgpu.Barrier(num_barriers=4),

@@ -134,4 +134,4 @@ def _delta_rule_fused(
         if written.last is not None:
             rows.for_each_empty(row, stretch, split.stretches, pass_through)
 
-    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head))
+    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head, written.crowded))

@@ -9,7 +9,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.delta_rule.hopper.homes import Home
-from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Place, Range, Shared, barrier, window
+from pallas_kernels.delta_rule.hopper.pipeline import (
+    HALVES,
+    Place,
+    Range,
+    Shared,
+    Vector,
+    barrier,
+    window,
+)
 from pallas_kernels.delta_rule.hopper.steps import State, Step
 from pallas_kernels.delta_rule.scan import Yield
 from pallas_kernels.launch import Index, Ref
@@ -97,11 +105,17 @@ class Scanner(NamedTuple):
             pl.when(is_inside)(lambda: self.keep(rounded, slot))
         plgpu.barrier_wait(barrier(self.shared.prepared, number))
         pl.when(self.has_values)(lambda: self._await_values(number, place))
-        step = Step(self.shared, number, state, rounded, self._values(number), fetch_next)
-        if self.tokens.reverse:
-            state, result = step.retreat()
-        else:
-            state, result = step.advance(with_output=self.what is Yield.OUTPUT)
+
+        def take_step(is_crowded: bool) -> tuple[State, Array]:
+            step = Step(
+                self.shared, number, state, rounded, self._values(number), fetch_next, is_crowded
+            )
+            if self.tokens.reverse:
+                return step.retreat()
+            return step.advance(with_output=self.what is Yield.OUTPUT)
+
+        is_crowded = self.shared.vector(number, Vector.IS_CROWDED)[0] != 0
+        state, result = lax.cond(is_crowded, lambda: take_step(True), lambda: take_step(False))
         plgpu.barrier_arrive(barrier(self.shared.consumed, number))
         if self.what is not None:
             self._yield(number, place, result)

@@ -26,6 +26,7 @@ class Step(NamedTuple):
     rounded: State  # The same in bfloat16.
     values_ref: Ref  # V or dO.
     fetch_next: Callable[[], None]
+    is_crowded: bool  # See `settings.CROWDED`.
 
     def advance(self, *, with_output: bool) -> tuple[State, Array]:
         """S'ᵀ, and Oᵀ or else Eᵀ."""
@@ -35,12 +36,12 @@ class Step(NamedTuple):
         if with_output:
             # Given one operand for both reads, ptxas fails to place it, and serialises.
             out = now(-self._read([-x for x in self.rounded], Vector.QUERY_READ))
-        errors = products((residual, Transposed(self._matrix(scores=False))))
-        written, errors = now((self._scaled(errors, Vector.KEY_WRITE), _rounded(errors)))
-        sums = [(self._decayed(half), (written, self._keys(half))) for half in HALVES]
+        errors = products(*((residual, Transposed(x)) for x in self._inverse()))
+        written, errors = now((self._parts(errors, Vector.KEY_WRITE), _rounded(errors)))
+        sums = [(self._decayed(half), *((x, self._keys(half)) for x in written)) for half in HALVES]
         if out is None:
             return add_products(*sums), errors
-        *state, out = add_products(*sums, (out, (errors, Transposed(self._matrix(scores=True)))))
+        *state, out = add_products(*sums, (out, (errors, Transposed(self._scores()))))
         return state, out
 
     def retreat(self) -> tuple[State, Array]:
@@ -48,16 +49,16 @@ class Step(NamedTuple):
         d_errors = now(self._read(self.rounded, Vector.KEY_WRITE))
         self.fetch_next()
         d_out = self._values()
-        (d_errors,) = add_products((d_errors, (_rounded(d_out), self._matrix(scores=True))))
+        (d_errors,) = add_products((d_errors, (_rounded(d_out), self._scores())))
         d_errors, queried = now((_rounded(d_errors), self._scaled(d_out, Vector.QUERY_READ)))
-        d_values = products((d_errors, self._matrix(scores=False)))
-        keyed = self._scaled(d_values, Vector.KEY_READ)
+        d_values = products(*((d_errors, x) for x in self._inverse()))
+        keyed = self._parts(d_values, Vector.KEY_READ)
         keyed, d_values = now((keyed, d_values.astype(self.values_ref.dtype)))
         sums = (
             (
                 self._decayed(half),
                 (queried, self._keys(half, query=True)),
-                (keyed, self._keys(half)),
+                *((x, self._keys(half)) for x in keyed),
             )
             for half in HALVES
         )
@@ -74,14 +75,25 @@ class Step(NamedTuple):
     def _scaled(self, tile: Array, factor: Vector) -> Array:
         return _rounded(tile * self.shared.columns(self.number, factor))
 
+    def _parts(self, tile: Array, factor: Vector) -> list[Array]:
+        """`_scaled`, and in a crowded chunk the remainder."""
+        exact = tile * self.shared.columns(self.number, factor)
+        rounded = _rounded(exact)
+        return [rounded, _rounded(exact - rounded.astype(jnp.float32))][: 1 + self.is_crowded]
+
     def _decayed(self, half: int) -> Array:
         return now(self.state[half] * self.shared.vector(self.number, Vector.DECAY)[0])
 
     def _keys(self, half: int, *, query: bool = False) -> Ref:
         return self.shared.key_tile(self.number, half, query=query)
 
-    def _matrix(self, *, scores: bool) -> Ref:
-        return self.shared.matrix(self.number, scores=scores)
+    def _inverse(self) -> list[Ref]:
+        """T, in parts."""
+        rounded = self.shared.matrix(self.number, scores=False)
+        return [rounded, self.shared.remainder] if self.is_crowded else [rounded]
+
+    def _scores(self) -> Ref:
+        return self.shared.matrix(self.number, scores=True)
 
 
 def _rounded(tile: Array) -> Array:
