@@ -21,7 +21,7 @@ class Padding(NamedTuple):
         real: `[B, T, 1]`: the tokens that are not padding, in the caller's order.
         offsets: What the ops take for the tokens that `remove` returns.
         places: `[B, T, 1]`: where `remove` puts each token, if any moves.
-        refused: `[B, 1, 1]`: the rows whose mask has no meaning, if it can have none.
+        refused: `[B, 1, 1]`: the rows that become NaN, as their mask has no meaning.
     """
 
     real: Tensor | None = None
@@ -58,7 +58,8 @@ class Padding(NamedTuple):
         (batch, length), shape = x.shape[:2], cu_seqlens.shape
         if not ((len(shape) == 1 and batch == 1) or shape[:-1] == (batch,)) or shape[-1] == 0:
             raise ValueError(
-                f"cu_seqlens must have shape [B={batch}, N+1], or [N+1] if B is 1, got {list(shape)}"
+                f"cu_seqlens must have shape [B={batch}, N+1], or [N+1] if B is 1, "
+                f"got {list(shape)}"
             )
         offsets = cu_seqlens.view(batch, shape[-1])
         positions = torch.arange(length, device=x.device)
@@ -66,15 +67,21 @@ class Padding(NamedTuple):
         # The ops give NaN for refused offsets, which must not be cleared as padding.
         return cls((within | refused_by_offsets(offsets, length)[:, None])[..., None], cu_seqlens)
 
+    def refuse(self, rows: Tensor) -> "Padding":
+        """The same, with `[B]` more rows refused."""
+        rows = rows[:, None, None]
+        return self._replace(refused=rows if self.refused is None else rows | self.refused)
+
     def remove(self, x: Tensor) -> Tensor:
         """`[B, T, D]` tokens for the ops, with 0 for padding: a NaN would reach the gradients."""
-        if self.real is None:
-            return x
-        if self.refused is None:
+        if self.real is not None:
             x = torch.where(self.real, x, 0)
-        else:
-            blank = torch.where(self.refused, torch.nan, 0).to(x.dtype)
-            x = torch.where(self.real ^ self.refused, x, blank)
+        if self.refused is not None:
+            x = x.masked_fill(self.refused, torch.nan)
+        return self.move(x)
+
+    def move(self, x: Tensor) -> Tensor:
+        """`[B, T, D]` values with those of the real tokens at the end."""
         if self.places is None:
             return x
         return torch.empty_like(x).scatter_(1, self.places.expand_as(x), x)

@@ -244,7 +244,7 @@ class GatedDeltaNet(nnx.Module):
             implementation=unless_mosaic(self.implementation),
         )
         if masking_peers is not None:
-            # Each device's padding lies inside the row. Tokens that neither decay nor write skip it.
+            # A device's padding lies inside the row, so it must neither decay nor write.
             is_real = (jnp.arange(length)[None] >= offsets[:, :1])[..., None]
             beta, g, offsets = jnp.where(is_real, beta, 0), jnp.where(is_real, g, 0), None
         decoding = cache is not None and is_decode_step(length, offsets)

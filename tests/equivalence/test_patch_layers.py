@@ -1,6 +1,7 @@
 """Patched layers: packing, the cache's corners, options and errors."""
 
 import copy
+import functools
 import io
 import subprocess
 import sys
@@ -50,8 +51,10 @@ def layers(family="qwen3_5", device="cpu", **options):
 
 def packing(name, bounds, device, batch=1):
     offsets = torch.tensor(bounds, dtype=torch.int32, device=device)
-    if name == "cu_seq_lens_q":
+    if name.startswith("cu_seq"):
         return {name: offsets}
+    if name == "position_ids":
+        return {name: torch.cat([torch.arange(n) for n in offsets.diff()]).view(batch, -1)}
     return {name: torch.repeat_interleave(offsets.diff()).view(batch, -1)}
 
 
@@ -71,27 +74,13 @@ def test_packed_equals_separate(family, name, device):
     )
 
 
-@pytest.mark.parametrize("name", ["cu_seq_lens_q", "seq_idx"])
+@pytest.mark.parametrize("name", ["cu_seq_lens_q", "cu_seqlens", "seq_idx", "position_ids"])
 @torch.no_grad()
 def test_packing_in_several_rows(name, device):
     (patched, stock, _), x = layers(device=device), hidden(device)
     bounds = [0, 20, LENGTH, LENGTH + 1, 2 * LENGTH]
     got = patched(x, **packing(name, bounds, device, BATCH))
     assert_close(got, separately(stock, x, bounds), OUTPUTS)
-
-
-@pytest.mark.parametrize("family", LAYOUTS)
-@torch.no_grad()
-def test_a_model_takes_a_flattening_collators_batch(family, device):
-    stock, ids = small_model(family, device), tokens(device, batch=1)
-    documents = ids.tensor_split(BOUNDS[1:-1], dim=1)
-    collate = transformers.DataCollatorWithFlattening(
-        return_flash_attn_kwargs=True, return_seq_idx=True
-    )
-    batch = collate([{"input_ids": x[0].tolist()} for x in documents])
-    batch = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
-    got = patch_transformers(copy.deepcopy(stock))(**batch, use_cache=False).logits
-    assert_close(got, torch.cat([stock(x).logits for x in documents], dim=1), OUTPUTS)
 
 
 @torch.no_grad()
@@ -106,14 +95,33 @@ def test_after_packing_a_cache_continues_the_last_document(device):
 
 @pytest.mark.parametrize("family", LAYOUTS)
 @torch.no_grad()
-def test_the_state_decays_over_padding_as_in_transformers(family, device):
-    (patched, stock, new_cache), x = layers(family, device), hidden(device)
-    results = []
-    for layer in (patched, stock):
-        cache = new_cache()
-        layer(x, cache)
-        results.append(layer(x, cache, left_padding(device)))
-    assert_close(*results, OUTPUTS)
+def test_padding_is_skipped_wherever_it_is(family, device):
+    (patched, stock, new_cache), x = layers(family, device), hidden(device, length=2 * LENGTH + 1)
+    real = torch.rand(x.shape[:2], generator=torch.Generator().manual_seed(0)).to(device) < 0.6
+    real[0, LENGTH:-3], real[:, -1], cache = False, True, new_cache()
+    pieces = [slice(0, LENGTH), slice(LENGTH, -1), slice(-1, None)]
+    got = torch.cat([patched(x[:, each], cache, real[:, each]) for each in pieces], dim=1)
+    for row, kept in enumerate(real):
+        assert_close(got[row, kept], stock(x[None, row, kept])[0], OUTPUTS)
+
+
+@torch.no_grad()
+def test_packing_with_a_mask(device):
+    (patched, stock, _), x = layers(device=device), hidden(device, batch=1)
+    real = torch.arange(LENGTH, device=device) % 7 != 3
+    got = patched(x, None, real[None], **packing("cu_seq_lens_q", BOUNDS, device))
+    bounds = [int(real[:bound].sum()) for bound in BOUNDS]
+    assert_close(got[:, real], separately(stock, x[:, real], bounds), OUTPUTS)
+
+
+def test_a_forward_that_a_trainer_put_on_the_class_is_not_overridden(monkeypatch):
+    patched, stock, _ = layers()
+    theirs = functools.wraps(type(stock).forward)(lambda self, x, cu_seqlens=None: x)
+    monkeypatch.setattr(type(stock), "forward", theirs)
+    with pytest.raises(ValueError, match="something else has replaced"):
+        patch_transformers(stock)
+    with pytest.raises(RuntimeError, match=r"replaced Qwen3_5GatedDeltaNet\.forward since"):
+        patched(hidden())
 
 
 def test_gradients_pass_through_the_cache(device):

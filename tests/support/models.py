@@ -59,6 +59,11 @@ _NGRAMS = {
     "split_ngram_parts": 1,
     "eos_token_id": 0,
 }
+_WINDOW = {
+    "layer_types": ["linear_attention", "sliding_attention", "linear_attention", "full_attention"],
+    "num_hidden_layers": 4,
+    "sliding_window": 16,
+}
 _VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -78,6 +83,7 @@ FAMILIES = {
     "qwen4_moe": ("Qwen4Moe", _QWEN4 | _EXPERTS | {"output_gate_type": "sigmoid"}),
     "qwen4_exp": ("Qwen4Exp", _QWEN4 | _EXPERTS | _NGRAMS),
     "olmo_hybrid": ("OlmoHybrid", _DENSE),
+    "lara_mini": ("LaraMini", _QWEN | _EXPERTS | _WINDOW),
 }
 
 

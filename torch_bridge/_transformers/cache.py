@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_bridge._snapshot import snapshot
+from torch_bridge._transformers.layout import Layout
 
 
 class LayerCache:
@@ -18,28 +19,32 @@ class LayerCache:
 
     def __init__(self, cache: Any, index: int, taps: int, packed: bool) -> None:
         self._cache, self._index, self._taps = cache, index, taps
-        self._continued = cache.has_previous_state(index, state_idx=0)
+        self.is_continued = cache.has_previous_state(index, state_idx=0)
         self._layer = cache.layers[index]
-        if packed and (self._continued or self._layer.record_past):
+        if packed and (self.is_continued or self._layer.record_past):
             raise ValueError(
                 "packed sequences (cu_seq_lens_q or seq_idx) need no cache or an empty one, got "
-                f"one that {'holds earlier tokens' if self._continued else 'records its past'}"
+                f"one that {'holds earlier tokens' if self.is_continued else 'records its past'}"
             )
 
     def past_tokens(self) -> Tensor | None:
         """The convolution's last inputs, as `[B, W − 1, C]`."""
-        if not self._continued:
+        if not self.is_continued:
             return None
         past = self._layer.conv_states[0][..., 1 - self._taps :]
         if missing := self._taps - 1 - past.shape[2]:
             past = functional.pad(past, (missing, 0))
         return _safe_to_save(past.transpose(1, 2))
 
-    def add_tokens(self, tokens: Tensor) -> None:
-        """Appends `[B, T, C]` inputs of the convolution."""
+    def add_tokens(self, tokens: Tensor, layout: Layout, past: Tensor | None) -> None:
+        """Appends the real ones of `[B, T, C]` inputs of the convolution to the `past` ones."""
         self._cache.update_conv_state(
             tokens.transpose(1, 2), self._index, conv_kernel_size=self._taps
         )
+        if layout.conv_offsets is not None:
+            kept = self._layer.conv_states[0]
+            size = min(kept.shape[2], tokens.shape[1] + self._taps - 1)
+            kept[..., -size:] = layout.history(past, tokens, size).transpose(1, 2)
 
     def set_past_tokens(self, tokens: Tensor) -> None:
         """Overwrites what `past_tokens` will read."""
@@ -47,11 +52,11 @@ class LayerCache:
 
     def state(self) -> Tensor | None:
         """The rule's state."""
-        return _safe_to_save(self._layer.recurrent_states[0]) if self._continued else None
+        return _safe_to_save(self._layer.recurrent_states[0]) if self.is_continued else None
 
     def allows_writing_in_place(self) -> bool:
-        """Whether writing to `state()` can stand for `set_states`."""
-        return self._continued and not (torch.is_grad_enabled() or self._layer.record_past)
+        """Whether writing over the states can stand for `add_tokens` and `set_states`."""
+        return self.is_continued and not (torch.is_grad_enabled() or self._layer.record_past)
 
     def states_to_keep(self) -> int:
         """How many of the last tokens may be taken back. transformers 5.17 takes back none."""

@@ -8,10 +8,11 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 
 from q7x2_jax._layer import ACTIVATIONS, unless_mosaic
 from torch_bridge import _ops as ops
-from torch_bridge._masks import own_columns
 from torch_bridge._mixer import delta_rule, heads
 from torch_bridge._transformers.cache import LayerCache
-from torch_bridge._transformers.packing import of_last_sequences, packed_offsets
+from torch_bridge._transformers.layout import Layout
+
+_PACKING = "cu_seq_lens_q", "cu_seqlens", "seq_idx"
 
 
 class Projected(NamedTuple):
@@ -54,33 +55,38 @@ class Layer:
         attention_mask: Tensor | None = None,
         *,
         cache_params: Any = None,  # The cache's name in transformers 5.17.
-        cu_seq_lens_q: Tensor | None = None,
-        seq_idx: Tensor | None = None,
-        **_: Any,
+        **given: Any,
     ) -> Tensor:
-        x, implementation = hidden_states, self._q7x2_implementation
+        if self._q7x2_stock_class.forward is not type(self)._q7x2_stock_forward:
+            raise RuntimeError(
+                f"something has replaced {type(self).__name__}.forward since patch_transformers, "
+                "and only one of the two can run"
+            )
+        implementation = self._q7x2_implementation
         others = unless_mosaic(implementation)
-        offsets = packed_offsets(x, cu_seq_lens_q, seq_idx)
         cache = cache_params if cache is None else cache
         if cache is not None:
-            cache = LayerCache(cache, self.layer_idx, self.conv_kernel_size, offsets is not None)
-        if attention_mask is not None:
-            # As in transformers, padding is a run of zero inputs, over which the state decays.
-            mask = own_columns(attention_mask.to(x.device), x)
-            x = ops.apply_padding_mask(x, mask, implementation=others)
+            is_packed = any(given.get(x) is not None for x in _PACKING)
+            cache = LayerCache(cache, self.layer_idx, self.conv_kernel_size, is_packed)
+            if cache.is_continued:  # As for attention, positions then start no document.
+                given.pop("position_ids", None)
+        layout = Layout.of(hidden_states, attention_mask, cache is not None, given)
+        x = layout.padding.remove(hidden_states)
 
         qkv, z, b, a = self._project(x)
-        q, k, v = self._convolve(qkv, cache, offsets, others)
+        q, k, v = self._convolve(qkv, cache, layout, others)
         del qkv
         scale = 2.0 if getattr(self, "allow_neg_eigval", False) else 1.0
         beta, g = ops.gdn_gates(
             b, a, self.A_log, self.dt_bias, beta_scale=scale, implementation=others
         )
+        if layout.starts is not None:
+            g = g.masked_fill(layout.starts[..., None], -torch.inf)
         q, k, v = heads(q, self.head_k_dim), heads(k, self.head_k_dim), heads(v, self.head_v_dim)
-        out = _recur((q, k, v, g, beta), cache, offsets, implementation)
+        out = _recur((q, k, v, g, beta), cache, layout.offsets, implementation)
         norm, output = self._norm_and_output()
         out = norm(out.flatten(0, 2), z.reshape(-1, self.head_v_dim))
-        return output(out.view(z.shape))
+        return layout.padding.restore(output(out.view(z.shape)))
 
     def extra_repr(self: Any) -> str:
         return f"on q7x2, implementation={self._q7x2_implementation!r}"
@@ -89,31 +95,33 @@ class Layer:
         self: Any,
         qkv: list[Tensor],
         cache: LayerCache | None,
-        offsets: Tensor | None,
+        layout: Layout,
         implementation: str | None,
     ) -> list[Tensor]:
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         parts = self.key_dim, self.key_dim, self.value_dim
-        options = {"cu_seqlens": offsets, "implementation": implementation}
+        options = {"cu_seqlens": layout.conv_offsets, "implementation": implementation}
         if len(qkv) == 3 and cache is None:  # Only a cache needs them side by side.
             biases = [None] * 3 if bias is None else bias.split(parts)
             inputs = zip(qkv, weight.split(parts), biases, strict=True)
             return [ops.causal_conv1d(*each, **options)[0] for each in inputs]
         mixed = qkv[0] if len(qkv) == 1 else torch.cat(qkv, dim=2)
+        past = None if cache is None else cache.past_tokens()
+        in_place = past is not None and layout.offsets is not None and _is_step(mixed, cache)
         *outputs, last = ops.causal_conv1d_split(
-            mixed,
-            weight,
-            bias,
-            parts=parts,
-            initial_state=None if cache is None else cache.past_tokens(),
-            output_final_state=cache is not None and offsets is not None,
-            **options,
+            mixed, weight, bias, parts=parts, initial_state=past, output_final_state=in_place, **options
         )
-        if cache is not None:
-            cache.add_tokens(mixed)
-            if offsets is not None:
-                cache.set_past_tokens(of_last_sequences(last, offsets))
+        if cache is not None and in_place:
+            cache.set_past_tokens(last)
+        elif cache is not None:
+            # transformers overwrites the past in place.
+            has_gaps = past is not None and layout.offsets is not None
+            cache.add_tokens(mixed, layout, past.clone() if has_gaps else None)
         return outputs
+
+
+def _is_step(tokens: Tensor, cache: LayerCache | None) -> bool:
+    return tokens.shape[1] == 1 and cache is not None and cache.allows_writing_in_place()
 
 
 def _recur(
@@ -124,15 +132,12 @@ def _recur(
 ) -> Tensor:
     """The rule's output for q, k, v, g and beta. It brings the cache up to date."""
     options: dict[str, Any] = {"keep_state": cache is not None, "implementation": implementation}
-    if cache is None or offsets is not None:
-        out, states = delta_rule(*tokens, state=None, offsets=offsets, **options)
-        if cache is not None and offsets is not None:
-            cache.set_states([of_last_sequences(states, offsets)])
-        return out
+    if cache is None:
+        return delta_rule(*tokens, state=None, offsets=offsets, **options)[0]
 
     (q, k, v, g, beta), state = tokens, cache.state()
     batch, length = v.shape[:2]
-    if length == 1 and cache.allows_writing_in_place():
+    if _is_step(v, cache):
         # As a pool, the state is updated where it lies.
         return ops.recurrent_gated_delta_rule(
             *(q, k, v),
@@ -140,6 +145,7 @@ def _recur(
             beta=beta,
             initial_state=state,
             state_indices=torch.arange(batch, dtype=torch.int32, device=v.device),
+            cu_seqlens=offsets,
             normalize_qk=True,
             implementation=unless_mosaic(implementation),
         )[0]
@@ -147,9 +153,12 @@ def _recur(
     # Tokens that speculative decoding may take back go one by one, and each leaves its state.
     singles = min(cache.states_to_keep(), length)
     lengths = [1] * singles if 0 < singles == length else [length - singles] + [1] * singles
-    outputs, states = [], []
+    outputs, states, first = [], [], 0
     for piece in zip(*(x.split(lengths, 1) for x in tokens), strict=True) if singles else [tokens]:
-        out, state = delta_rule(*piece, state=state, **options)
+        size = piece[0].shape[1]
+        own = (offsets - first).clamp(0, size) if singles and offsets is not None else offsets
+        out, state = delta_rule(*piece, state=state, offsets=own, **options)
+        first += size
         outputs.append(out)
         states.append(state)
     cache.set_states(states)

@@ -3,16 +3,22 @@
 transformers' kernel functions are module globals, so replacing those would change every model.
 """
 
-from functools import cache
+import inspect
+from functools import cache, partial
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
+import transformers
 from torch import nn
 
 from q7x2_jax._layer import ACTIVATIONS
 from torch_bridge._transformers import layers
+from torch_bridge._transformers.batch import read_batch
+from torch_bridge._transformers.ngrams import NGrams
 
 _FAMILIES: dict[str, type[layers.Layer]] = {
+    "lara_mini": layers.Qwen,
     "olmo_hybrid": layers.OlmoHybrid,
     "qwen3_5": layers.Qwen,
     "qwen3_5_moe": layers.Qwen,
@@ -33,6 +39,8 @@ def patch(model: nn.Module, implementation: str | None) -> None:
             # A norm that something else has replaced goes on running as it does.
             norms = [x for x in layer.modules() if _family(x, "RMSNormGated")]
             changes += [(norm, layers.Norm) for norm in norms if _has_known_forward(norm)]
+        elif _family(layer, "PLELayer"):
+            changes.append((layer, NGrams))
     if not changes:
         kind = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
         raise ValueError(
@@ -41,6 +49,16 @@ def patch(model: nn.Module, implementation: str | None) -> None:
         )
     for module, behaviour in changes:
         _change(module, behaviour, implementation)
+    for module in model.modules():
+        if _family(module, "Model") and hasattr(module, "embed_tokens"):
+            _read_batches_of(module)
+
+
+def _read_batches_of(model: Any) -> None:
+    if not hasattr(model, "_q7x2_reads_batches"):
+        names = tuple(inspect.signature(_stock_class(model).forward).parameters)[1:]  # type: ignore[union-attr]
+        model.register_forward_pre_hook(partial(read_batch, names), with_kwargs=True)
+        model._q7x2_reads_batches = True
 
 
 def _stock_class(module: nn.Module) -> type | None:
@@ -85,8 +103,15 @@ def _has_known_forward(module: nn.Module) -> bool:
     if _HUB_KERNEL in vars(module):
         return True
     function = getattr(getattr(module, _forward_name(module)), "__func__", None)
-    known = _stock_class(module), layers.Layer, layers.Norm
-    return any(function is x.forward for x in known)  # type: ignore[union-attr]
+    if function in (layers.Layer.forward, layers.Norm.forward):
+        return True
+    # A trainer may have replaced it on the class, and under the same name.
+    package = Path(transformers.__file__).parent
+    while hasattr(function, "__code__") and package in Path(function.__code__.co_filename).parents:
+        if not hasattr(function, "__wrapped__"):
+            return True
+        function = function.__wrapped__
+    return False
 
 
 def _change(module: Any, behaviour: type, implementation: str | None) -> None:
@@ -109,6 +134,8 @@ def _subclass(behaviour: type, original: type) -> type:
     members = {
         "__module__": __name__,
         "__reduce_ex__": reduce,
+        "_q7x2_stock_class": original,
+        "_q7x2_stock_forward": staticmethod(original.forward),  # type: ignore[attr-defined]
         # Otherwise `train()` and `eval()` would put hub kernels in the place of q7x2's.
         "kernel_condition": staticmethod(lambda module: False),
     }
