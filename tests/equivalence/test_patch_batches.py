@@ -92,7 +92,14 @@ def test_packed_rows_with_padding_on_either_side(family, device):
         return torch.cat([torch.nn.functional.pad(x, sides) for sides in ((5, 0), (0, 5))])
 
     batch = {"input_ids": ids, "position_ids": POSITIONS, "attention_mask": NUMBERS * 0 + 1}
-    got = patched(**{name: rows(x).to(device) for name, x in batch.items()}).logits
+    batch = {name: rows(x).to(device) for name, x in batch.items()}
+    if "indexed_attention" in getattr(patched.config, "layer_types", ()):
+        with pytest.raises(ValueError, match="only as one row, got 2"):
+            patched(**batch)
+        each = ({name: x[row, None] for name, x in batch.items()} for row in range(2))
+        got = torch.cat([patched(**row).logits for row in each])
+    else:
+        got = patched(**batch).logits
     for row in (got[:1, 5:], got[1:, :-5]):
         assert_close(row, alone(stock, ids), OUTPUTS)
 

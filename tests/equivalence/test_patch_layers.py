@@ -231,7 +231,7 @@ def test_the_implementation_goes_to_each_op_that_has_it(name):
         patched(hidden("meta"), cache, left_padding("meta"))
         patched(hidden("meta", length=1), cache)
     found = {(op, options.get("implementation")) for op, _, options in calls if op != "snapshot"}
-    others = "apply_padding_mask causal_conv1d_split gdn_gates gated_rmsnorm"
+    others = "causal_conv1d_split gdn_gates gated_rmsnorm"
     assert found == {("chunk_gated_delta_rule", name)} | {
         (op, None if name == "mosaic" else name)
         for op in [*others.split(), "recurrent_gated_delta_rule"]

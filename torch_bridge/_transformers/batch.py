@@ -120,6 +120,10 @@ class _Batch:
                 f"a packed batch (by its {documents.source}) must come without a cache, whose "
                 "attention layers cannot keep the documents apart"
             )
+        if self.rows > 1 and "indexed_attention" in self.model.config.layer_types:
+            raise ValueError(
+                f"this model's attention takes a packed batch only as one row, got {self.rows}"
+            )
         starts, real = documents.starts, self.real
         if real is not None:
             starts = starts | (real != torch.cat([real[:, :1], real[:, :-1]], dim=1))

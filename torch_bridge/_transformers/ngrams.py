@@ -3,7 +3,7 @@
 To both, an end-of-text token that the mask hides is like the start of a row.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,39 +14,58 @@ from torch_bridge._masks import Padding
 _CONV, _TOKENS = 1, 2  # Its states in the cache.
 
 
+class _Batch(NamedTuple):
+    mask: Tensor | None  # transformers' own.
+    padding: Padding
+    numbers: Tensor | None
+    offsets: Tensor | None
+
+
+def hand_on_batch(layer: Any, args: Any, kwargs: Any) -> Any:
+    """A forward pre-hook of the decoder layer, which in transformers 5.17 hands on only the mask."""
+    if "q7x2_padding" not in kwargs:
+        return None
+    batch = _Batch(*map(kwargs.get, ("conv_mask", "q7x2_padding", "seq_idx", "cu_seq_lens_q")))
+    return args, kwargs | {"conv_mask": batch}
+
+
 class NGrams:
     """A mixin that wraps the `forward` of one of transformers' `PLELayer` classes."""
 
     def forward(
-        self: Any, hidden_states: Tensor, input_ids: Tensor, cache: Any, **given: Any
+        self: Any, x: Tensor, ids: Tensor, cache: Any, conv_mask: Any = None, **others: Any
     ) -> Tensor:
-        run, padding = super().forward, given.get("q7x2_padding")  # type: ignore[misc]
-        if given.get("cu_seq_lens_q") is not None:
-            return self._on_documents(run, hidden_states, input_ids, given)
-        if padding is None or padding.real is None:
-            return run(hidden_states, input_ids, cache, **given)
+        run, batch = super().forward, conv_mask  # type: ignore[misc]
+        if not isinstance(batch, _Batch):
+            return run(x, ids, cache, conv_mask=conv_mask, **others)
+        if batch.numbers is not None:
+            return self._on_documents(run, x, ids, batch.numbers, batch.offsets)
+        if batch.padding.real is None:
+            return run(x, ids, cache, conv_mask=batch.mask)
         if cache is not None and cache.layers[self.layer_idx].record_past:
-            return self._on_left_padding(run, hidden_states, input_ids, cache, given)
-        return self._on_real_tokens(run, hidden_states, input_ids, cache, padding)
+            return self._on_left_padding(run, x, ids, cache, batch)
+        return self._on_real_tokens(run, x, ids, cache, batch.padding)
 
-    def _on_documents(self: Any, run: Any, x: Tensor, ids: Tensor, given: Any) -> Tensor:
+    def _on_documents(
+        self: Any, run: Any, x: Tensor, ids: Tensor, numbers: Tensor, offsets: Tensor
+    ) -> Tensor:
         """Spreads the documents out, with a gap between them that is too wide to see across."""
         (batch, length), gap = ids.shape, max(self.short_conv_state_len, 1)
-        places = torch.arange(length, device=x.device) + gap * given["seq_idx"].long()
-        shape = batch, length + gap * len(given["cu_seq_lens_q"])
+        places = torch.arange(length, device=x.device) + gap * numbers.long()
+        shape = batch, length + gap * len(offsets)
         ids = ids.new_full(shape, self.ple_embedding.eos_token_id).scatter(1, places, ids)
         mask = x.new_zeros(shape).scatter(1, places, 1)
         places = places[..., None].expand_as(x)
         x = x.new_zeros((*shape, x.shape[2])).scatter(1, places, x)
         return run(x, ids, None, conv_mask=mask).gather(1, places)
 
-    def _on_left_padding(self: Any, run: Any, x: Tensor, ids: Tensor, cache: Any, given: Any) -> Any:
+    def _on_left_padding(self: Any, run: Any, x: Tensor, ids: Tensor, cache: Any, batch: Any) -> Any:
         """A cache that records its past keeps every token, so padding must come before them all."""
-        real = given["q7x2_padding"].real[..., 0]
+        real = batch.padding.real[..., 0]
         is_late = (real[:, :-1] & ~real[:, 1:]).any(1)
         if cache.has_previous_state(self.layer_idx, state_idx=_CONV):
             is_late = ~real.all(1)
-        return run(x, ids, cache, **given).masked_fill(is_late[:, None, None], torch.nan)
+        return run(x, ids, cache, conv_mask=batch.mask).masked_fill(is_late[:, None, None], torch.nan)
 
     def _on_real_tokens(
         self: Any, run: Any, x: Tensor, ids: Tensor, cache: Any, padding: Any

@@ -5,17 +5,15 @@ transformers' kernel functions are module globals, so replacing those would chan
 
 import inspect
 from functools import cache, partial
-from pathlib import Path
 from types import MethodType
 from typing import Any
 
-import transformers
 from torch import nn
 
 from q7x2_jax._layer import ACTIVATIONS
 from torch_bridge._transformers import layers
 from torch_bridge._transformers.batch import read_batch
-from torch_bridge._transformers.ngrams import NGrams
+from torch_bridge._transformers.ngrams import NGrams, hand_on_batch
 
 _FAMILIES: dict[str, type[layers.Layer]] = {
     "lara_mini": layers.Qwen,
@@ -27,6 +25,7 @@ _FAMILIES: dict[str, type[layers.Layer]] = {
     "qwen4_exp": layers.Qwen,
     "qwen4_moe": layers.Qwen,
 }
+_MAKERS = "transformers.", "kernels."  # The packages that define and wrap a stock `forward`.
 _HUB_KERNEL = "_kernel_repo"  # The `kernels` package sets it on a module that runs a hub kernel.
 
 
@@ -51,14 +50,17 @@ def patch(model: nn.Module, implementation: str | None) -> None:
         _change(module, behaviour, implementation)
     for module in model.modules():
         if _family(module, "Model") and hasattr(module, "embed_tokens"):
-            _read_batches_of(module)
+            stock: Any = _stock_class(module)
+            names = tuple(inspect.signature(stock.forward).parameters)[1:]
+            _hook_once(module, partial(read_batch, names))
+        elif isinstance(getattr(module, "ple", None), NGrams):
+            _hook_once(module, hand_on_batch)
 
 
-def _read_batches_of(model: Any) -> None:
-    if not hasattr(model, "_q7x2_reads_batches"):
-        names = tuple(inspect.signature(_stock_class(model).forward).parameters)[1:]  # type: ignore[union-attr]
-        model.register_forward_pre_hook(partial(read_batch, names), with_kwargs=True)
-        model._q7x2_reads_batches = True
+def _hook_once(module: Any, hook: Any) -> None:
+    if not hasattr(module, "_q7x2_is_hooked"):
+        module.register_forward_pre_hook(hook, with_kwargs=True)
+        module._q7x2_is_hooked = True
 
 
 def _stock_class(module: nn.Module) -> type | None:
@@ -106,8 +108,7 @@ def _has_known_forward(module: nn.Module) -> bool:
     if function in (layers.Layer.forward, layers.Norm.forward):
         return True
     # A trainer may have replaced it on the class, and under the same name.
-    package = Path(transformers.__file__).parent
-    while hasattr(function, "__code__") and package in Path(function.__code__.co_filename).parents:
+    while getattr(function, "__globals__", {}).get("__name__", "").startswith(_MAKERS):
         if not hasattr(function, "__wrapped__"):
             return True
         function = function.__wrapped__
