@@ -14,6 +14,14 @@ from torch_bridge import _ops as ops
 
 __all__ = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
 
+# What transformers hands on from a model's call to each of its layers. The layer itself turns the
+# packing among them into `cu_seqlens`.
+_PASSING_THROUGH = {
+    *("use_cache", "cache_position", "num_items_in_batch", "return_dict"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+    *("cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids"),
+}
+
 
 def chunk_gated_delta_rule(
     q: Tensor,
@@ -62,10 +70,11 @@ def chunk_gated_delta_rule(
     return _run(
         ops.chunk_gated_delta_rule,
         (q, k, v),
+        like=q,
         g=_log_decay(g, v, kwargs.pop("use_gate_in_kernel", False), a_log, dt_bias),
         beta=_strength(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         state=initial_state,
-        values_first=_values_first(state_v_first, kwargs),
+        values_first=_values_first(state_v_first, _own_keywords(kwargs, cu_seqlens)),
         scale=scale,
         output_final_state=output_final_state,
         cu_seqlens=cu_seqlens,
@@ -116,10 +125,11 @@ def fused_recurrent_gated_delta_rule(
     return _run(
         ops.recurrent_gated_delta_rule,
         (q, k, v),
+        like=v,
         g=_log_decay(g, v, use_gate_in_kernel, A_log, dt_bias),
         beta=_strength(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         state=initial_state,
-        values_first=_values_first(state_v_first, kwargs),
+        values_first=_values_first(state_v_first, _own_keywords(kwargs, cu_seqlens)),
         scale=scale,
         output_final_state=output_final_state,
         cu_seqlens=cu_seqlens,
@@ -131,14 +141,21 @@ def _run(
     rule: Callable[..., Any],
     qkv: tuple[Tensor, Tensor, Tensor],
     *,
+    like: Tensor,
     state: Tensor | None,
     values_first: bool,
     **arguments: Any,
 ) -> tuple[Tensor, Tensor | None]:
     if values_first and state is not None:
         state = state.mT
-    out, final = rule(*qkv, initial_state=state, **arguments)
-    return out, final.mT.contiguous() if values_first and final is not None else final
+    """Takes the dtypes as they come, as FLA does, and gives the output in that of `like`."""
+    q, k, v = qkv
+    if all(isinstance(x, Tensor) and x.is_floating_point() for x in qkv):
+        common = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+        qkv = q.to(common), k.to(common), v.to(common)
+    with torch.autocast("cuda" if getattr(v, "is_cuda", False) else "cpu", enabled=False):
+        out, final = rule(*qkv, initial_state=state, **arguments)
+    return out.to(like.dtype), final.mT.contiguous() if values_first and final is not None else final
 
 
 def _log_decay(
@@ -165,6 +182,13 @@ def _strength(beta: Tensor | None, v: Tensor, raw: bool, doubled: bool) -> Tenso
     if raw:
         beta = beta.float().sigmoid()
     return 2 * beta if doubled else beta
+
+
+def _own_keywords(kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> dict[str, Any]:
+    """Leaves out the keywords that cannot change the result."""
+    is_idle = {"head_first": not kwargs.get("head_first"), "is_causal": kwargs.get("is_causal") is not False}
+    is_idle["seq_idx"] = kwargs.get("seq_idx") is None or cu_seqlens is not None
+    return {name: x for name, x in kwargs.items() if not is_idle.get(name, name in _PASSING_THROUGH)}
 
 
 def _values_first(state_v_first: bool, rest: dict[str, Any]) -> bool:

@@ -60,7 +60,7 @@ def _profile(
         int, typer.Option(min=1, max=10_000, metavar="N", help="Timed calls for each row.")
     ] = 20,
     redo: Annotated[
-        bool, typer.Option("--redo", help="Drop the durations there are, and measure every row.")
+        bool, typer.Option("--redo", help="Also measure the rows that have durations.")
     ] = False,
 ) -> None:
     """Run each row of a grid on this machine and fill in its durations.

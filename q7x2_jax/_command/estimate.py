@@ -61,7 +61,8 @@ def estimate_model(
     ]
     show("\n".join(lines))
     if trace is not None:
-        later = (replace(x, start_us=x.start_us + prefill.total_us) for x in decode.events)
+        delay = prefill.total_us
+        later = (replace(x, start_us=x.start_us + delay) for x in decode.events)
         replace(prefill, events=(*prefill.events, *later)).to_chrome_trace(trace)
         say(f"Wrote the prefill and then the decode step to {trace}.")
 

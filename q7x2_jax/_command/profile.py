@@ -21,11 +21,9 @@ def profile_grid(source: Path, output: Path, op: str, *, repeats: int, redo: boo
     """Measures the rows that have no durations, and gives the exit status."""
     grid = _open(source, output, op)
     destination, device = _Destination(output), jax.local_devices()[0]
-    if redo:
-        for row in grid.cases:
-            grid.forget(row)
+    due = [row for row in grid.cases if redo or grid.has_failed(row) or not grid.is_measured(row)]
     # Failed rows go last, so that one which ends the process cannot hold up the others.
-    rows = sorted((row for row in grid.cases if not grid.is_measured(row)), key=grid.has_failed)
+    rows = sorted(due, key=grid.has_failed)
     destination.save(grid)
     _announce(grid, rows, device)
 
@@ -47,8 +45,8 @@ def profile_grid(source: Path, output: Path, op: str, *, repeats: int, redo: boo
                 )
     except KeyboardInterrupt:
         destination.save(grid)
-        again = "Run the command again, without --redo," if redo else "Run the same command"
-        say(f"Interrupted. The finished rows are in {output}. {again} to go on.")
+        rest = "The others are as they were." if redo else "Run the same command to go on."
+        say(f"Interrupted. The finished rows are in {output}. {rest}")
         return 130
     if rows:
         failures = f" {failed:,} failed: see the column OP State." if failed else ""
@@ -74,7 +72,7 @@ def _announce(grid: GridFile, rows: list[int], device: jax.Device) -> None:
     if done := grid.cases.keys() - set(rows):
         devices = ", ".join(sorted({grid.device(row) for row in done} - {""}))
         origin = f" (from {devices})" if devices else ""
-        say(f"Keeping the durations of {count(len(done), 'row')}{origin}; --redo would drop them.")
+        say(f"Keeping the durations of {count(len(done), 'row')}{origin}; --redo measures them again.")
     if rows and device.platform == "cpu":
         say("JAX finds no GPU, so these are the CPU's times.", "yellow")
     elif rows:

@@ -18,8 +18,7 @@ _MIXERS = {
     "linear_attention": LINEAR,
 }
 _STATE_SPACE_KEYS = "layers_block_type", "hybrid_override_pattern", "mamba_d_state"
-_NORMED = ("qwen3", "qwen4", "olmo2", "olmo3", "olmo_hybrid", "olmoe", "gemma3")
-_GATED = ("qwen3_next", "qwen3_5", "qwen4")
+_NORMED = ("qwen3", "olmo2", "olmo3", "olmoe", "gemma3")
 
 
 class Layer(NamedTuple):
@@ -69,7 +68,7 @@ def read_stack(model: Model, tp: int) -> Stack:
         tied_embeddings=config.flag("tie_word_embeddings", config.family.startswith("gemma")),
         attention=attention,
         qk_norm=config.flag("use_qk_norm", config.family.startswith(_NORMED)),
-        output_gate=config.flag("attn_output_gate", config.family.startswith(_GATED)),
+        output_gate=config.flag("attn_output_gate"),
         window=config.size("sliding_window") if SLIDING in mixers else 0,
         linear=linear,
         mlp_width=_share(config.size(mlp_key), tp) if dense else 0,

@@ -15,6 +15,11 @@ _SUBSTITUTES = {
     "float64": "float32",
 }
 
+LARGEST_SHARES = {"arithmetic": 2, "memory": 16}
+"""A peak that was measured can be beaten a little, and a cache serves bytes faster than memory."""
+
+_CACHED_BYTES = 256 << 20  # Beyond this, a cache holds no share that matters.
+
 
 class Efficiency(NamedTuple):
     """How one kind of op runs. `arithmetic` and `memory` are shares of the peak rates."""
@@ -40,6 +45,9 @@ class Profile:
         own = self.efficiency(work)
         arithmetic = work.flops / (self.peak_tflops(work.unit) * 1e6) / own.arithmetic
         memory = work.bytes / (self.memory_gb_per_s * 1e3) / own.memory
+        if work.bytes > _CACHED_BYTES:  # No op moves them faster than a copy.
+            copy = min(self.kinds.get("elementwise", own).memory, 1)
+            memory *= max(own.memory / copy, 1)
         return own.launch_us + max(arithmetic + work.steps * own.step_us, memory)
 
     def efficiency(self, work: Work) -> Efficiency:

@@ -4,11 +4,12 @@ import os
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from q7x2_jax._reading import read_json
-from q7x2_jax.cost._profile import Efficiency, Profile
+from q7x2_jax.cost._profile import LARGEST_SHARES, Efficiency, Profile
 
 FORMAT = 1
 _DEVICES = Path(__file__).with_name("devices")
@@ -16,6 +17,26 @@ _LARGEST_FILE = 4 << 20
 _UNITS = ("bfloat16", "float32", "float16", "tf32", "float64", "float8", "int8")
 _REQUIRED = ("format", "name", "launch_us", "memory_gb_per_s", "tflops")
 _OPTIONAL = ("source", "kinds", "kinds_from", "calibration")
+_WITH_BACKWARD = {  # And their variants.
+    "apply_padding_mask": (),
+    "attention": (),
+    "causal_conv1d": ("/decode",),
+    "chunk_gated_delta_rule": ("/float32", "/other_heads"),
+    "fused_gdn_gating": ("/gates",),
+    "gated_rmsnorm": (),
+    "parametric_attention": (),
+    "parametric_attention_pool": (),
+    "patch_embed": (),
+    "recurrent_gated_delta_rule": (),
+    "round_tf32": (),
+    "split_qkv_rmsnorm_rope": (),
+}
+_KINDS = ["elementwise", "matmul", "convolution"] + [
+    name + direction + variant
+    for name, variants in _WITH_BACKWARD.items()
+    for direction in ("", "_backward")
+    for variant in ("", *variants)
+]
 _UNSAFE_TO_PRINT = ("Cc", "Cs", "Zl", "Zp")  # Control codes, undecodable bytes and line breaks.
 # Within these, no time overflows.
 _SMALLEST, _LARGEST = 1e-12, 1e12
@@ -80,8 +101,17 @@ def _with_kinds_of(name: Any, profile: Profile) -> Profile:
 
 def _efficiency(kind: str, data: Any, launch_us: float) -> Efficiency:
     where = f"kinds[{kind!r:.60}]"
+    if kind not in _KINDS:
+        near = "".join(f". Did you mean {x!r}?" for x in get_close_matches(kind[:80], _KINDS, 1))
+        raise ValueError(f"{where} names no kind of op{near}")
     _check_keys(where, data, (), Efficiency._fields)
     given = {name: _number(f"{where}.{name}", x) for name, x in data.items()}
+    for name, largest in LARGEST_SHARES.items():
+        if given.get(name, 1) > largest:
+            raise ValueError(
+                f"{where}.{name} is a share of the peak, such as 0.7, and must be at most "
+                f"{largest}, got {given[name]:g}"
+            )
     return Efficiency(launch_us)._replace(**given)
 
 

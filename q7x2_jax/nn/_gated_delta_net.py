@@ -132,6 +132,7 @@ class GatedDeltaNet(nnx.Module):
         self.dtype = None if dtype is None else _float_dtype("dtype", dtype)
         self.param_dtype = _float_dtype("param_dtype", param_dtype)
         self.implementation = implementation
+        self._format = _transformers.Format()
 
         for name in _parameters.AXES:
             key = rngs.params()
@@ -149,7 +150,7 @@ class GatedDeltaNet(nnx.Module):
         sharding: Mapping[str, MeshAxes] | None = None,
         implementation: Implementation | None = None,
     ) -> Self:
-        """A copy of a layer of Qwen3-Next, Qwen3.5, Qwen4 or OLMo-Hybrid.
+        """A copy of a layer of Qwen3-Next, Qwen3.5, Qwen4, OLMo-Hybrid or Lara-mini.
 
         Args:
             config: The model's `config.json` as a dict.
@@ -157,32 +158,55 @@ class GatedDeltaNet(nnx.Module):
                 follow `linear_attn.` in the checkpoint or the `state_dict`.
             dtype: As for the constructor, and so are the options after it.
         """
-        family, arguments = _transformers.read_config(config)
+        source, arguments = _transformers.read_config(config)
         _parameters.check_sharding(sharding)
         arguments |= {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
         layer = nnx.eval_shape(lambda: cls(**arguments, rngs=nnx.Rngs(0)))
-        for name, value in _transformers.read_weights(family, weights, layer._dims).items():
+        layer._format = source
+        for name, value in _transformers.read_weights(source.layout, weights, layer._dims).items():
             copy = jnp.array(value, layer.param_dtype)
             setattr(layer, name, _parameters.as_param(name, copy, sharding))
         return layer
 
-    def to_transformers(self) -> dict[str, Array]:
-        """The weights, named and shaped as in the `state_dict` of `Qwen3_5GatedDeltaNet`.
+    def to_transformers(self, config: Mapping[str, Any] | None = None) -> dict[str, Array]:
+        """The weights, named and shaped as in the `state_dict` of transformers' layer.
 
-        They do not record `eps`, `gate_activation` or `allow_neg_eigval`.
+        Layers that are stacked for a scan keep their axis in front.
+
+        Args:
+            config: The `config.json` of the model that will read them. By default, the one that
+                `from_transformers` got, or else Qwen3.5's.
+
+        Raises:
+            ValueError: If that model would run the weights with other sizes, or another `eps`,
+                `gate_activation` or `allow_neg_eigval`.
         """
-        parameters = {name: getattr(self, name)[...] for name in _parameters.AXES}
-        return _transformers.write_weights(parameters, self._dims)
+        target, expected = self._format, self._format._asdict()
+        if config is not None:
+            target, expected = _transformers.read_config(config)
+        for name, value in expected.items():
+            if name != "layout" and getattr(self, name) != value:
+                raise ValueError(
+                    f"the layer has {name}={getattr(self, name)!r}, which weights cannot record, "
+                    f"and a {target.layout} model would use {value!r}. Pass to_transformers the "
+                    "config of a model that agrees with the layer."
+                )
+        parameters = {name: getattr(self, name).get_value() for name in _parameters.AXES}
+        return _transformers.write_weights(target.layout, parameters, self._dims)
 
-    def init_cache(self, batch_size: int) -> GatedDeltaNetCache:
-        """The cache of `batch_size` sequences that have no tokens yet."""
+    def init_cache(self, batch_size: int, *, batch_axis: MeshAxes = None) -> GatedDeltaNetCache:
+        """The cache of `batch_size` sequences that have no tokens yet.
+
+        Its heads are sharded as the layer's are, and its rows over the mesh axes `batch_axis`.
+        """
         check_count("batch_size", batch_size, least=0)
         rows, dims = int(batch_size), self._dims
         # Without a `dtype` the activations' is not known yet, and float32 holds any of them.
         conv_dtype = jnp.float32 if self.dtype is None else self.dtype
+        zeros = partial(_parameters.zeros_beside, self.a_log.get_value(), batch_axis)
         return GatedDeltaNetCache(
-            jnp.zeros((rows, dims.W - 1, dims.Hk, 2 * dims.K + dims.G * dims.V), conv_dtype),
-            jnp.zeros((rows, self.num_v_heads, dims.K, dims.V), jnp.float32),
+            zeros((rows, dims.W - 1, dims.Hk, 2 * dims.K + dims.G * dims.V), conv_dtype, heads=2),
+            zeros((rows, self.num_v_heads, dims.K, dims.V), jnp.float32, heads=1),
         )
 
     def __call__(

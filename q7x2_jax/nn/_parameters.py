@@ -80,6 +80,27 @@ def as_param(name: str, value: Array, sharding: Mapping[str, MeshAxes] | None) -
     return nnx.Param(nnx.with_partitioning(lambda: value, spec)())
 
 
+def zeros_beside(
+    a_log: Any, batch_axis: MeshAxes, shape: tuple[int, ...], dtype: Any, *, heads: int
+) -> Array:
+    """Zeros with rows over `batch_axis`, and with axis `heads` sharded as the layer's key heads."""
+    own = jax.typeof(a_log).sharding if isinstance(a_log, jax.core.Tracer) else None
+    own = own or getattr(a_log, "sharding", None)
+    mesh, head_axis = jax.sharding.get_abstract_mesh(), None
+    if isinstance(own, jax.NamedSharding) and not own.mesh.empty:
+        mesh, head_axis = own.mesh, (*own.spec, *[None] * a_log.ndim)[a_log.ndim - 2]
+    if batch_axis is None and head_axis is None:
+        return jnp.zeros(shape, dtype)
+    if mesh.empty:
+        raise ValueError(f"batch_axis={batch_axis!r} needs a mesh: call jax.set_mesh first")
+    spec = jax.P(batch_axis, *[None] * (heads - 1), head_axis)
+    if isinstance(mesh, jax.sharding.Mesh):
+        return jax.device_put(jnp.zeros(shape, dtype), jax.NamedSharding(mesh, spec))
+    if mesh.explicit_axes:
+        return jnp.zeros(shape, dtype, out_sharding=jax.NamedSharding(mesh, spec))
+    return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), spec)
+
+
 def check_sharding(sharding: Any) -> None:
     if sharding is None:
         return

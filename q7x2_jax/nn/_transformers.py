@@ -1,22 +1,19 @@
 """Translates transformers' configurations and weights for the Gated DeltaNet layer."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from q7x2_jax._checks import check_choice, check_count, check_flag, check_number, dtype_of
+from q7x2_jax._families import FAMILIES, family_name
 from q7x2_jax._layer import ACTIVATIONS
 from q7x2_jax.nn._parameters import Dims
 
-_FAMILIES = {
-    "qwen3_next": "qwen3_next",
-    "olmo_hybrid": "olmo_hybrid",
-    **{f"qwen3_5{kind}{part}": "qwen3_5" for kind in ("", "_moe") for part in ("", "_text")},
-    **{f"qwen4{kind}{part}": "qwen4" for kind in ("", "_moe", "_exp") for part in ("", "_text")},
-}
 _SIZES = {
     "hidden_size": "hidden_size",
     "num_k_heads": "linear_num_key_heads",
@@ -25,18 +22,27 @@ _SIZES = {
     "head_v_dim": "linear_value_head_dim",
     "conv_kernel_size": "linear_conv_kernel_dim",
 }
-_OLMO_EPSILON = 1e-5  # Its gated norm does not follow `rms_norm_eps`.
 
 
-def read_config(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The model's family, and the layer's constructor arguments."""
+class Format(NamedTuple):
+    """The names that a layer's weights go by, and the options that its config stands for."""
+
+    layout: str = "qwen3_5"
+    eps: float = 1e-6
+    gate_activation: str = "silu"
+    allow_neg_eigval: bool = False
+
+
+def read_config(config: Mapping[str, Any]) -> tuple[Format, dict[str, Any]]:
+    """The model's format, and the layer's constructor arguments."""
     if not isinstance(config, Mapping):
         raise TypeError(
             f"config must be a dict, as in config.json or from to_dict(), got "
             f"{type(config).__name__}"
         )
-    check_choice("config's model_type", config.get("model_type"), tuple(_FAMILIES))
-    family, text = _FAMILIES[config["model_type"]], config.get("text_config") or config
+    name = family_name(config.get("model_type"))
+    check_choice("config's model_type", name or config.get("model_type"), tuple(FAMILIES))
+    family, text = FAMILIES[name], config.get("text_config") or config
     if not isinstance(text, Mapping):
         raise TypeError(f"config's text_config must be a dict, got {type(text).__name__}")
     if missing := [key for key in _SIZES.values() if text.get(key) is None]:
@@ -48,15 +54,16 @@ def read_config(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     arguments = {name: text[key] for name, key in _SIZES.items()}
     arguments["eps"] = text.get("rms_norm_eps", 1e-6)
     check_number("config's rms_norm_eps", arguments["eps"])
-    if family == "qwen4":
-        gate = text.get("output_gate_type") or "silu"
-        check_choice("config's output_gate_type", gate, tuple(ACTIVATIONS))
-        arguments["gate_activation"] = ACTIVATIONS[gate]
-    if family == "olmo_hybrid":
-        arguments["eps"] = _OLMO_EPSILON
-        arguments["allow_neg_eigval"] = text.get("linear_allow_neg_eigval", True)
-        check_flag("config's linear_allow_neg_eigval", arguments["allow_neg_eigval"])
-    return family, arguments
+    if family.eps is not None:
+        arguments["eps"] = family.eps
+    gate = text.get("output_gate_type") or "silu"
+    check_choice("config's output_gate_type", gate, tuple(ACTIVATIONS))
+    arguments["gate_activation"] = ACTIVATIONS[gate]
+    arguments["allow_neg_eigval"] = False
+    if (key := "linear_allow_neg_eigval") in family.defaults:
+        arguments["allow_neg_eigval"] = text.get(key, family.defaults[key])
+        check_flag(f"config's {key}", arguments["allow_neg_eigval"])
+    return Format(family.layout, *(arguments[x] for x in Format._fields[1:])), arguments
 
 
 def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[str, Any]:
@@ -88,7 +95,7 @@ def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[st
         unread["conv1d.weight"] = jnp.concatenate([pop(f"{x}_conv1d.weight") for x in "qkv"])
     keys, heads = dims.Hk * dims.K, dims.Hk * dims.G
     convs = _split(take("conv1d.weight", 2 * keys + heads * dims.V, 1, dims.W), keys, keys)
-    norm, out = ("o_norm", "o_proj") if family == "olmo_hybrid" else ("norm", "out_proj")
+    norm, out = _norm_and_output(family)
     projections = zip("qkvzba", _read_projections(family, take, dims), strict=True)
     found = {
         **{f"{x}_kernel": rows.reshape(-1, dims.D).T for x, rows in projections},
@@ -103,22 +110,57 @@ def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[st
     return {name: value.reshape(dims.shape(name)) for name, value in found.items()}
 
 
-def write_weights(parameters: Mapping[str, Array], dims: Dims) -> dict[str, Array]:
-    """The `state_dict` of a Qwen3.5 layer."""
+def write_weights(family: str, parameters: Mapping[str, Array], dims: Dims) -> dict[str, Array]:
+    """The `state_dict` of a layer. Axes in front, from layers stacked for a scan, stay in front."""
+    write = partial(_write_one_layer, family, dims)
+    stack = parameters["norm_scale"].shape[:-1]
+    for name, x in parameters.items():
+        if x.shape != (shape := stack + dims.shape(name)):
+            raise ValueError(f"{name} must have shape {list(shape)}, got {list(x.shape)}")
+    for _ in stack:
+        write = jax.vmap(write)  # type: ignore[assignment]
+    return write({name: _whole(x) for name, x in parameters.items()})
 
-    def rows(x: str) -> Array:
-        return parameters[f"{x}_kernel"].reshape(dims.D, -1).T
 
+def _write_one_layer(family: str, dims: Dims, parameters: Mapping[str, Array]) -> dict[str, Array]:
+    rows = {x: parameters[f"{x}_kernel"].reshape(dims.D, -1).T for x in "qkvzba"}
+
+    def by_key_head(names: str) -> Array:
+        parts = [rows[x].reshape(dims.Hk, -1, dims.D) for x in names]
+        return jnp.concatenate(parts, axis=1).reshape(-1, dims.D)
+
+    if family == "olmo_hybrid":
+        projections = {f"{x.replace('z', 'g')}_proj.weight": value for x, value in rows.items()}
+    elif family == "qwen3_next":
+        projections = {f"in_proj_{x}.weight": by_key_head(x) for x in ("qkvz", "ba")}
+    else:
+        projections = {
+            f"in_proj_{names}.weight": jnp.concatenate([rows[x] for x in names])
+            for names in ("qkv", "z", "b", "a")
+        }
+    norm, out = _norm_and_output(family)
     taps = [parameters[f"{x}_conv"].reshape(-1, 1, dims.W) for x in "qkv"]
-    return {
-        "in_proj_qkv.weight": jnp.concatenate([rows(x) for x in "qkv"]),
-        **{f"in_proj_{x}.weight": rows(x) for x in "zba"},
+    return projections | {
         "conv1d.weight": jnp.concatenate(taps),
         "A_log": parameters["a_log"].reshape(-1),
         "dt_bias": parameters["dt_bias"].reshape(-1),
-        "norm.weight": parameters["norm_scale"],
-        "out_proj.weight": parameters["out_kernel"].reshape(-1, dims.D).T,
+        f"{norm}.weight": parameters["norm_scale"],
+        f"{out}.weight": parameters["out_kernel"].reshape(-1, dims.D).T,
     }
+
+
+def _whole(x: Array) -> Array:
+    """On explicit mesh axes, arrays can be joined only along axes that are not cut."""
+    mesh = jax.typeof(x).sharding.mesh
+    if not mesh.explicit_axes:
+        return x
+    if isinstance(x, jax.core.Tracer):
+        return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
+    return jax.device_put(x, x.sharding.update(spec=jax.P()))  # type: ignore[attr-defined]
+
+
+def _norm_and_output(family: str) -> tuple[str, str]:
+    return ("o_norm", "o_proj") if family == "olmo_hybrid" else ("norm", "out_proj")
 
 
 def _read_projections(family: str, take: Callable[..., Any], dims: Dims) -> list[Any]:

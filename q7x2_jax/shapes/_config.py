@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from q7x2_jax._families import FAMILIES, family_name
 from q7x2_jax._reading import read_json
 
 LARGEST_SIZE = 2**24
@@ -23,12 +24,11 @@ _OTHER_NAMES = {
     "num_experts_per_tok": ("top_k_experts", "moe_topk", "moe_k"),
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
 }
-_QWEN_HYBRID = {"head_dim": 256, "partial_rotary_factor": 0.25}
 _GLM = {"head_dim": 128, "partial_rotary_factor": 0.5}
 # A file may leave out what its class in transformers supplies.
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe"), _QWEN_HYBRID),
-    **{name: {"head_dim": 256} for name in ("gemma", "gemma2", "gemma3", "qwen4", "qwen4_moe")},
+    **{name: family.defaults for name, family in FAMILIES.items()},
+    **{name: {"head_dim": 256} for name in ("gemma", "gemma2", "gemma3")},
     **{name: {"head_dim": 128} for name in ("qwen3", "qwen3_vl", "llama4")},
     **{name: {"partial_rotary_factor": 0.5} for name in ("glm4_moe", "nemotron", "phi")},
     **{name: {"partial_rotary_factor": 0.25} for name in ("gpt_neox", "stablelm")},
@@ -46,8 +46,7 @@ class Config:
 
     @property
     def family(self) -> str:
-        name = self.values.get("model_type")
-        return name.removesuffix("_text") if isinstance(name, str) else ""
+        return family_name(self.values.get("model_type"))
 
     def get(self, key: str) -> Any:
         return self._find(key)[1]

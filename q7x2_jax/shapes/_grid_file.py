@@ -111,12 +111,8 @@ class GridFile:
             text = f"{summary(durations_us):.4f}"  # Three decimals would read as thousands.
             self._sheet.set(row, column, text.replace(".", self._decimal_mark))
 
-    def forget(self, row: int) -> None:
-        for column in (_DEVICE, *_DURATIONS):
-            self._sheet.set(row, column, "")
-
     def mark(self, row: int, failure: str | None) -> None:
-        """Says why a row has no durations, after whatever else its state says, or takes it back."""
+        """Says why a row was not measured, after whatever else its state says, or takes it back."""
         kept = _FAILURE.sub("", self._sheet.get(row, _STATE))
         self._sheet.set(
             row, _STATE, "; ".join(filter(None, [kept, failure and f"failed: {failure}"]))

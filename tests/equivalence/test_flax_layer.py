@@ -37,6 +37,7 @@ MODELS = [
     ("qwen4_exp_text", {}),
     ("qwen4_exp", {"output_gate_type": "sigmoid"}),
     ("olmo_hybrid", {}),
+    ("lara_mini", {}),
 ]
 X, COTANGENT = normal(np.random.default_rng(0), 2, 2, 75, 40)
 
@@ -163,3 +164,45 @@ def test_the_layer_owns_its_weights():
     for tensor in weights.values():
         tensor.zero_()
     assert all(x.all() for x in layer.to_transformers().values())
+
+
+@pytest.mark.parametrize(("model_type", "settings"), MODELS, ids=str)
+def test_weights_go_back_under_the_names_that_they_came_with(model_type, settings):
+    config, theirs = their_layer(model_type, **settings)
+    back = GatedDeltaNet.from_transformers(config, theirs.state_dict()).to_transformers()
+    np.testing.assert_equal(jax.device_get(back), {n: x.numpy() for n, x in theirs.state_dict().items()})
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "model_type", "settings"),
+    [
+        ("eps", 1e-3, "qwen3_5_text", {"rms_norm_eps": 1e-3}),
+        ("gate_activation", "sigmoid", "qwen4_exp_text", {"output_gate_type": "sigmoid"}),
+        ("allow_neg_eigval", True, "olmo_hybrid", {}),
+    ],
+)
+def test_an_option_is_exported_only_to_a_model_that_has_it(option, value, model_type, settings):
+    config, theirs = their_layer("qwen3_5_text")
+    layer = GatedDeltaNet.from_transformers(config, theirs.state_dict())
+    setattr(layer, option, value)
+    with pytest.raises(ValueError, match=f"the layer has {option}={value!r}"):
+        layer.to_transformers()
+    config, theirs = their_layer(model_type, **settings)
+    layer.eps = 1e-5 if model_type == "olmo_hybrid" else layer.eps
+    weights = layer.to_transformers(config)
+    theirs.load_state_dict({name: torch.tensor(np.array(x)) for name, x in weights.items()})
+    assert_close(layer(X)[0], their_output(theirs), 1e-4)
+
+
+def test_a_qwen3_5_config_can_name_the_output_gate():
+    config, theirs = their_layer("qwen3_5_text")
+    config |= {"output_gate_type": "sigmoid"}
+    assert GatedDeltaNet.from_transformers(config, theirs.state_dict()).gate_activation == "sigmoid"
+
+
+def test_layers_stacked_for_a_scan_keep_their_axis():
+    config, theirs = their_layer("qwen3_next")
+    layer = GatedDeltaNet.from_transformers(config, theirs.state_dict())
+    stacked = jax.tree.map(lambda x: jnp.stack([x, 2 * x]), layer).to_transformers()
+    for name, x in theirs.state_dict().items():
+        np.testing.assert_array_equal(stacked[name], np.stack([x, 2 * x]))

@@ -112,16 +112,44 @@ def test_padded_rows_equal_rows_run_alone_on_first_and_later_calls():
         assert_as_if_alone(x[row, real], y[row, real], row_of(state, row))
 
 
-def test_a_hole_that_cannot_be_checked_is_a_run_of_zero_inputs():
-    layer, mask = make_layer(), np.ones((3, 70), bool)
-    mask[0, 46:50] = False
+def test_holes_are_skipped():
+    layer, mask = make_layer(), np.random.default_rng(2).random((3, 70)) < 0.7
     real = mask[:, -34:]
     x = np.where(real[..., None], X[:, :34], np.nan)
     y, state = run(layer, x, attention_mask=mask, cache=layer.init_cache(3))
-    wanted, wanted_state = alone(np.nan_to_num(x[0]))
     np.testing.assert_array_equal(np.asarray(y)[~real], 0)
-    assert_close(y[0], np.where(real[0, :, None], wanted, 0), 1e-4)
-    assert_close(state.recurrent[0], wanted_state[1], 1e-4)
+    for row, kept in enumerate(real):
+        assert_as_if_alone(x[row, kept], np.asarray(y)[row, kept], row_of(state, row))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "is_refused"),
+    [
+        ("attention_mask", [[0] * 34, [-np.inf] * 4 + [0] * 30, [1] * 34], [True, True, False]),
+        ("attention_mask", [[1] * 20 + [2] * 14, [1] * 34, [1] * 34], [True, False, False]),
+        ("cu_seqlens", [[0, 12, 24, 0, 0], [0, 34, 34, 34, 34], [0, 9, 9, 9, 35]], [True, False, True]),
+    ],
+)
+def test_traced_values_without_a_meaning_give_nan_in_their_rows(name, rows, is_refused):
+    y, _ = run(make_layer(), X[:, :34], **{name: np.array(rows)})
+    is_refused = np.array(is_refused)
+    assert np.isnan(y[is_refused]).all()
+    assert_close(y[~is_refused], run(make_layer(), X)[0][~is_refused, :34], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "cu_seqlens"])
+def test_a_nan_cotangent_at_padding_reaches_no_gradient(name):
+    spans = np.array([(9, 34), (0, 20), (0, 0)])
+    real = spans_mask(spans, 34)
+    padding = {name: real if name == "attention_mask" else spans}
+
+    @jax.jit
+    def gradients(layer, at_padding):
+        _, pull_back = jax.vjp(lambda layer, x: layer(x, **padding)[0], layer, X[:, :34])
+        return pull_back(jnp.where(real[..., None], COTANGENT[:, :34], at_padding))
+
+    got, wanted = (gradients(make_layer(), x) for x in (np.nan, 0.0))
+    jax.tree.map(np.testing.assert_array_equal, got, wanted)
 
 
 def test_packed_sequences_equal_separate_ones_and_then_decode():

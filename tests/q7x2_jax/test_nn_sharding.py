@@ -15,7 +15,7 @@ from tests.support import assert_close, normal
 from tests.support.meshes import compile_quickly, make_mesh, traffic
 
 X = normal(np.random.default_rng(0), 2, 16, 8)
-MASK = np.array([[0] * 9 + [1] * 5 + [0] * 2, [1] * 11 + [0] * 5], bool)
+MASK = np.array([[0] * 9 + [1] * 5 + [0] * 2, [1] * 3 + [0] * 4 + [1, 0, 1] + [0] * 5 + [1]], bool)
 CUT = P(None, "time")
 
 
@@ -121,3 +121,21 @@ def test_what_shard_map_must_not_cut():
         cut_parameters = jax.shard_map(lambda layer: layer(X)[0], in_specs=P("time"), out_specs=P())
         with pytest.raises(ValueError, match="leave the parameters' mesh axes out"):
             jax.eval_shape(cut_parameters, layer)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_decode_scan_from_a_new_cache_and_an_export_on_explicit_axes(is_traced):
+    def decode(layer, x, state):
+        step = lambda state, token: layer(token, cache=state)[::-1]  # noqa: E731
+        return jax.lax.scan(step, state, x.swapaxes(0, 1)[:, :, None])[1][:, :, 0].swapaxes(0, 1)
+
+    def begin(layer):
+        return layer.init_cache(2, batch_axis="data"), layer.to_transformers()
+
+    with jax.set_mesh(make_mesh("Explicit", data=2, model=2)):
+        layer, x, _ = on_mesh()
+        state, weights = (jax.jit(begin) if is_traced else begin)(layer)
+        got = jax.jit(decode)(layer, x, state)
+    layer = layer_and_cache()[0]
+    assert_close(got, jax.jit(lambda layer: layer(X)[0])(layer), 1e-4)
+    jax.tree.map(np.testing.assert_array_equal, weights, layer.to_transformers())

@@ -121,6 +121,7 @@ def test_there_is_no_final_state_by_default(rule):
         ("chunk", {"cp_context": object()}, NotImplementedError, "cp_context"),
         ("chunk", {"return_intermediate_states": True}, NotImplementedError, "intermediate_states"),
         ("chunk", {"head_first": True}, TypeError, "head_first"),
+        ("chunk", {"seq_idx": torch.zeros(BATCH, LENGTH)}, TypeError, "seq_idx"),
         ("chunk", {"chunk_size": 128}, ValueError, "chunk_size must be one of"),
         ("chunk", {"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid_in_kernel"),
         ("chunk", {"use_gate_in_kernel": True}, ValueError, "needs A_log"),
@@ -135,3 +136,15 @@ def test_there_is_no_final_state_by_default(rule):
 def test_an_option_that_cannot_be_served_raises(form, options, error, message):
     with pytest.raises(error, match=message):
         FORMS[form](**(inputs() | options))
+
+
+@pytest.mark.parametrize("form", ["chunk", "recurrent"])
+def test_what_flas_callers_pass(form, device):
+    given = inputs(device)
+    given["v"] = given["v"].half()
+    with torch.autocast(device, torch.bfloat16):
+        out, state = FORMS[form](**given, **OPTIONS, head_first=False, use_cache=True)
+    assert out.dtype == given["q" if form == "chunk" else "v"].dtype
+    wanted_out, wanted_state = definition(**given | {"v": given["v"].float()})
+    assert_close(out, wanted_out.to(out.dtype), 1e-4)
+    assert_close(state, wanted_state, 1e-4)

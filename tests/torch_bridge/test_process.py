@@ -99,3 +99,22 @@ torch_bridge.gated_rmsnorm(x, x)
         found.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")})
     assert len(found[0]) == 1
     assert found[0] == found[1]
+
+
+def test_the_compile_cache_on_disk_follows_an_ops_defaults(tmp_path):
+    program = """
+import torch, torch_bridge
+from torch._dynamo.utils import counters
+
+@torch_bridge.jax_op("edited::cap")
+def cap(x, *, most={}):
+    return x.clip(max=most)
+
+print(torch.compile(lambda x: cap(x))(torch.tensor(100.0)).item())
+print(counters["aot_autograd"]["autograd_cache_hit"])
+"""
+    found = [
+        run(program.format(most), TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout.split()
+        for most in (30.0, 2.0, 2.0)
+    ]
+    assert found == [["30.0", "0"], ["2.0", "0"], ["2.0", "1"]]

@@ -10,20 +10,16 @@ from typing import Any
 
 from torch import nn
 
+from q7x2_jax._families import FAMILIES
 from q7x2_jax._layer import ACTIVATIONS
 from torch_bridge._transformers import layers
 from torch_bridge._transformers.batch import read_batch
 from torch_bridge._transformers.ngrams import NGrams, hand_on_batch
 
-_FAMILIES: dict[str, type[layers.Layer]] = {
-    "lara_mini": layers.Qwen,
+_LAYERS: dict[str, type[layers.Layer]] = {
     "olmo_hybrid": layers.OlmoHybrid,
     "qwen3_5": layers.Qwen,
-    "qwen3_5_moe": layers.Qwen,
     "qwen3_next": layers.Qwen3Next,
-    "qwen4": layers.Qwen,
-    "qwen4_exp": layers.Qwen,
-    "qwen4_moe": layers.Qwen,
 }
 _MAKERS = "transformers.", "kernels."  # The packages that define and wrap a stock `forward`.
 _HUB_KERNEL = "_kernel_repo"  # The `kernels` package sets it on a module that runs a hub kernel.
@@ -34,7 +30,7 @@ def patch(model: nn.Module, implementation: str | None) -> None:
     for name, layer in model.named_modules():
         if family := _family(layer, "GatedDeltaNet"):
             _check(name or type(layer).__name__, layer)
-            changes.append((layer, _FAMILIES[family]))
+            changes.append((layer, _LAYERS[FAMILIES[family].layout]))
             # A norm that something else has replaced goes on running as it does.
             norms = [x for x in layer.modules() if _family(x, "RMSNormGated")]
             changes += [(norm, layers.Norm) for norm in norms if _has_known_forward(norm)]
@@ -43,7 +39,7 @@ def patch(model: nn.Module, implementation: str | None) -> None:
     if not changes:
         kind = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
         raise ValueError(
-            f"model must have Gated DeltaNet layers of one of the types {', '.join(_FAMILIES)}, "
+            f"model must have Gated DeltaNet layers of one of the types {', '.join(FAMILIES)}, "
             f"got a {kind} model with none"
         )
     for module, behaviour in changes:
@@ -74,7 +70,7 @@ def _family(module: nn.Module, ending: str) -> str | None:
     if stock is None or not stock.__name__.endswith(ending):
         return None
     family = stock.__module__.split(".")[2]
-    return family if family in _FAMILIES else None
+    return family if family in FAMILIES else None
 
 
 def _check(name: str, layer: Any) -> None:

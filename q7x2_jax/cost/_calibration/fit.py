@@ -12,7 +12,7 @@ from scipy.optimize import least_squares  # type: ignore[import-untyped]
 from q7x2_jax.cost import _profile_file
 from q7x2_jax.cost._calibration.cases import Case
 from q7x2_jax.cost._jaxpr import trace
-from q7x2_jax.cost._profile import Efficiency, Profile
+from q7x2_jax.cost._profile import LARGEST_SHARES, Efficiency, Profile
 from q7x2_jax.cost._schedule import kernels
 from q7x2_jax.cost._work import Work
 
@@ -90,7 +90,8 @@ def _fit_kind(samples: Sequence[Sample], profile: Profile) -> Efficiency:
     pull = np.array([(_LIGHT_PULL if is_light else _PULL)[name] for name in free])
 
     def efficiency(logs: np.ndarray) -> Efficiency:
-        return prior._replace(**dict(zip(free, np.exp(logs).tolist(), strict=True)))
+        values = zip(free, np.exp(logs).tolist(), strict=True)
+        return prior._replace(**{name: min(x, LARGEST_SHARES.get(name, x)) for name, x in values})
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         trial = _with(profile, work.kind, efficiency(logs))

@@ -177,3 +177,15 @@ def test_another_grid_is_not_overwritten(q7x2, timer):
 def test_a_grid_without_rows(q7x2):
     write()
     assert q7x2("profile grid.csv").stderr == "error: grid.csv has a header, but no rows\n"
+
+
+def test_only_a_new_duration_replaces_an_old_one(q7x2, timer):
+    write_norms(3)
+    q7x2("profile grid.csv")
+    before = column(MEDIAN)
+    timer.mishaps = {1: ValueError("not this op's shapes"), 2: KeyboardInterrupt()}
+    q7x2("profile grid.csv --redo")
+    assert column(MEDIAN) == before == ["1.0000", "2.0000", "3.0000"]
+    assert column("OP State") == ["failed: not this op's shapes", "", ""]
+    q7x2("profile grid.csv")
+    assert (timer.calls[-1], column("OP State")) == (1, [""] * 3)

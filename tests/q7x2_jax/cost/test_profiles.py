@@ -179,3 +179,25 @@ def test_a_damaged_profile_gives_the_figures_that_it_holds_or_one_line(path, dat
     for kind in ("another", *profile.kinds):
         for unit in ("bfloat16", "float32", "tf32x3", *UNITS):
             assert 0 < profile.microseconds(Work(kind, 2**80, 2**60, unit, 32)) < math.inf
+
+
+@pytest.mark.parametrize(
+    ("kinds", "message"),
+    [
+        ({"matmull": {}}, r"names no kind of op\. Did you mean 'matmul'"),
+        ({"matmul": {"arithmetic": 10}}, "is a share of the peak"),
+        ({"matmul": {"memory": 80}}, "is a share of the peak"),
+    ],
+)
+def test_a_mistyped_kind_or_share_is_refused(tmp_path, kinds, message):
+    rates = {"memory_gb_per_s": 1, "tflops": {"bfloat16": 1, "float32": 1}}
+    path = tmp_path / "card.json"
+    path.write_text(json.dumps({"format": 1, "name": "x", "launch_us": 1, "kinds": kinds} | rates))
+    with pytest.raises(ValueError, match=message):
+        estimate(jnp.negative, jnp.ones(1), device=path)
+
+
+def test_a_large_product_moves_its_bytes_below_the_peak():
+    shapes = (jax.ShapeDtypeStruct((rows, 32768), jnp.bfloat16) for rows in (1, 32768))
+    report = estimate(jnp.matmul, *shapes, device="H100")
+    assert 2 * 32768**2 / report.total_us < 3.35e6
