@@ -85,14 +85,14 @@ class _Stacked:
         self.leading, self.rows = tuple(leading), math.prod(leading)
         self.size = _round_up(self.rows, smallest=1 if len(leading) == 1 else 16, factor=2)
         self.ones = (1,) * (len(leading) - 1)
+        self.refused: Tensor | None = None
 
     def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
         if tensor is None or kind is Kind.FIXED:
             return tensor
         if kind is Kind.MASK:
-            mask = tensor.flatten(1)  # Each token becomes a row, and must carry its row's refusal.
-            own = (mask[:, -self.leading[1] :] != 0).to(torch.uint8)
-            tensor = own.masked_fill(refused_by_mask(mask)[:, None], 2)
+            mask = tensor.flatten(1)  # The rows become one, so the op cannot refuse just one.
+            self.refused, tensor = refused_by_mask(mask), mask[:, -self.leading[1] :] != 0
         if kind is Kind.IDS:
             tensor = _extend(tensor.T, _round_up(tensor.shape[1], smallest=256, factor=4)).T
         rest = tensor.shape[len(self.leading) :]
@@ -104,7 +104,12 @@ class _Stacked:
         if kind is Kind.FIXED:
             return tensor
         rows = tensor.flatten(0, len(self.ones))[: self.rows]
-        return rows.reshape((*self.leading, *rows.shape[1:]))
+        rows = rows.reshape((*self.leading, *rows.shape[1:]))
+        return (
+            rows
+            if self.refused is None
+            else rows.masked_fill(self.refused[:, None, None], torch.nan)
+        )
 
 
 class _Positioned(_Stacked):

@@ -155,7 +155,9 @@ def _run(
         qkv = q.to(common), k.to(common), v.to(common)
     with torch.autocast("cuda" if getattr(v, "is_cuda", False) else "cpu", enabled=False):
         out, final = rule(*qkv, initial_state=state, **arguments)
-    return out.to(like.dtype), final.mT.contiguous() if values_first and final is not None else final
+    return out.to(
+        like.dtype
+    ), final.mT.contiguous() if values_first and final is not None else final
 
 
 def _log_decay(
@@ -186,9 +188,14 @@ def _strength(beta: Tensor | None, v: Tensor, raw: bool, doubled: bool) -> Tenso
 
 def _own_keywords(kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> dict[str, Any]:
     """Leaves out the keywords that cannot change the result."""
-    is_idle = {"head_first": not kwargs.get("head_first"), "is_causal": kwargs.get("is_causal") is not False}
+    is_idle = {
+        "head_first": not kwargs.get("head_first"),
+        "is_causal": kwargs.get("is_causal") is not False,
+    }
     is_idle["seq_idx"] = kwargs.get("seq_idx") is None or cu_seqlens is not None
-    return {name: x for name, x in kwargs.items() if not is_idle.get(name, name in _PASSING_THROUGH)}
+    return {
+        name: x for name, x in kwargs.items() if not is_idle.get(name, name in _PASSING_THROUGH)
+    }
 
 
 def _values_first(state_v_first: bool, rest: dict[str, Any]) -> bool:

@@ -101,9 +101,9 @@ def _with_kinds_of(name: Any, profile: Profile) -> Profile:
 
 def _efficiency(kind: str, data: Any, launch_us: float) -> Efficiency:
     where = f"kinds[{kind!r:.60}]"
-    if kind not in _KINDS:
-        near = "".join(f". Did you mean {x!r}?" for x in get_close_matches(kind[:80], _KINDS, 1))
-        raise ValueError(f"{where} names no kind of op{near}")
+    # A kind that is like none of these may be a later release's.
+    if kind not in _KINDS and (near := get_close_matches(kind[:80].lower(), _KINDS, 1, 0.8)):
+        raise ValueError(f"{where} names no kind of op. Did you mean {near[0]!r}?")
     _check_keys(where, data, (), Efficiency._fields)
     given = {name: _number(f"{where}.{name}", x) for name, x in data.items()}
     for name, largest in LARGEST_SHARES.items():

@@ -137,8 +137,9 @@ def test_weights_come_back_bit_for_bit(dtype):
 
 def test_a_qwen3_next_layer_is_written_as_a_qwen3_5_layer():
     config, source = their_layer("qwen3_next")
-    weights = GatedDeltaNet.from_transformers(config, source.state_dict()).to_transformers()
-    _, target = their_layer("qwen3_5_text")
+    layer = GatedDeltaNet.from_transformers(config, source.state_dict())
+    config, target = their_layer("qwen3_5_text")
+    weights = layer.to_transformers(config)
     target.load_state_dict({name: torch.tensor(np.array(x)) for name, x in weights.items()})
     assert_close(their_output(target), their_output(source), 1e-5)
 
@@ -170,13 +171,15 @@ def test_the_layer_owns_its_weights():
 def test_weights_go_back_under_the_names_that_they_came_with(model_type, settings):
     config, theirs = their_layer(model_type, **settings)
     back = GatedDeltaNet.from_transformers(config, theirs.state_dict()).to_transformers()
-    np.testing.assert_equal(jax.device_get(back), {n: x.numpy() for n, x in theirs.state_dict().items()})
+    np.testing.assert_equal(
+        jax.device_get(back), {n: x.numpy() for n, x in theirs.state_dict().items()}
+    )
 
 
 @pytest.mark.parametrize(
     ("option", "value", "model_type", "settings"),
     [
-        ("eps", 1e-3, "qwen3_5_text", {"rms_norm_eps": 1e-3}),
+        ("eps", 0.03, "qwen3_5_text", {"rms_norm_eps": 0.03}),
         ("gate_activation", "sigmoid", "qwen4_exp_text", {"output_gate_type": "sigmoid"}),
         ("allow_neg_eigval", True, "olmo_hybrid", {}),
     ],

@@ -95,7 +95,7 @@ def test_a_prompt_in_pieces_shorter_than_the_kernel(implementation, piece):
 @pytest.mark.parametrize("length", [1, 2, 300])
 def test_a_pool(implementation, length):
     x, weight, bias, _ = conv_inputs(4, length, 600, dtype="bfloat16").values()
-    pool, indices = normal(np.random.default_rng(1), 6, 3, 600), np.int32([4, -1, 0, 99])
+    pool, indices = normal(np.random.default_rng(1), 6, 3, 600), np.int32([4, -1, 0, -99])
     update = jax.jit(causal_conv1d_update, static_argnames="implementation")
     y, new = update(x, pool, weight, bias, state_indices=indices, implementation=implementation)
     wanted = reference.causal_conv1d_update(x, pool, weight, bias, state_indices=indices)

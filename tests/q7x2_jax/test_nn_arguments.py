@@ -72,11 +72,6 @@ def test_bad_options(options, error, message):
         ({"attention_mask": np.ones((2, 4))}, ValueError, "attention_mask must have shape"),
         ({"attention_mask": np.full((2, 5), 2)}, ValueError, "must hold only 0 and 1, got 2"),
         (
-            {"attention_mask": np.array([[1, 0, 1, 1, 1, 1, 0], [1, 1, 0, 1, 0, 0, 1]])},
-            ValueError,
-            "no hole between real tokens, got one at token 2 of row 1",
-        ),
-        (
             {"attention_mask": np.ones((2, 5)), "cu_seqlens": np.array([[0, 5]] * 2)},
             ValueError,
             "attention_mask and cu_seqlens cannot both be given",

@@ -72,9 +72,9 @@ def test_offsets_from_segment_ids(run):
     assert run(jnp.zeros((2, 0), int), 1).tolist() == [[0, 0], [0, 0]]
 
 
-def test_too_many_segments_raise_or_become_padding():
+def test_too_many_segments_raise_or_give_offsets_without_a_meaning():
     with pytest.raises(ValueError, match="a row of 3 sequences, and max_segments is 2"):
         cu_seqlens_from_segment_ids(jnp.array(IDS), 2)
     assert jax.jit(cu_seqlens_from_segment_ids, static_argnums=1)(jnp.array(IDS), 2)[
         0
-    ].tolist() == [2, 4, 5]
+    ].tolist() == [-1, -1, -1]

@@ -101,21 +101,16 @@ def test_nan_stays_within_its_sequence(name, implementation, spoiled):
         np.testing.assert_array_equal(gradients[key][~inside], clean_gradients[key][~inside])
 
 
-def test_traced_lengths_never_leave_the_rows(implementation):
+def test_lengths_whose_sum_wraps_round_give_nan(implementation):
     x, query, _, _ = inputs().values()
     op = jax.jit(partial(parametric_attention_pool, implementation=implementation))
-    got = op(x, query, np.int32([4, -7, 50, 2**31 - 1, 2**31 - 1, 3]))
-    wanted = op(x, query, np.int32([4, 0, 50, ROWS - 54, 0, 0]))
-    # On a GPU, XLA sums segments with atomics, in an order that changes between calls.
-    assert_close(got, wanted, 1e-5 if implementation == "xla" else 0)
+    assert np.isnan(op(x, query, np.int32([4, 0, 50, 2**31 - 1, 2**31 - 1, 3]))).all()
 
 
-def test_the_offsets_of_many_sequences_saturate():
-    lengths = np.random.default_rng(0).integers(-2, [[9], [2**21], [2**31]], (3, 2500), np.int32)
-    rows = 2**31 - 5
-    got = jax.jit(lambda lengths: find_sequences(lengths, rows).offsets)(lengths)
-    wanted = np.pad(lengths.clip(0).cumsum(1, np.int64), ((0, 0), (1, 0))).clip(max=rows)
-    np.testing.assert_array_equal(got.reshape(3, -1), wanted)
+def test_the_offsets_of_many_sequences():
+    lengths = np.random.default_rng(0).integers(0, [[9], [2**19]], (2, 2500), np.int32)
+    got = jax.jit(lambda lengths: find_sequences(lengths, 2**31 - 5).offsets)(lengths)
+    np.testing.assert_array_equal(got.reshape(2, -1), np.pad(lengths.cumsum(1), ((0, 0), (1, 0))))
 
 
 def test_vmap_of_grad(name, implementation):

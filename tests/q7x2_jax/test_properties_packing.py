@@ -262,7 +262,9 @@ def test_offsets_of_any_segment_ids(ids):
         starts = [t for t in span if t == span.start or row[t] != row[t - 1]]
         wanted.append(starts + [span.stop] * (most + 1))
     found = compiled(q7x2_jax.cu_seqlens_from_segment_ids, max_segments=most)(ids)
-    assert found.tolist() == [row[: most + 1] for row in wanted]
+    assert found.tolist() == [
+        row[: most + 1] if row[most] == row[-1] else [-1] * (most + 1) for row in wanted
+    ]
     if any(row[most] != row[-1] for row in wanted):
         with pytest.raises(ValueError, match="max_segments is 4"):
             q7x2_jax.cu_seqlens_from_segment_ids(ids, most)

@@ -65,7 +65,7 @@ def test_a_float16_state_above_its_range(implementation):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_pool(implementation, dtype, packed):
     arrays = rule_inputs(1, 13, offsets=OFFSETS) if packed else rule_inputs(4, 1)
-    arrays = with_pool(arrays, [4, 0, -1, 2**30], dtype)  # Traced, the last is a padding row too.
+    arrays = with_pool(arrays, [4, 0, -1, -(2**30)], dtype)
     out, pool = check_forward(arrays, implementation)
     assert not (out[0, 5:] if packed else out[2:]).any()
     assert np.array_equal(pool[[1, 2, 3, 5]], arrays["initial_state"][[1, 2, 3, 5]])

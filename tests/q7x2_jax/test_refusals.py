@@ -20,7 +20,9 @@ def traced(function, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("form", ["reference", "xla", "triton", pytest.param(None, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "form", ["reference", "xla", "triton", pytest.param(None, marks=pytest.mark.gpu)]
+)
 def test_results(name, form):
     case = CASES[name]
     if form == "reference":
@@ -36,7 +38,9 @@ def test_the_tokens_gradients(name, implementation):
     op, first = getattr(q7x2_jax, case.op), next(iter(case.arrays))
     cotangents = cotangents_for(op, case.arrays, **case.options)
     options = case.options | {"implementation": implementation}
-    assert_refused(case, lambda arrays: [with_gradients(op, arrays, cotangents, **options)[1][first]])
+    assert_refused(
+        case, lambda arrays: [with_gradients(op, arrays, cotangents, **options)[1][first]]
+    )
 
 
 @pytest.mark.parametrize("name", ["chunked rule", "convolution"])

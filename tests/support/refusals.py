@@ -32,7 +32,7 @@ def cases():
     bad_slots = {"state_indices": np.int32([6, 5, 2, -1, 2])}
     misplaced = np.array([True, False, True, False, True])
     step = rule_inputs(5, 1, sizes=(16, 16)) | {"initial_state": normal(rng, 6, 2, 16, 16)}
-    conv_step = conv | {"x": normal(rng, 5, 8), "state": normal(rng, 6, 3, 8)}
+    conv_step = conv | {"x": normal(rng, 5, 1, 8), "state": normal(rng, 6, 3, 8)}
 
     masked = {"hidden_states": conv["x"], "attention_mask": np.ones((4, LENGTH + 1), np.float32)}
     additive = np.where(np.arange(LENGTH + 1) < [[1], [0], [0], [0]], -1e9, [[0], [1], [0], [2]])
@@ -42,14 +42,28 @@ def cases():
         "chunked rule, heads of 128": Case("chunk_gated_delta_rule", wide, bad, final, rows),
         "recurrent rule": Case("recurrent_gated_delta_rule", rule, bad, final, rows),
         "convolution": Case("causal_conv1d", packed_conv, bad, final, rows),
-        "rule in a pool": Case("recurrent_gated_delta_rule", step | slots, bad_slots, {}, misplaced),
-        "convolution in a pool": Case("causal_conv1d_update", conv_step | slots, bad_slots, {}, misplaced),
-        "mask": Case("apply_padding_mask", masked, {"attention_mask": np.float32(additive)}, {}, rows),
+        "rule in a pool": Case(
+            "recurrent_gated_delta_rule", step | slots, bad_slots, {}, misplaced
+        ),
+        "convolution in a pool": Case(
+            "causal_conv1d_update", conv_step | slots, bad_slots, {}, misplaced
+        ),
+        "mask": Case(
+            "apply_padding_mask", masked, {"attention_mask": np.float32(additive)}, {}, rows
+        ),
         "lengths past the end": Case(
-            "parametric_attention", ragged, {"lengths": np.int32([9, 16])}, {}, np.ones(LENGTH, bool)
+            "parametric_attention",
+            ragged,
+            {"lengths": np.int32([9, 16])},
+            {},
+            np.ones(LENGTH, bool),
         ),
         "a negative length": Case(
-            "parametric_attention_pool", ragged, {"lengths": np.int32([9, -1])}, {}, np.ones(2, bool)
+            "parametric_attention_pool",
+            ragged,
+            {"lengths": np.int32([9, -1])},
+            {},
+            np.ones(2, bool),
         ),
     }
 

@@ -58,7 +58,7 @@ def offsets(draw, rows, count, length):
 @st.composite
 def slots(draw, count, pool_size):
     """Slots of a pool, none of them twice, among indices that mark padding rows."""
-    padding = [-1, -1, -(2**31), pool_size, 2**31 - 1]
+    padding = [-1, -1, -2, -pool_size, -(2**31)]
     return np.array(draw(st.permutations([*range(pool_size), *padding]))[:count], np.int32)
 
 

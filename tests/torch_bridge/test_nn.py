@@ -198,7 +198,7 @@ def test_the_implementation_goes_to_each_op_that_has_it(name, length, form):
     layer = GatedDeltaNet(HIDDEN, **SIZES, implementation=name, device="meta")
     with ops_called() as calls:
         layer(hidden("meta", length=length), attention_mask=torch.ones(BATCH, LENGTH).to("meta"))
-    ops = f"apply_padding_mask causal_conv1d_split gdn_gates {form}_gated_delta_rule gated_rmsnorm"
+    ops = f"causal_conv1d_split gdn_gates {form}_gated_delta_rule gated_rmsnorm"
     assert [(op, options.get("implementation")) for op, _, options in calls] == [
         (op, name if name != "mosaic" or op.startswith("chunk") else None) for op in ops.split()
     ]
@@ -300,12 +300,15 @@ def test_a_training_step_never_waits_for_the_gpu():
         assert_same_gradients(*pair)
 
 
-@pytest.mark.gpu
-@torch.no_grad()
-def test_a_hole_on_a_gpu_is_a_run_of_zero_inputs():
-    (ours, theirs), x = layers("cuda"), hidden("cuda")
-    mask = ~between([5, 30], [9, 31], "cuda")
-    assert_close(ours(x, attention_mask=mask)[0], theirs(x * mask[..., None]), OUTPUTS)
+def test_holes_are_skipped_and_a_nan_cotangent_there_reaches_no_gradient(device):
+    (ours, theirs), x = layers(device), hidden(device).requires_grad_()
+    real = ~between([5, 30], [9, 34], device)
+    got, wanted = ours(x, attention_mask=real)[0], theirs(x[real].view(BATCH, -1, HIDDEN))
+    assert_close(got[real], wanted.flatten(0, 1), OUTPUTS)
+    got, wanted = (y / y.norm(dim=2, keepdim=True) for y in (got, wanted))
+    assert_same_gradients(
+        all_gradients(ours, x, got[real]), all_gradients(theirs, x, wanted.flatten(0, 1))
+    )
 
 
 @pytest.mark.parametrize(
@@ -338,7 +341,6 @@ CACHE = GatedDeltaNetCache(torch.zeros(BATCH, 3, 96), torch.zeros(BATCH, 4, 16, 
             ValueError,
             r"x must have shape \[B, T, hidden_size=32",
         ),
-        ({"attention_mask": ~between([0, 5], [0, 9])}, ValueError, "no hole .* token 5 of row 1"),
         ({"attention_mask": MASK[:, 1:]}, ValueError, "S ≥ T=70, got"),
         ({"attention_mask": 2 * MASK}, ValueError, "only 0 and 1, got 2"),
         ({"attention_mask": MASK.to("meta")}, ValueError, "on the tokens' device, cpu, got meta"),

@@ -29,7 +29,9 @@ def never_waiting(device):
 
 
 def tensors(arrays, device):
-    return {name: torch_bridge.to_torch(jnp.asarray(x)).to(device).clone() for name, x in arrays.items()}
+    return {
+        name: torch_bridge.to_torch(jnp.asarray(x)).to(device).clone() for name, x in arrays.items()
+    }
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -63,7 +65,10 @@ def test_results(monkeypatch, name, way, device):
 def test_the_layer(name, rows, device):
     if (name, device) == ("cu_seqlens", "cpu"):
         pytest.skip("the op can read them, and raises")
-    layer, x = torch_bridge.nn.GatedDeltaNet(HIDDEN, **SIZES, device=device), hidden(device, length=9)
+    layer, x = (
+        torch_bridge.nn.GatedDeltaNet(HIDDEN, **SIZES, device=device),
+        hidden(device, length=9),
+    )
     run = layer if device == "cuda" else torch.compile(layer, fullgraph=True, backend="eager")
     given = {name: torch.tensor(rows, device=device)}
     with never_waiting(device):
@@ -90,7 +95,9 @@ def test_an_int64_that_jax_cannot_hold():
 def test_a_call_of_padding_undoes_no_other_threads_write(monkeypatch, device, is_strided):
     given = tensors(CASES["rule in a pool"].arrays, device)
     given["state_indices"].fill_(-1)
-    pool = given["initial_state"] = given["initial_state"].mT if is_strided else given["initial_state"]
+    pool = given["initial_state"] = (
+        given["initial_state"].mT if is_strided else given["initial_state"]
+    )
     run_padded, wanted = _general._run_padded, pool + 1
 
     def interrupted(*arguments):

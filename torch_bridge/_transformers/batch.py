@@ -77,7 +77,9 @@ class _Batch:
             self.real = real if self.real is None else self.real
             found = _Documents(starts, "attention_mask", False)
         if self.offsets is not None:
-            found = _Documents(packing.starts_of_offsets(self.offsets, *shape), "cu_seq_lens_q", True)
+            found = _Documents(
+                packing.starts_of_offsets(self.offsets, *shape), "cu_seq_lens_q", True
+            )
         elif (numbers := self._here(self.call.get("seq_idx"))) is not None:
             found = _Documents(packing.starts_of_numbers(numbers, *shape), "seq_idx", True)
         elif self.mask is not None and self._mask_holds_numbers():

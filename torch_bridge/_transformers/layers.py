@@ -109,7 +109,13 @@ class Layer:
         past = None if cache is None else cache.past_tokens()
         in_place = past is not None and layout.offsets is not None and _is_step(mixed, cache)
         *outputs, last = ops.causal_conv1d_split(
-            mixed, weight, bias, parts=parts, initial_state=past, output_final_state=in_place, **options
+            mixed,
+            weight,
+            bias,
+            parts=parts,
+            initial_state=past,
+            output_final_state=in_place,
+            **options,
         )
         if cache is not None and in_place:
             cache.set_past_tokens(last)

@@ -58,7 +58,9 @@ class Layout(NamedTuple):
         # As many offsets as there can be documents. Empty sequences cost the convolution little.
         wanted = torch.arange(1, length + 2, device=x.device).repeat(batch, 1)
         conv_offsets = torch.searchsorted(numbers.contiguous(), wanted, out_int32=True)
-        return cls(padding, padding.offsets, conv_offsets, numbers.diff(prepend=numbers[:, :1]) != 0)
+        return cls(
+            padding, padding.offsets, conv_offsets, numbers.diff(prepend=numbers[:, :1]) != 0
+        )
 
     def history(self, past: Tensor | None, tokens: Tensor, size: int) -> Tensor:
         """The last `size` of `[B, T, C]` tokens, with the `past` ones right before the real ones.

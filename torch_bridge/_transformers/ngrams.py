@@ -59,13 +59,17 @@ class NGrams:
         x = x.new_zeros((*shape, x.shape[2])).scatter(1, places, x)
         return run(x, ids, None, conv_mask=mask).gather(1, places)
 
-    def _on_left_padding(self: Any, run: Any, x: Tensor, ids: Tensor, cache: Any, batch: Any) -> Any:
+    def _on_left_padding(
+        self: Any, run: Any, x: Tensor, ids: Tensor, cache: Any, batch: Any
+    ) -> Any:
         """A cache that records its past keeps every token, so padding must come before them all."""
         real = batch.padding.real[..., 0]
         is_late = (real[:, :-1] & ~real[:, 1:]).any(1)
         if cache.has_previous_state(self.layer_idx, state_idx=_CONV):
             is_late = ~real.all(1)
-        return run(x, ids, cache, conv_mask=batch.mask).masked_fill(is_late[:, None, None], torch.nan)
+        return run(x, ids, cache, conv_mask=batch.mask).masked_fill(
+            is_late[:, None, None], torch.nan
+        )
 
     def _on_real_tokens(
         self: Any, run: Any, x: Tensor, ids: Tensor, cache: Any, padding: Any
