@@ -40,13 +40,13 @@ def thread_number(*, afresh: bool = False) -> Any:
     return mgpu.FragmentedArray.splat(number, (), is_signed=True) & 127
 
 
-def depth_is(compare: Callable[[Any, int], Any], depth: Index = 0) -> Array:
+def depth_is(compare: Callable[[Any, int], Any], depth: Index = 0, *, afresh: bool = False) -> Array:
     """`compare(row − column, depth)`, from one register where `indices` would take eighteen."""
     result = plgpu.ShapeDtypeStruct(TILE, jnp.bool_, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
     def mask(_: Any, depth: Any) -> Any:
-        thread, layout = thread_number(), MATRIX.to_mgpu()
+        thread, layout = thread_number(afresh=afresh), MATRIX.to_mgpu()
         own = (thread >> 1 & 48) + (thread >> 2 & 7) - 2 * (thread & 3) - depth
         pairs = np.empty(layout.registers_shape(TILE), object)
         for index in range(pairs.size):
@@ -58,9 +58,9 @@ def depth_is(compare: Callable[[Any, int], Any], depth: Index = 0) -> Array:
     return mask(jnp.int32(depth))
 
 
-def lower_triangle(depth: Index = 0) -> Array:
+def lower_triangle(depth: Index = 0, *, afresh: bool = False) -> Array:
     """From a depth below the diagonal on."""
-    return depth_is(operator.ge, depth)
+    return depth_is(operator.ge, depth, afresh=afresh)
 
 
 def indices(axis: int) -> Array:

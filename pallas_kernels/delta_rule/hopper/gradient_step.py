@@ -127,7 +127,7 @@ class ChunkGradients(NamedTuple):
         def store_matrix(raw: Array, **options: Any) -> None:
             vectors = map(self._vector, (Vector.LOG2_DECAY, Vector.WEIGHT))
             rows = c + jnp.log2(jnp.abs(row_scale))
-            matrix = weigh(raw, lower_triangle(half), rows, *vectors, dtype=jnp.bfloat16, **options)
+            matrix = weigh(raw, lower_triangle(half, afresh=bool(options)), rows, *vectors, dtype=jnp.bfloat16, **options)
             store_tile(feed.matrix(half), matrix)
 
         def share_matrix() -> tuple[Array, Array]:

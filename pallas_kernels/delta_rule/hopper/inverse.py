@@ -7,7 +7,6 @@ This works on a thread's registers. Register `2c + r` holds two neighbours from 
 column c and row r of the warp's rows; so four in a row are a 16 × 16 block, in the order of `mma`.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +25,7 @@ from pallas_kernels.warpgroup import (
     SCALAR,
     TILE,
     as_words,
-    depth_is,
+   
     from_words,
     thread_number,
 )
@@ -65,14 +64,13 @@ def refine(x: Array, remainder: Callable[[], Array], x_ref: Ref, a_ref: Ref) -> 
     store_tile(x_ref, x)
     low = remainder()
     meet(fence=True)
-    start = depth_is(operator.eq).astype(jnp.float32) - load_tile(x_ref, jnp.float16).astype(
-        jnp.float32
-    )
+    # X (2I − (I + a) X), with no identity to hold in registers.
+    start = -load_tile(x_ref, jnp.float16).astype(jnp.float32)
     (missed,) = add_products((start, (a_ref, x_ref), (low, x_ref)), factors=jnp.float16)
     meet()
     store_tile(a_ref, missed.astype(jnp.float16))
     meet(fence=True)
-    start = load_tile(x_ref, jnp.float16).astype(jnp.float32)
+    start = 2 * load_tile(x_ref, jnp.float16).astype(jnp.float32)
     return add_products((start, (x_ref, a_ref)), factors=jnp.float16)[0]
 
 

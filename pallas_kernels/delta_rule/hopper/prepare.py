@@ -116,7 +116,7 @@ def _prepare_chunk(
     def weighted(gram: Array, row_factors: Any, depth: int, **options: Any) -> Array:
         rows = c if row_factors is None else c + jnp.log2(row_factors)
         vectors = (shared.vector(step, x) for x in (Vector.LOG2_DECAY, Vector.WEIGHT))
-        return weigh(gram, lower_triangle(depth), rows, *vectors, **options)
+        return weigh(gram, lower_triangle(depth, afresh="remainder" in options), rows, *vectors, **options)
 
     def share_gates() -> None:
         shared.vector(step, Vector.GATE)[...] = log2_gates(g)
