@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ ROWS, COLUMNS = MATRIX.reduce(1), MATRIX.reduce(0)  # A number for each row, or 
 SCALAR = plgpu.Layout.WG_SPLAT(())
 _SWIZZLE = plgpu.SwizzleTransform(128)
 SHARED_TILE = plgpu.RefType((_SWIZZLE,))
+_is_seldom = ContextVar("is_seldom", default=False)
 
 now = lax.optimization_barrier  # Or LLVM puts the work off, and its operands outlast the registers.
 
@@ -31,22 +33,33 @@ def tiles(count: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM((*count, *TILE), dtype, transforms=(_SWIZZLE,))
 
 
+def seldom(body: Callable[[], None]) -> None:
+    """Runs code whose addresses and masks must not be found ahead of the loop that holds it."""
+
+    def mark(value: bool) -> None:  # It takes effect as the kernel is lowered.
+        plgpu.inline_mgpu()(lambda _: _is_seldom.set(value) and None)()
+
+    mark(True)
+    body()
+    mark(False)
+
+
 def thread_number(*, afresh: bool = False) -> Any:
     """For `inline_mgpu`. `afresh` keeps what is derived from it from filling registers for good."""
     read = "mov.u32 $0, %tid.x;"
     number = llvm.inline_asm(
-        ir.IntegerType.get_signless(32), [], read, "=r", has_side_effects=afresh
+        ir.IntegerType.get_signless(32), [], read, "=r", has_side_effects=afresh or _is_seldom.get()
     )
     return mgpu.FragmentedArray.splat(number, (), is_signed=True) & 127
 
 
-def depth_is(compare: Callable[[Any, int], Any], depth: Index = 0, *, afresh: bool = False) -> Array:
+def depth_is(compare: Callable[[Any, int], Any], depth: Index = 0) -> Array:
     """`compare(row − column, depth)`, from one register where `indices` would take eighteen."""
     result = plgpu.ShapeDtypeStruct(TILE, jnp.bool_, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
     def mask(_: Any, depth: Any) -> Any:
-        thread, layout = thread_number(afresh=afresh), MATRIX.to_mgpu()
+        thread, layout = thread_number(), MATRIX.to_mgpu()
         own = (thread >> 1 & 48) + (thread >> 2 & 7) - 2 * (thread & 3) - depth
         pairs = np.empty(layout.registers_shape(TILE), object)
         for index in range(pairs.size):
@@ -58,9 +71,9 @@ def depth_is(compare: Callable[[Any, int], Any], depth: Index = 0, *, afresh: bo
     return mask(jnp.int32(depth))
 
 
-def lower_triangle(depth: Index = 0, *, afresh: bool = False) -> Array:
+def lower_triangle(depth: Index = 0) -> Array:
     """From a depth below the diagonal on."""
-    return depth_is(operator.ge, depth, afresh=afresh)
+    return depth_is(operator.ge, depth)
 
 
 def indices(axis: int) -> Array:

@@ -52,21 +52,15 @@ def meet(*, everyone: bool = False, fence: bool = False) -> None:
     wait()
 
 
-def meet_and_ask(flag: Array) -> Array:
-    """A `meet` that also tells whether any thread of the warpgroup has a flag other than 0."""
-    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
-    text = (
-        "{ .reg .pred p; .reg .b32 id; mov.u32 id, %tid.x; shr.u32 id, id, 7; add.u32 id, id, 1; "
-        "setp.ne.u32 p, $1, 0; bar.red.or.pred p, id, 128, p; selp.u32 $0, 1, 0, p; }"
-    )
+def meet_first_two() -> None:
+    """A `meet` of the program's first two warpgroups."""
 
-    @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
-    def vote(_: Any, flag: Any) -> Any:
-        own = flag.registers.item()
-        anyone = llvm.inline_asm(own.type, [own], text, "=r,r,~{memory}", has_side_effects=True)
-        return mgpu.FragmentedArray.splat(anyone, (), is_signed=True)
+    @plgpu.inline_mgpu()
+    def wait(_: Any) -> None:
+        text = "bar.sync 15, 256;"  # The barriers from 1 up are the warpgroups' own.
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True)
 
-    return vote(flag) != 0
+    wait()
 
 
 def load_tile(tile_ref: Ref, dtype: Any = None, *, transpose: bool = False) -> Array:

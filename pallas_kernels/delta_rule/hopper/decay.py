@@ -58,7 +58,11 @@ def weigh(
     )
     def apply(_: Any, tile: Any, visible: Any, rows: Any, *refs: Any) -> Any:
         pair, single = tile.registers.flat[0].type, tile.mlir_dtype
-        narrow, first, words = mgpu.utils.dtype_to_ir_type(dtype), 2 * (thread_number(afresh=remainder) & 3), []
+        narrow, first, words = (
+            mgpu.utils.dtype_to_ir_type(dtype),
+            2 * (thread_number() & 3),
+            [],
+        )
         pack = f"cvt.rn.{narrow}x2.f32 $0, $2, $1;"
 
         def element(index: int, side: int, c: Any, weight: Any) -> Any:

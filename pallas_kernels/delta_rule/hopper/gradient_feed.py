@@ -23,7 +23,7 @@ from pallas_kernels.warpgroup import SIDE, indices, tiles
 from pallas_kernels.warpgroup_moves import Window, clear_rows, load_woven, meet, round_to_bfloat16
 
 D_OUT, D_VALUES, ERRORS = range(3)
-Gates = tuple[Array, Array]  # g and β, as they are stored.
+Gates = tuple[Array, Array, Array]  # g, β and whether the chunk is crowded, as they are stored.
 
 
 class Vector(enum.IntEnum):
@@ -39,6 +39,7 @@ class Vector(enum.IntEnum):
     TO_EARLIER_GATES = 7  # dc, with the token's share of ⟨dS', S'⟩.
     TO_LATER_GATES = 8  # That share alone.
     WRITTEN = 9  # β dβ
+    REMAINDER = 10  # Of dc.
 
 
 class Sources(NamedTuple):
@@ -128,7 +129,7 @@ class Feed(NamedTuple):
             Window(ref, corner, (0,)).read(jnp.where(turn.exists, end - position, 0))
             for ref in (self.sources.inputs.g, self.sources.inputs.beta)
         )
-        return g, beta
+        return g, beta, self.sources.crowded[corner]
 
     def _each_copy(self, turn: Turn, copy: Callable[[Ref, Ref, Ref], None]) -> None:
         def copy_tokens(which: int, ref: Ref, head: Index) -> None:

@@ -9,7 +9,7 @@
     β ∘ dβ = row_sums(K ∘ Z)                  dc = row_sums(Q ∘ X + K ∘ Y − K ∘ Z)
 
 Most of dc cancels in dg, and does so to float32's precision, since M and N are rounded only once.
-In a crowded chunk that one rounding is too much, so their remainders follow in a second pass.
+In a crowded chunk that one rounding is too much for dg, which gets their remainders' dc too.
 The rest is as in `delta_rule/gradients.py`.
 """
 
@@ -41,6 +41,7 @@ from pallas_kernels.warpgroup import (
     load_vector,
     lower_triangle,
     now,
+    seldom,
     zero_vector,
     zeros,
 )
@@ -109,7 +110,7 @@ class ChunkGradients(NamedTuple):
     ) -> _Carry:
         feed, half, (dq, dk, gates) = self.feed, self.feed.half, carry
         feed.warm(following)
-        g, beta = (x.astype(jnp.float32) for x in gates)
+        g, beta = (x.astype(jnp.float32) for x in gates[:2])
         beta = jnp.where(jnp.abs(beta) < _LEAST_BETA, _LEAST_BETA, beta)
         # The first warpgroup finds M, and the second N.
         is_first = (half == 0).astype(jnp.float32)
@@ -124,53 +125,51 @@ class ChunkGradients(NamedTuple):
             meet()
             return c, c_last
 
-        def store_matrix(raw: Array, **options: Any) -> None:
+        def store_matrix(*, remainder: bool) -> None:
             vectors = map(self._vector, (Vector.LOG2_DECAY, Vector.WEIGHT))
-            rows = c + jnp.log2(jnp.abs(row_scale))
-            matrix = weigh(raw, lower_triangle(half, afresh=bool(options)), rows, *vectors, dtype=jnp.bfloat16, **options)
+            rows, visible = c + jnp.log2(jnp.abs(row_scale)), lower_triangle(half)
+            matrix = weigh(raw, visible, rows, *vectors, dtype=jnp.bfloat16, remainder=remainder)
             store_tile(feed.matrix(half), matrix)
 
         def share_matrix() -> tuple[Array, Array]:
             direct = now(diagonal(raw))
-            store_matrix(raw)
+            store_matrix(remainder=False)
             return direct, self._state_dots()
 
-        def add_matrices(x: Array, y: Array, z: Array) -> list[Array]:
-            (m, n), q, k = map(feed.matrix, range(2)), self._keys(0), self._keys(1)
-            return add_products(
-                (x, (m, k)), (y, (n, k)), (z, (Transposed(m), q), (Transposed(n), k))
-            )
+        def find_remainder() -> None:
+            store_matrix(remainder=True)
+            self._vector(Vector.REMAINDER)[...] = self._dc_of_matrices()
 
-        def go_on_to_remainders(*sums: Array) -> list[Array]:
-            added = add_matrices(*sums)
-            meet(everyone=True)
-            store_matrix(products(*pairs), remainder=True)
-            meet(everyone=True, fence=True)
-            return added
+        def clear_remainder() -> None:
+            self._vector(Vector.REMAINDER)[...] = zero_vector()
 
-        is_crowded = feed.sources.crowded[self.chunk.position, head] != 0
         feed.await_tokens(self._tokens)
-        pairs = list(zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True))
-        (raw,), (c, c_last) = overlap([pairs], share_factors)
+        pairs = zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True)
+        (raw,), (c, c_last) = overlap([list(pairs)], share_factors)
+        lax.cond(gates[2] != 0, lambda: seldom(find_remainder), clear_remainder)
         feed.await_states(self.chunk)
         with_states = [
             list(zip(feed.tokens(tokens), feed.state(state), strict=True))
             for tokens, state in ((D_OUT, 0), (D_VALUES, 0), (ERRORS, 1))
         ]
         (x, y, z), (direct, carried) = overlap(with_states, share_matrix)
+        meet(everyone=True, fence=True)
+        gates = feed.fetch(following)
+
         x *= by_row(jnp.exp2(c) * query_scale)
         y *= by_row(-jnp.exp2(c) * key_scale)
         z *= by_row(jnp.exp2(c_last - c) * beta * key_scale)
         carried = now(carried * jnp.exp2(c_last) + jnp.sum(self._load_keys(1) * z, axis=1))
-        meet(everyone=True, fence=True)
-        x, y, z = lax.cond(is_crowded, go_on_to_remainders, lambda *sums: list(sums), x, y, z)
-        gates = feed.fetch(following)
-        x, y, z = add_matrices(x, y, z)
+        (m, n), q, k = map(feed.matrix, range(2)), self._keys(0), self._keys(1)
+        x, y, z = add_products(
+            (x, (m, k)), (y, (n, k)), (z, (Transposed(m), q), (Transposed(n), k))
+        )
 
         reads, dq = now((jnp.sum(self._load_keys(0) * x, axis=1), dq + x))
         keys = self._load_keys(1)
         written = jnp.sum(keys * z, axis=1)
         dc = reads + jnp.sum(keys * y, axis=1) - written
+        dc += load_vector(self._vector(Vector.REMAINDER))
         self._vector(Vector.TO_EARLIER_GATES)[...] = dc + carried
         self._vector(Vector.TO_LATER_GATES)[...] = carried
         self._vector(Vector.WRITTEN)[...] = written
@@ -182,6 +181,18 @@ class ChunkGradients(NamedTuple):
             lambda: self._write_d_beta(head, beta, direct),
         )
         return dq, dk, gates
+
+    def _dc_of_matrices(self) -> Array:
+        """The part of dc that comes from the M and N that were just stored."""
+        (m, n), q, k = map(self.feed.matrix, range(2)), self._keys(0), self._keys(1)
+
+        def dots(which: int, *pairs: Any) -> Array:
+            return now(jnp.sum(products(*pairs) * self._load_keys(which), axis=1))
+
+        meet(everyone=True, fence=True)
+        dc = dots(0, (m, k)) + dots(1, (n, k)) - dots(1, (Transposed(m), q), (Transposed(n), k))
+        meet(everyone=True)
+        return dc
 
     def _state_dots(self) -> Array:
         """Shares of ⟨dS', S⟩, one for each row."""

@@ -22,14 +22,13 @@ from pallas_kernels.delta_rule.settings import CROWDED
 from pallas_kernels.launch import Ref
 from pallas_kernels.warpgroup import (
     MATRIX,
-    SCALAR,
     TILE,
     as_words,
-   
     from_words,
+    shared_address,
     thread_number,
 )
-from pallas_kernels.warpgroup_moves import load_tile, meet, store_tile
+from pallas_kernels.warpgroup_moves import meet, store_tile
 from pallas_kernels.warpgroup_products import add_products, overlap, products
 
 Registers = Sequence[Any]
@@ -56,43 +55,26 @@ def invert(minus_a: Array, x_ref: Ref, a_ref: Ref) -> Array:
     return add_products((x, (below, x_ref)), **_FLOAT16)[0]
 
 
-def refine(x: Array, remainder: Callable[[], Array], x_ref: Ref, a_ref: Ref) -> Array:
-    """The inverse in float32, by a Newton step from what `invert` gave and left in its tiles.
-
-    `remainder` gives what float16 took from −a.
-    """
-    store_tile(x_ref, x)
-    low = remainder()
-    meet(fence=True)
-    # X (2I − (I + a) X), with no identity to hold in registers.
-    start = -load_tile(x_ref, jnp.float16).astype(jnp.float32)
-    (missed,) = add_products((start, (a_ref, x_ref), (low, x_ref)), factors=jnp.float16)
-    meet()
-    store_tile(a_ref, missed.astype(jnp.float16))
-    meet(fence=True)
-    start = 2 * load_tile(x_ref, jnp.float16).astype(jnp.float32)
-    return add_products((start, (x_ref, a_ref)), factors=jnp.float16)[0]
-
-
-def looks_crowded(minus_a: Array) -> Array:
-    """Each thread's own 0 or 1, judged from the quarter of two rows that it holds."""
-    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
-    lines = [".reg .b32 x, upper, lower; .reg .b16 a, b; .reg .f32 sum;"]
+def mark_if_crowded(minus_a: Array, flag_ref: Ref) -> None:
+    """Sets the ref's first element to 1. Each thread judges by its quarter of two rows."""
+    lines = [".reg .b32 x, upper, lower; .reg .b16 a, b; .reg .f32 sum; .reg .pred p;"]
     for row, name in enumerate(("upper", "lower")):
         lines.append(f"abs.f16x2 {name}, ${1 + row};")
         lines += [f"abs.f16x2 x, ${i}; add.f16x2 {name}, {name}, x;" for i in range(3 + row, 17, 2)]
     lines += [
         "max.f16x2 x, upper, lower; mov.b32 {a, b}, x; add.f16 a, a, b; cvt.f32.f16 sum, a;",
-        f"set.gt.u32.f32 $0, sum, {CROWDED / 4};",
+        f"setp.gt.f32 p, sum, {CROWDED / 4}; @p st.shared.f32 [$0], 1.0;",
     ]
 
-    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
-    def judge(_: Any, tile: Any) -> Any:
-        words, text = as_words(tile), "{" + " ".join(lines) + "}"
-        flag = llvm.inline_asm(words[0].type, words, text, "=r" + ",r" * 16, has_side_effects=True)
-        return mgpu.FragmentedArray.splat(flag, (), is_signed=True) & 1
+    @plgpu.inline_mgpu(arg_types=(MATRIX, plgpu.RefType()))
+    def judge(_: Any, tile: Any, ref: Any) -> None:
+        operands, text = [shared_address(ref), *as_words(tile)], "{" + " ".join(lines) + "}"
+        constraints = "r," * 17 + "~{memory}"
+        llvm.inline_asm(
+            ir.Type.parse("!llvm.void"), operands, text, constraints, has_side_effects=True
+        )
 
-    return judge(minus_a)
+    judge(minus_a, flag_ref)
 
 
 def _keep_below(size: int, registers: Registers, warp: Any, lane: Any) -> Registers:

@@ -31,7 +31,7 @@ class Vector(enum.IntEnum):
     LOG2_DECAY = 5
     WEIGHT = 6  # β, over the key's norm.
     QUERY_NORM = 7  # Its inverse.
-    IS_CROWDED = 8  # 0 or 1, for each token alike.
+    IS_CROWDED = 8  # In its first element.
 
 
 class Inputs(NamedTuple):
@@ -107,6 +107,9 @@ class Shared(NamedTuple):
     def columns(self, step: Index, which: Vector) -> Array:
         """A vector as a tile, with a token in each column."""
         return columns(self.vector(step, which))
+
+    def is_crowded(self, step: Index) -> Array:
+        return self.vector(step, Vector.IS_CROWDED)[0] != 0
 
     def key_tile(self, step: Index, half: int, *, query: bool = False) -> Ref:
         return self.keys.at[lax.rem(step, KEY_SLOTS), int(query), half]

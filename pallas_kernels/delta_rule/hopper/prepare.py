@@ -1,6 +1,5 @@
 """The preparing warpgroups: T, P and the tokens' factors, as in `delta_rule/prepare.py`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.delta_rule.hopper.decay import log2_gates, running_sums, weigh
-from pallas_kernels.delta_rule.hopper.inverse import invert, looks_crowded, refine
+from pallas_kernels.delta_rule.hopper.inverse import invert, mark_if_crowded
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
     MATRIX_SLOTS,
@@ -22,7 +21,7 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     window,
 )
 from pallas_kernels.delta_rule.settings import NORM_EPSILON, Settings
-from pallas_kernels.launch import Index, Ref
+from pallas_kernels.launch import Index
 from pallas_kernels.warpgroup import (
     SIDE,
     diagonal,
@@ -30,30 +29,14 @@ from pallas_kernels.warpgroup import (
     lower_triangle,
     zero_vector,
 )
-from pallas_kernels.warpgroup_moves import (
-    Window,
-    clear_rows,
-    meet,
-    meet_and_ask,
-    round_to_bfloat16,
-    store_tile,
-)
+from pallas_kernels.warpgroup_moves import Window, clear_rows, meet, round_to_bfloat16, store_tile
 from pallas_kernels.warpgroup_products import Transposed, overlap
 
 
 def prepare_range(
-    settings: Settings,
-    inputs: Inputs,
-    tokens: Range,
-    head: Index,
-    crowded_ref: Ref | None,
-    shared: Shared,
-    parity: Index,
+    settings: Settings, inputs: Inputs, tokens: Range, head: Index, shared: Shared, parity: Index
 ) -> None:
     """Takes every other chunk, and fetches the keys of the one after it."""
-
-    def await_scanners(step: Index, where: Array | bool = True) -> None:
-        pl.when((step >= 0) & where)(lambda: plgpu.barrier_wait(barrier(shared.consumed, step)))
 
     def fetch(step: Index, place: Place) -> None:
         @pl.when(place.position < tokens.stop)
@@ -66,28 +49,25 @@ def prepare_range(
                         barrier(shared.keys_arrived, step),
                     )
 
-    def body(carry: tuple[Array, Place, Array]) -> tuple[Array, Place, Array]:
-        step, place, was_crowded = carry
+    def body(carry: tuple[Array, Place]) -> tuple[Array, Place]:
+        step, place = carry
         following = tokens.after(place)
         g, beta = (
             Window(ref, (place.position, head), (0,)).read(place.tokens).astype(jnp.float32)
             for ref in (inputs.g, inputs.beta)
         )
-        await_scanners(step - MATRIX_SLOTS, where=was_crowded == 0)  # Or it has waited already.
-        fetch(step + 1, following)
-        is_crowded = _prepare_chunk(
-            settings, inputs.q is not None, shared, step, place, g, beta, await_scanners
+        pl.when(step >= MATRIX_SLOTS)(
+            lambda: plgpu.barrier_wait(barrier(shared.consumed, step - MATRIX_SLOTS))
         )
+        fetch(step + 1, following)
+        _prepare_chunk(settings, inputs.q is not None, shared, step, place, g, beta)
         plgpu.barrier_arrive(barrier(shared.prepared, step))
-        if crowded_ref is not None:
-            flags = zero_vector() + is_crowded.astype(jnp.float32)
-            Window(crowded_ref, (place.position, head), (0,)).write(flags, 1)
-        return step + 2, tokens.after(following), is_crowded.astype(jnp.int32)
+        return step + 2, tokens.after(following)
 
     first = tokens.piece_at(tokens.begin)
     pl.when(parity == 0)(lambda: fetch(parity, first))
     own = lax.cond(parity == 0, lambda: first, lambda: tokens.after(first))
-    lax.while_loop(lambda carry: carry[1].position < tokens.stop, body, (parity, own, jnp.int32(0)))
+    lax.while_loop(lambda carry: carry[1].position < tokens.stop, body, (parity, own))
 
 
 def _prepare_chunk(
@@ -98,10 +78,7 @@ def _prepare_chunk(
     place: Place,
     g: Array,
     beta: Array,
-    await_scanners: Callable[[Index], None],
-) -> Array:
-    """Fills the chunk's slots, and tells whether it is crowded."""
-
+) -> None:
     def gram(left_is_query: bool, right_is_query: bool, meanwhile: Any = lambda: None) -> Array:
         left, right = (
             [shared.key_tile(step, half, query=query) for half in HALVES]
@@ -116,7 +93,7 @@ def _prepare_chunk(
     def weighted(gram: Array, row_factors: Any, depth: int, **options: Any) -> Array:
         rows = c if row_factors is None else c + jnp.log2(row_factors)
         vectors = (shared.vector(step, x) for x in (Vector.LOG2_DECAY, Vector.WEIGHT))
-        return weigh(gram, lower_triangle(depth, afresh="remainder" in options), rows, *vectors, **options)
+        return weigh(gram, lower_triangle(depth), rows, *vectors, **options)
 
     def share_gates() -> None:
         shared.vector(step, Vector.GATE)[...] = log2_gates(g)
@@ -159,42 +136,28 @@ def _prepare_chunk(
         Vector.DECAY: jnp.exp2(c_last),
         Vector.LOG2_DECAY: c,
         Vector.WEIGHT: over_norm(beta),
+        Vector.IS_CROWDED: zero_vector(),
     }
     for which, value in vectors.items():
         shared.vector(step, which)[...] = value
     meet()
 
-    def minus_a(kk: Array, **options: Any) -> Array:
-        return weighted(kk, key_scale, 1, dtype=jnp.float16, negate=True, **options)
-
-    def store_in_one_part() -> None:
-        store_tile(inverse_ref, inverse.astype(jnp.float32).astype(jnp.bfloat16))
-
-    def store_in_two_parts() -> None:
-        def remainder() -> Array:
-            return minus_a(gram(False, False), remainder=True)
-
-        exact = refine(inverse, remainder, inverse_ref, scores_ref)
-        rounded = exact.astype(jnp.bfloat16)
-        await_scanners(step - 1)
-        meet()
-        store_tile(inverse_ref, rounded)
-        store_tile(shared.remainder, (exact - rounded.astype(jnp.float32)).astype(jnp.bfloat16))
-
-    inverse_ref, scores_ref = (shared.matrix(step, scores=x) for x in (False, True))
-    rounded_a = minus_a(kk)
-    own_verdict = looks_crowded(rounded_a)
-    inverse = invert(rounded_a, inverse_ref, scores_ref)
-    is_crowded = meet_and_ask(own_verdict)  # All warps are through with the slots' contents.
-    lax.cond(is_crowded, store_in_two_parts, store_in_one_part)
-    shared.vector(step, Vector.IS_CROWDED)[...] = zero_vector() + is_crowded.astype(jnp.float32)
+    minus_a = weighted(kk, key_scale, 1, dtype=jnp.float16, negate=True)
+    mark_if_crowded(minus_a, shared.vector(step, Vector.IS_CROWDED))
+    scratch = (shared.matrix(step, scores=x) for x in (False, True))
+    inverse = invert(minus_a, *scratch)
+    meet()  # All warps are through with the slots' earlier contents.
+    store_tile(shared.matrix(step, scores=False), inverse.astype(jnp.float32).astype(jnp.bfloat16))
     if with_scores:
         options = {"dtype": jnp.bfloat16, "negate": settings.scale < 0}
         scores = weighted(gram(True, False), abs(query_scale()), 0, **options)
-        store_tile(scores_ref, scores)
+        store_tile(shared.matrix(step, scores=True), scores)
     if copies[0].dtype == jnp.float16:  # They meet the state, which needs bfloat16's range.
         meet()
-        for tile in copies:
-            round_to_bfloat16(tile)
+
+        @pl.when(~shared.is_crowded(step))  # Otherwise `refine` needs them first.
+        def _() -> None:
+            for tile in copies:
+                round_to_bfloat16(tile)
+
     meet(fence=True)
-    return is_crowded

@@ -91,7 +91,11 @@ def _delta_rule_fused(
     def run(shared: Shared, half: Index) -> None:
         states_ref = None if states is None else states.ref
         scanner = Scanner(
-            shared, tokens, head, half, inputs.v, what=what, home=home, states_ref=states_ref
+            *(settings, shared, tokens, head, half, inputs),
+            what=what,
+            home=home,
+            states_ref=states_ref,
+            crowded_ref=written.crowded,
         )
 
         def given(sequence: Sequence) -> State:
@@ -134,4 +138,4 @@ def _delta_rule_fused(
         if written.last is not None:
             rows.for_each_empty(row, stretch, split.stretches, pass_through)
 
-    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head, written.crowded))
+    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head))

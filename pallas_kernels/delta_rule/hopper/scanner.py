@@ -8,41 +8,46 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.delta_rule.hopper.crowded import refine
 from pallas_kernels.delta_rule.hopper.homes import Home
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
+    Inputs,
     Place,
     Range,
     Shared,
-    Vector,
     barrier,
     window,
 )
 from pallas_kernels.delta_rule.hopper.steps import State, Step
 from pallas_kernels.delta_rule.scan import Yield
+from pallas_kernels.delta_rule.settings import Settings
 from pallas_kernels.launch import Index, Ref
 from pallas_kernels.tiles import ceil_div, div
-from pallas_kernels.warpgroup import SIDE
+from pallas_kernels.warpgroup import SIDE, now, seldom, zero_vector
 from pallas_kernels.warpgroup_moves import (
     Window,
     clear_rows,
     copy_rows,
     meet,
+    meet_first_two,
     store_tile,
     store_woven,
 )
 
 
 class Scanner(NamedTuple):
+    settings: Settings
     shared: Shared
     tokens: Range
     head: Index
     half: Index  # Of the value columns.
-    v_ref: Ref
+    inputs: Inputs
     has_values: Array | bool = True  # If not, they are 0.
     what: Yield | None = None
     home: Home | None = None  # Of what it yields.
     states_ref: Ref | None = None  # Gets the states at the boundaries inside pieces.
+    crowded_ref: Ref | None = None  # As in `Written`.
 
     def run(self, enter: Callable[[Place], State], leave: Callable[[Place, State], None]) -> None:
         """Scans each piece from the state that `enter` gives, and hands its last one to `leave`."""
@@ -107,19 +112,33 @@ class Scanner(NamedTuple):
         pl.when(self.has_values)(lambda: self._await_values(number, place))
 
         def take_step(is_crowded: bool) -> tuple[State, Array]:
-            step = Step(
-                self.shared, number, state, rounded, self._values(number), fetch_next, is_crowded
-            )
+            own = rounded
+            if is_crowded:
+                seldom(lambda: self._refine(number))
+                own = [now(x).astype(jnp.bfloat16) for x in state]  # Not held meanwhile.
+            values = self._values(number)
+            step = Step(self.shared, number, state, own, values, fetch_next, is_crowded)
             if self.tokens.reverse:
                 return step.retreat()
             return step.advance(with_output=self.what is Yield.OUTPUT)
 
-        is_crowded = self.shared.vector(number, Vector.IS_CROWDED)[0] != 0
+        is_crowded = self.shared.is_crowded(number)
         state, result = lax.cond(is_crowded, lambda: take_step(True), lambda: take_step(False))
         plgpu.barrier_arrive(barrier(self.shared.consumed, number))
+        if self.crowded_ref is not None:
+            flags = zero_vector() + is_crowded.astype(jnp.float32)
+            Window(self.crowded_ref, (place.position, self.head), (0,)).write(flags, 1 - self.half)
         if self.what is not None:
             self._yield(number, place, result)
         return list(state)
+
+    def _refine(self, number: Index) -> None:
+        has_queries = self.inputs.q is not None
+        meet_first_two()  # Both are through with the last remainder.
+        pl.when(self.half == 0)(
+            lambda: refine(self.settings, self.shared, number, has_queries=has_queries)
+        )
+        meet_first_two()
 
     def _await_values(self, number: Index, place: Place) -> None:
         plgpu.barrier_wait(self._arrival(number))
@@ -151,7 +170,7 @@ class Scanner(NamedTuple):
     def _fetch(self, number: Index, place: Place) -> None:
         @pl.when(self.has_values & (place.position < self.tokens.stop))
         def _() -> None:
-            source = window(self.v_ref, place.position, self.head, self.half)
+            source = window(self.inputs.v, place.position, self.head, self.half)
             plgpu.copy_gmem_to_smem(source, self._values(number), self._arrival(number))
 
     def _values(self, number: Index) -> Ref:

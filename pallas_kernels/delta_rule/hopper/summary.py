@@ -89,7 +89,7 @@ def _delta_rule_fused_summary(
     tokens, slot = Range(begin, stop, lambda _: stop, reverse), div(cut, piece)
 
     def run(shared: Shared, half: Index) -> None:
-        scanner = Scanner(shared, tokens, head, half, inputs.v, has_values=~finds_m)
+        scanner = Scanner(settings, shared, tokens, head, half, inputs, has_values=~finds_m)
 
         def enter(_: Place) -> State:
             diagonal = (depth_is(operator.eq, (i - half) * SIDE) for i in HALVES)
@@ -104,4 +104,4 @@ def _delta_rule_fused_summary(
 
         scanner.run(enter, leave)
 
-    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head, None))
+    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head))
