@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.delta_rule.chunks import Chunk
 from pallas_kernels.delta_rule.scan import Starts, given_state
 from pallas_kernels.delta_rule.settings import FORGOTTEN, Settings, Split
-from pallas_kernels.delta_rule.steps import Operands, Step
+from pallas_kernels.delta_rule.steps import Operands, Step, take_steps
 from pallas_kernels.launch import Index, Output, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence, next_boundary
 from pallas_kernels.tiles import (
@@ -148,8 +148,7 @@ def _delta_rule_summarize(
         forgets, slot = needed <= chunks, div(cut, piece)
         steps = pick(forgets, needed, chunks)
 
-        def body(i: Array, state: Array) -> Array:
-            step = Step(operands, chunk_at(steps - 1 - i), head, columns)
+        def take(step: Step, state: Array) -> Array:
             return (step.retreat(state) if reverse else step.advance(state))[0]
 
         @pl.when(block == 0)
@@ -159,7 +158,9 @@ def _delta_rule_summarize(
         @pl.when(~(finds_m & forgets))
         def _() -> None:
             identity = (first_key + iota(shape, 0) == iota(shape, 1)).astype(jnp.float32)
-            state = lax.fori_loop(0, steps, body, identity)
+            state = take_steps(
+                operands, head, columns, lambda i: chunk_at(steps - 1 - i), steps, take, identity
+            )
             m_columns = Span(first_key, width, settings.key_size - first_key)
             lax.cond(
                 finds_m,

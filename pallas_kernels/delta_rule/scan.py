@@ -8,11 +8,11 @@ import enum
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_kernels.delta_rule.chunks import Chunk, States
 from pallas_kernels.delta_rule.settings import Settings, Split
-from pallas_kernels.delta_rule.steps import Operands, Step
+from pallas_kernels.delta_rule.steps import Operands, Step, take_steps
 from pallas_kernels.launch import Index, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence
 from pallas_kernels.tiles import Span, ceil_div, div, load, load_float, program_index, store
@@ -86,10 +86,9 @@ def _delta_rule_scan(
     size, keys, columns = settings.chunk, settings.keys, settings.values(value_block)
     reverse = what.in_reverse
 
-    def take_step(chunk: Chunk, state: Array) -> Array:
-        step = Step(operands, chunk, head, columns)
+    def take_step(step: Step, state: Array) -> Array:
         if written.states is not None:
-            slot, kept = written.states.place(chunk, reverse=reverse)
+            slot, kept = written.states.place(step.chunk, reverse=reverse)
             store(written.states.ref, slot, head, columns, keys, value=state, where=kept)
         following, result = step.retreat(state) if reverse else step.advance(state)
         step.write(written.tokens, step.output(state, result) if what is Yield.OUTPUT else result)
@@ -106,11 +105,10 @@ def _delta_rule_scan(
             state += load(starts.joined, cut, head, columns, keys, where=~opens)
         steps = ceil_div(end - start, size)
 
-        def body(i: Array, state: Array) -> Array:
-            position = start + (steps - 1 - i if reverse else i) * size
-            return take_step(Chunk(settings, sequence, position), state)
+        def chunk_at(i: Array) -> Chunk:
+            return Chunk(settings, sequence, start + (steps - 1 - i if reverse else i) * size)
 
-        state = lax.fori_loop(0, steps, body, state)
+        state = take_steps(operands, head, columns, chunk_at, steps, take_step, state)
         if written.last is not None:
             store(written.last, sequence.number, head, keys, columns, value=state.T, where=closes)
 

@@ -17,7 +17,9 @@ from jax import Array, lax
 
 from pallas_kernels.delta_rule.chunks import Chunk, Factor, Prepared
 from pallas_kernels.launch import Index, Ref
-from pallas_kernels.tiles import Span, load, store
+from pallas_kernels.tiles import Span, ceil_div, iota, load, store
+
+_FLAGS_AT_ONCE = 128
 
 
 class Operands(NamedTuple):
@@ -36,6 +38,7 @@ class Step(NamedTuple):
     chunk: Chunk
     head: Index
     columns: Span
+    in_two_parts: bool  # Whether it may be crowded: see `settings.CROWDED`.
 
     def advance(self, state: Array) -> tuple[Array, Array]:
         """S'ᵀ and Eᵀ, from Sᵀ."""
@@ -67,25 +70,20 @@ class Step(NamedTuple):
 
     def _times_inverse(self, x: Array, *, transpose: bool) -> Array:
         dot, prepared = self.chunk.settings.product, self.operands.prepared
-
-        def times(ref: Ref) -> Array:
-            return dot(x, self._matrix(ref).T if transpose else self._matrix(ref))
-
-        return self._if_crowded(times(prepared.inverse), lambda: times(prepared.remainder))
+        parts = [self._matrix(prepared.inverse)]
+        if self.in_two_parts:
+            is_crowded = load(prepared.is_crowded, self.chunk.slot, self.head) != 0
+            parts.append(self._matrix(prepared.remainder, where=is_crowded))
+        first, *others = (dot(x, part.T if transpose else part) for part in parts)
+        return sum(others, first)
 
     def _add_to_state(self, state: Array, x: Array, k: Array) -> Array:
         dot = self.chunk.settings.product
-        if k.dtype == jnp.float16:  # Its product rounds x to float16, which is fine enough.
-            return state + dot(x, k)
-        return self._if_crowded(state + dot(x, k), lambda: dot(dot.parts(x)[1], k))
-
-    def _if_crowded(self, total: Array, remainder: Callable[[], Array]) -> Array:
-        """Adds a remainder's product where it matters: see `settings.CROWDED`."""
-        flags = self.operands.prepared.is_crowded
-        if flags is None:
-            return total
-        is_crowded = flags[self.chunk.slot, self.head] != 0
-        return lax.cond(is_crowded, lambda: total + remainder(), lambda: total)
+        state += dot(x, k)
+        # Beside float16 keys, x is rounded to float16, which is fine enough.
+        return (
+            state + dot(dot.parts(x)[1], k) if self.in_two_parts and k.dtype == dot.dtype else state
+        )
 
     def _values(self) -> Array:
         tile = load(self.operands.values, self.chunk.tokens, self.head, self.columns)
@@ -94,11 +92,45 @@ class Step(NamedTuple):
     def _keys(self, ref: Ref) -> Array:
         return self.chunk.keys(ref, self.chunk.settings.key_head(self.head))
 
-    def _matrix(self, ref: Ref) -> Array:
-        return load(ref, self.chunk.tokens, self.head, self.chunk.whole)
+    def _matrix(self, ref: Ref, where: Array | None = None) -> Array:
+        return load(ref, self.chunk.tokens, self.head, self.chunk.whole, where=where)
 
     def _factor(self, factor: Factor) -> Array:
         return self.chunk.factor(self.operands.prepared.factors, self.head, factor)[None, :]
 
     def _decay(self) -> Array:
         return self.operands.prepared.decay[self.chunk.slot, self.head]
+
+
+def take_steps(
+    operands: Operands,
+    head: Index,
+    columns: Span,
+    chunk_at: Callable[[Array], Chunk],
+    count: Index,
+    take: Callable[[Step, Array], Array],
+    state: Array,
+) -> Array:
+    """Folds `take` over `count` chunks. From the first crowded one on, its steps take more care.
+
+    A branch in one loop would keep the compiler from fetching the next chunk early.
+    """
+
+    def run(first: Index, end: Index, state: Array, in_two_parts: bool) -> Array:
+        def body(i: Array, state: Array) -> Array:
+            return take(Step(operands, chunk_at(i), head, columns, in_two_parts), state)
+
+        return lax.fori_loop(first, end, body, state)
+
+    flags = operands.prepared.is_crowded
+    if flags is None:
+        return run(0, count, state, False)
+
+    def search(block: Array, found: Array) -> Array:
+        steps = jnp.minimum(block * _FLAGS_AT_ONCE + iota((_FLAGS_AT_ONCE,), 0), count - 1)
+        return jnp.min(
+            jnp.where(flags[chunk_at(steps).slot, head] != 0, jnp.minimum(steps, found), found)
+        )
+
+    plain = lax.fori_loop(0, ceil_div(count, _FLAGS_AT_ONCE), search, jnp.int32(count))
+    return run(plain, count, run(0, plain, state, False), True)

@@ -72,9 +72,7 @@ def _announce(grid: GridFile, rows: list[int], device: jax.Device) -> None:
     if done := grid.cases.keys() - set(rows):
         devices = ", ".join(sorted({grid.device(row) for row in done} - {""}))
         origin = f" (from {devices})" if devices else ""
-        say(
-            f"Keeping the durations of {count(len(done), 'row')}{origin}; --redo measures them again."
-        )
+        say(f"Keeping the durations of {count(len(done), 'row')}{origin}; --redo renews them.")
     if rows and device.platform == "cpu":
         say("JAX finds no GPU, so these are the CPU's times.", "yellow")
     elif rows:

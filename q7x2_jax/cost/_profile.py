@@ -45,7 +45,8 @@ class Profile:
         own = self.efficiency(work)
         arithmetic = work.flops / (self.peak_tflops(work.unit) * 1e6) / own.arithmetic
         memory = work.bytes / (self.memory_gb_per_s * 1e3) / own.memory
-        if work.bytes > _CACHED_BYTES and own.memory > 1:  # Then it is as fast as a copy.
+        if work.bytes > _CACHED_BYTES and work.kind == "matmul" and own.memory > 1:
+            # A product's share is fitted to small ones. A large one is no faster than a copy.
             memory *= own.memory / min(self.kinds.get("elementwise", own).memory, 1)
         return own.launch_us + max(arithmetic + work.steps * own.step_us, memory)
 

@@ -22,7 +22,7 @@ class _Batch(NamedTuple):
 
 
 def hand_on_batch(layer: Any, args: Any, kwargs: Any) -> Any:
-    """A forward pre-hook of the decoder layer, which in transformers 5.17 hands on only the mask."""
+    """A forward pre-hook of the decoder layer, which in transformers 5.17 passes only a mask."""
     if "q7x2_padding" not in kwargs:
         return None
     batch = _Batch(*map(kwargs.get, ("conv_mask", "q7x2_padding", "seq_idx", "cu_seq_lens_q")))

@@ -32,7 +32,6 @@ def times(works):
         slow = kind.startswith(("chunk", "recurrent"))
         arithmetic = (0.15 if slow else 0.6) + i % 3 / 20
         kinds[kind] = Efficiency(2 + i % 4 + 9 * slow, arithmetic, 0.6 + i % 4 / 10, 0.8)
-    kinds["elementwise"] = kinds["elementwise"]._replace(memory=0.9)  # Nothing beats a copy.
     card = replace(_profile_file.load("H100"), kinds=kinds)
     return {case: sum(map(card.microseconds, each)) for case, each in works.items()}
 

@@ -131,6 +131,7 @@ def path(tmp_path_factory):
 
 
 UNITS = ["float16", "tf32", "float64", "float8", "int8"]
+shares = st.floats(1e-12, 2)
 KEYS = [*json.loads(FORMAT_1), *Efficiency._fields, *UNITS, "kinds_from", "matmul", "H100"]
 rates, times = st.floats(1e-12, 1e12), st.floats(0, 1e12)
 names = st.text('aZ /µ"\\图', min_size=1, max_size=5)
@@ -147,7 +148,9 @@ names = st.text('aZ /µ"\\图', min_size=1, max_size=5)
         tflops=st.fixed_dictionaries(
             {"bfloat16": rates, "float32": rates}, optional=dict.fromkeys(UNITS, rates)
         ),
-        kinds=st.dictionaries(names, st.builds(Efficiency, times, rates, rates, times), max_size=2),
+        kinds=st.dictionaries(
+            names, st.builds(Efficiency, times, shares, shares, times), max_size=2
+        ),
     )
 )
 def test_a_profile_comes_back_as_it_was_written(path, profile):
