@@ -33,7 +33,7 @@ def tiles(count: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM((*count, *TILE), dtype, transforms=(_SWIZZLE,))
 
 
-def seldom(body: Callable[[], None]) -> None:
+def seldom(body: Callable[[], Any]) -> None:
     """Runs code whose addresses and masks must not be found ahead of the loop that holds it."""
 
     def mark(value: bool) -> None:  # It takes effect as the kernel is lowered.

@@ -8,6 +8,7 @@ multiprocessor: the inverse is a chain of small products that wait for each othe
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.delta_rule.chunks import Chunk, Factor, Prepared, decay_matrix
 from pallas_kernels.delta_rule.settings import CROWDED, FORGOTTEN, NORM_EPSILON, Settings
@@ -86,23 +87,21 @@ def _delta_rule_prepare(
         store(out.scores, chunk.tokens, head, chunk.whole, value=scores)
         # bfloat16 has too few bits for the inverse. Its entries are near 1, so float16 holds them.
         a = jnp.where(i > j, kk * weights * key_scale[:, None], 0.0)
-        inverse = _invert_unit_lower(a, Product.F16 if dot is Product.BF16 else dot)
-
-        def store_in_one_part() -> None:
-            store(out.inverse, chunk.tokens, head, chunk.whole, value=inverse)
-
-        def store_in_two_parts() -> None:
-            for ref, part in zip(
-                (out.inverse, out.remainder), dot.parts(_refine(a, inverse)), strict=True
-            ):
-                store(ref, chunk.tokens, head, chunk.whole, value=part)
-
-        if out.is_crowded is None:
-            store_in_one_part()
-        else:
+        if out.is_crowded is not None:
             is_crowded = jnp.max(jnp.sum(jnp.abs(a), axis=1)) > CROWDED * size / 64
             out.is_crowded[chunk.slot, head] = is_crowded.astype(jnp.float32)
-            lax.cond(is_crowded, store_in_two_parts, store_in_one_part)
+        inverse = _invert_unit_lower(a, Product.F16 if dot is Product.BF16 else dot)
+        store(out.inverse, chunk.tokens, head, chunk.whole, value=inverse)
+
+        def store_in_two_parts() -> None:
+            k = chunk.keys(k_ref, key_head)  # Holding `a` would take registers from every chunk.
+            weights = decay_matrix(c) * (beta * key_scale)[None, :] * key_scale[:, None]
+            parts = dot.parts(_refine(jnp.where(i > j, dot(k, k.T) * weights, 0.0), inverse))
+            for ref, part in zip((out.inverse, out.remainder), parts, strict=True):
+                store(ref, chunk.tokens, head, chunk.whole, value=part)
+
+        if out.is_crowded is not None:
+            pl.when(is_crowded)(store_in_two_parts)
 
     rows.for_each_segment(row, stretch, size, size, visit)
 

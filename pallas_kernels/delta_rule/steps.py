@@ -116,15 +116,12 @@ def take_steps(
     A branch in one loop would keep the compiler from fetching the next chunk early.
     """
 
-    def run(first: Index, end: Index, state: Array, in_two_parts: bool) -> Array:
-        def body(i: Array, state: Array) -> Array:
-            return take(Step(operands, chunk_at(i), head, columns, in_two_parts), state)
-
-        return lax.fori_loop(first, end, body, state)
+    def step(i: Array, state: Array, *, in_two_parts: bool = False) -> Array:
+        return take(Step(operands, chunk_at(i), head, columns, in_two_parts), state)
 
     flags = operands.prepared.is_crowded
     if flags is None:
-        return run(0, count, state, False)
+        return lax.fori_loop(0, count, step, state)
 
     def search(block: Array, found: Array) -> Array:
         steps = jnp.minimum(block * _FLAGS_AT_ONCE + iota((_FLAGS_AT_ONCE,), 0), count - 1)
@@ -133,4 +130,9 @@ def take_steps(
         )
 
     plain = lax.fori_loop(0, ceil_div(count, _FLAGS_AT_ONCE), search, jnp.int32(count))
-    return run(plain, count, run(0, plain, state, False), True)
+    # Triton fetches nothing early in a `while`, and so needs no more shared memory for it.
+    return lax.while_loop(
+        lambda carry: carry[0] < count,
+        lambda carry: (carry[0] + 1, step(*carry, in_two_parts=True)),
+        (plain, lax.fori_loop(0, plain, step, state)),
+    )[1]

@@ -21,7 +21,7 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     window,
 )
 from pallas_kernels.delta_rule.settings import NORM_EPSILON, Settings
-from pallas_kernels.launch import Index
+from pallas_kernels.launch import Index, Ref
 from pallas_kernels.warpgroup import (
     SIDE,
     diagonal,
@@ -34,7 +34,13 @@ from pallas_kernels.warpgroup_products import Transposed, overlap
 
 
 def prepare_range(
-    settings: Settings, inputs: Inputs, tokens: Range, head: Index, shared: Shared, parity: Index
+    settings: Settings,
+    inputs: Inputs,
+    tokens: Range,
+    head: Index,
+    crowded_ref: Ref | None,
+    shared: Shared,
+    parity: Index,
 ) -> None:
     """Takes every other chunk, and fetches the keys of the one after it."""
 
@@ -61,6 +67,9 @@ def prepare_range(
         )
         fetch(step + 1, following)
         _prepare_chunk(settings, inputs.q is not None, shared, step, place, g, beta)
+        if crowded_ref is not None:
+            flags = zero_vector() + shared.vector(step, Vector.IS_CROWDED)[0]
+            Window(crowded_ref, (place.position, head), (0,)).write(flags, 1)
         plgpu.barrier_arrive(barrier(shared.prepared, step))
         return step + 2, tokens.after(following)
 

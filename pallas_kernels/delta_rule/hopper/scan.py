@@ -95,7 +95,6 @@ def _delta_rule_fused(
             what=what,
             home=home,
             states_ref=states_ref,
-            crowded_ref=written.crowded,
         )
 
         def given(sequence: Sequence) -> State:
@@ -138,4 +137,4 @@ def _delta_rule_fused(
         if written.last is not None:
             rows.for_each_empty(row, stretch, split.stretches, pass_through)
 
-    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head))
+    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head, written.crowded))

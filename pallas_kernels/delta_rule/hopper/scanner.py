@@ -1,6 +1,7 @@
 """The scanning warpgroups: their walk through a range, and what they fetch and write on the way."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from pallas_kernels.delta_rule.scan import Yield
 from pallas_kernels.delta_rule.settings import Settings
 from pallas_kernels.launch import Index, Ref
 from pallas_kernels.tiles import ceil_div, div
-from pallas_kernels.warpgroup import SIDE, now, seldom, zero_vector
+from pallas_kernels.warpgroup import SIDE, now, seldom, zeros
 from pallas_kernels.warpgroup_moves import (
     Window,
     clear_rows,
@@ -34,6 +35,14 @@ from pallas_kernels.warpgroup_moves import (
     store_tile,
     store_woven,
 )
+
+
+class _Walk(NamedTuple):
+    first: Index  # The number of the piece's first step.
+    piece: Place
+    taken: Index  # Of the piece's steps.
+    state: list[Array]
+    is_halted: Index  # At a crowded chunk, which has been awaited.
 
 
 class Scanner(NamedTuple):
@@ -47,21 +56,61 @@ class Scanner(NamedTuple):
     what: Yield | None = None
     home: Home | None = None  # Of what it yields.
     states_ref: Ref | None = None  # Gets the states at the boundaries inside pieces.
-    crowded_ref: Ref | None = None  # As in `Written`.
 
     def run(self, enter: Callable[[Place], State], leave: Callable[[Place, State], None]) -> None:
-        """Scans each piece from the state that `enter` gives, and hands its last one to `leave`."""
+        """Scans each piece from the state that `enter` gives, and hands its last one to `leave`.
 
-        def scan_piece(carry: tuple[Array, Place]) -> tuple[Array, Place]:
-            first, piece = carry
+        A plain loop runs until it meets a crowded chunk, and a careful one from there on. In one
+        loop, the careful steps would take registers from the plain ones.
+        """
+
+        def scan_piece(is_careful: bool, walk: _Walk) -> _Walk:
+            piece = walk.piece
             steps = ceil_div(piece.end - piece.start, SIDE)
 
-            def body(i: Array, state: State) -> State:
-                place = piece._replace(position=piece.position + i * self.tokens.stride)
-                return self._step(first + i, place, state, is_inside=i > 0)
+            def take_step(walk: _Walk) -> _Walk:
+                number = walk.first + walk.taken
+                place = piece._replace(position=piece.position + walk.taken * self.tokens.stride)
+                rounded = [x.astype(jnp.bfloat16) for x in walk.state]
+                if self.states_ref is not None:
+                    slot = div(place.position, SIDE) + self.tokens.reverse
+                    pl.when(walk.taken > 0)(lambda: self.keep(rounded, slot))
+                prepared = barrier(self.shared.prepared, number)
+                pl.when(not is_careful or walk.is_halted == 0)(lambda: plgpu.barrier_wait(prepared))
 
-            leave(piece, lax.fori_loop(0, steps, body, list(enter(piece))))
-            return first + steps, self.tokens.piece_at(piece.end)
+                def go_on() -> _Walk:
+                    state = self._step(number, place, walk.state, None if is_careful else rounded)
+                    return walk._replace(taken=walk.taken + 1, state=state, is_halted=jnp.int32(0))
+
+                if is_careful:
+                    return go_on()
+                halt = walk._replace(is_halted=jnp.int32(1))
+                return lax.cond(self.shared.is_crowded(number), lambda: halt, go_on)
+
+            def begin() -> list[Array]:
+                return list(enter(piece))
+
+            def finish() -> _Walk:
+                leave(piece, walk.state)
+                following = self.tokens.piece_at(piece.end)
+                return walk._replace(first=walk.first + steps, piece=following, taken=jnp.int32(0))
+
+            state = (
+                lax.cond(walk.is_halted == 0, begin, lambda: walk.state) if is_careful else begin()
+            )
+            walk = lax.while_loop(
+                lambda x: (x.taken < steps) & (is_careful or x.is_halted == 0),
+                take_step,
+                walk._replace(state=state),
+            )
+            return finish() if is_careful else lax.cond(walk.is_halted == 0, finish, lambda: walk)
+
+        def scan(walk: _Walk, *, is_careful: bool) -> _Walk:
+            return lax.while_loop(
+                lambda x: (x.piece.position < self.tokens.stop) & (is_careful or x.is_halted == 0),
+                partial(scan_piece, is_careful),
+                walk,
+            )
 
         if self.has_values is not True:
             for step in range(2):
@@ -69,9 +118,9 @@ class Scanner(NamedTuple):
             meet(fence=True)
         piece = self.tokens.piece_at(self.tokens.begin)
         self._fetch(jnp.int32(0), piece)
-        lax.while_loop(
-            lambda x: x[1].position < self.tokens.stop, scan_piece, (jnp.int32(0), piece)
-        )
+        zero = jnp.int32(0)
+        walk = scan(_Walk(zero, piece, zero, [zeros() for _ in HALVES], zero), is_careful=False)
+        seldom(lambda: scan(walk, is_careful=True))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def keep(self, state: State, slot: Index) -> None:
@@ -99,35 +148,28 @@ class Scanner(NamedTuple):
         for tile, values in zip(self.tiles(ref, number, keys_first=keys_first), state, strict=True):
             tile.write(values)
 
-    def _step(self, number: Index, place: Place, state: State, *, is_inside: Array) -> State:
+    def _step(
+        self, number: Index, place: Place, state: State, rounded: State | None
+    ) -> list[Array]:
+        """A careful step rounds the state itself, when it has room for that."""
+
         def fetch_next() -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # What the other slot held has left.
             self._fetch(number + 1, self.tokens.after(place))
 
-        rounded = [x.astype(jnp.bfloat16) for x in state]
-        if self.states_ref is not None:
-            slot = div(place.position, SIDE) + self.tokens.reverse
-            pl.when(is_inside)(lambda: self.keep(rounded, slot))
-        plgpu.barrier_wait(barrier(self.shared.prepared, number))
+        is_crowded = None
+        if rounded is None:
+            is_crowded = self.shared.is_crowded(number)
+            pl.when(is_crowded)(lambda: self._refine(number))
+            rounded = [now(x).astype(jnp.bfloat16) for x in state]
         pl.when(self.has_values)(lambda: self._await_values(number, place))
-
-        def take_step(is_crowded: bool) -> tuple[State, Array]:
-            own = rounded
-            if is_crowded:
-                seldom(lambda: self._refine(number))
-                own = [now(x).astype(jnp.bfloat16) for x in state]  # Not held meanwhile.
-            values = self._values(number)
-            step = Step(self.shared, number, state, own, values, fetch_next, is_crowded)
-            if self.tokens.reverse:
-                return step.retreat()
-            return step.advance(with_output=self.what is Yield.OUTPUT)
-
-        is_crowded = self.shared.is_crowded(number)
-        state, result = lax.cond(is_crowded, lambda: take_step(True), lambda: take_step(False))
+        values = self._values(number)
+        step = Step(self.shared, number, state, rounded, values, fetch_next, is_crowded)
+        if self.tokens.reverse:
+            state, result = step.retreat()
+        else:
+            state, result = step.advance(with_output=self.what is Yield.OUTPUT)
         plgpu.barrier_arrive(barrier(self.shared.consumed, number))
-        if self.crowded_ref is not None:
-            flags = zero_vector() + is_crowded.astype(jnp.float32)
-            Window(self.crowded_ref, (place.position, self.head), (0,)).write(flags, 1 - self.half)
         if self.what is not None:
             self._yield(number, place, result)
         return list(state)

@@ -5,10 +5,10 @@ live values within its registers.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Shared, Vector
 from pallas_kernels.launch import Index, Ref
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     rounded: State  # The same in bfloat16.
     values_ref: Ref  # V or dO.
     fetch_next: Callable[[], None]
-    is_crowded: bool  # See `settings.CROWDED`.
+    is_crowded: Array | None  # See `settings.CROWDED`. None in a plain step, which knows it is not.
 
     def advance(self, *, with_output: bool) -> tuple[State, Array]:
         """S'ᵀ, and Oᵀ or else Eᵀ."""
@@ -36,7 +36,7 @@ class Step(NamedTuple):
         if with_output:
             # Given one operand for both reads, ptxas fails to place it, and serialises.
             out = now(-self._read([-x for x in self.rounded], Vector.QUERY_READ))
-        errors = products(*((residual, Transposed(x)) for x in self._inverse()))
+        errors = self._times_inverse(residual, Transposed)
         written, errors = now((self._parts(errors, Vector.KEY_WRITE), _rounded(errors)))
         sums = [(self._decayed(half), *((x, self._keys(half)) for x in written)) for half in HALVES]
         if out is None:
@@ -51,7 +51,7 @@ class Step(NamedTuple):
         d_out = self._values()
         (d_errors,) = add_products((d_errors, (_rounded(d_out), self._scores())))
         d_errors, queried = now((_rounded(d_errors), self._scaled(d_out, Vector.QUERY_READ)))
-        d_values = products(*((d_errors, x) for x in self._inverse()))
+        d_values = self._times_inverse(d_errors, lambda ref: ref)
         keyed = self._parts(d_values, Vector.KEY_READ)
         keyed, d_values = now((keyed, d_values.astype(self.values_ref.dtype)))
         sums = (
@@ -76,10 +76,12 @@ class Step(NamedTuple):
         return _rounded(tile * self.shared.columns(self.number, factor))
 
     def _parts(self, tile: Array, factor: Vector) -> list[Array]:
-        """`_scaled`, and in a crowded chunk the remainder."""
+        """`_scaled`, and in a careful step the remainder."""
         exact = tile * self.shared.columns(self.number, factor)
         rounded = _rounded(exact)
-        return [rounded, _rounded(exact - rounded.astype(jnp.float32))][: 1 + self.is_crowded]
+        return [rounded, _rounded(exact - rounded.astype(jnp.float32))][
+            : 1 + (self.is_crowded is not None)
+        ]
 
     def _decayed(self, half: int) -> Array:
         return now(self.state[half] * self.shared.vector(self.number, Vector.DECAY)[0])
@@ -87,10 +89,12 @@ class Step(NamedTuple):
     def _keys(self, half: int, *, query: bool = False) -> Ref:
         return self.shared.key_tile(self.number, half, query=query)
 
-    def _inverse(self) -> list[Ref]:
-        """T, in parts."""
-        rounded = self.shared.matrix(self.number, scores=False)
-        return [rounded, self.shared.remainder] if self.is_crowded else [rounded]
+    def _times_inverse(self, x: Array, turn: Callable[[Ref], Any]) -> Array:
+        product = products((x, turn(self.shared.matrix(self.number, scores=False))))
+        if self.is_crowded is None:
+            return product
+        more = product, (x, turn(self.shared.remainder))
+        return lax.cond(self.is_crowded, lambda: add_products(more)[0], lambda: product)
 
     def _scores(self) -> Ref:
         return self.shared.matrix(self.number, scores=True)

@@ -104,4 +104,4 @@ def _delta_rule_fused_summary(
 
         scanner.run(enter, leave)
 
-    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head))
+    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head, None))
