@@ -42,27 +42,24 @@ def weigh(
     *,
     dtype: Any,
     negate: bool = False,
-    remainder: bool = False,
-) -> Array:
+    with_remainder: bool = False,
+) -> Any:
     """`tile[i, j] · 2^(rows[i] − c[j]) · weights[j]` where visible, and else 0, in 16 bits.
 
-    With `remainder`, it gives what rounding to 16 bits takes from that.
+    `with_remainder` gives a second tile, of what the rounding took from the first.
 
     It is written out eight columns at a time. Left to itself, the compiler finds all the weights
     first, and runs out of registers.
     """
     types = MATRIX, MATRIX, ROWS, plgpu.RefType(), plgpu.RefType()
 
-    @plgpu.inline_mgpu(
-        arg_types=types, return_type=plgpu.ShapeDtypeStruct(TILE, dtype, layout=MATRIX)
-    )
+    result = plgpu.ShapeDtypeStruct(TILE, dtype, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=[result] * (1 + with_remainder))
     def apply(_: Any, tile: Any, visible: Any, rows: Any, *refs: Any) -> Any:
         pair, single = tile.registers.flat[0].type, tile.mlir_dtype
-        narrow, first, words = (
-            mgpu.utils.dtype_to_ir_type(dtype),
-            2 * (thread_number() & 3),
-            [],
-        )
+        narrow, first = mgpu.utils.dtype_to_ir_type(dtype), 2 * (thread_number() & 3)
+        parts: list[list[Any]] = [[] for _ in range(1 + with_remainder)]
         pack = f"cvt.rn.{narrow}x2.f32 $0, $2, $1;"
 
         def element(index: int, side: int, c: Any, weight: Any) -> Any:
@@ -75,20 +72,23 @@ def weigh(
             # The mask comes before the exponential, which overflows above the diagonal.
             exponent = arith.select(is_visible, arith.subf(row, c), mgpu.c(-math.inf, single))
             decay = llvm.inline_asm(single, [exponent], "ex2.approx.ftz.f32 $0, $1;", "=f,f")
-            value = arith.mulf(arith.negf(value) if negate else value, arith.mulf(decay, weight))
-            if remainder:
-                return arith.subf(value, arith.extf(single, arith.truncf(narrow, value)))
-            return value
+            return arith.mulf(arith.negf(value) if negate else value, arith.mulf(decay, weight))
 
         for block in range(SIDE // 8):
             place = [as_index(first + 8 * block)]
             columns = [vector.load(pair, ref, place, alignment=8) for ref in refs]
             for index in (2 * block, 2 * block + 1):
                 two = [element(index, side, *columns) for side in range(2)]
-                word = first.mlir_dtype
-                words.append(
-                    llvm.inline_asm(word, two, pack, "=r,f,f,~{memory}", has_side_effects=True)
-                )
-        return from_words(words, narrow)
+                for words in parts:
+                    if words is not parts[0]:
+                        two = [
+                            arith.subf(x, arith.extf(single, arith.truncf(narrow, x))) for x in two
+                        ]
+                    word = first.mlir_dtype
+                    words.append(
+                        llvm.inline_asm(word, two, pack, "=r,f,f,~{memory}", has_side_effects=True)
+                    )
+        return [from_words(words, narrow) for words in parts]
 
-    return apply(tile, visible, rows, c_ref, weights_ref)
+    tiles = apply(tile, visible, rows, c_ref, weights_ref)
+    return tiles if with_remainder else tiles[0]

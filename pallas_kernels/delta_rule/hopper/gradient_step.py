@@ -128,8 +128,10 @@ class ChunkGradients(NamedTuple):
         def store_matrix(*, remainder: bool) -> None:
             vectors = map(self._vector, (Vector.LOG2_DECAY, Vector.WEIGHT))
             rows, visible = c + jnp.log2(jnp.abs(row_scale)), lower_triangle(half)
-            matrix = weigh(raw, visible, rows, *vectors, dtype=jnp.bfloat16, remainder=remainder)
-            store_tile(feed.matrix(half), matrix)
+            matrix = weigh(
+                raw, visible, rows, *vectors, dtype=jnp.bfloat16, with_remainder=remainder
+            )
+            store_tile(feed.matrix(half), matrix[1] if remainder else matrix)
 
         def share_matrix() -> tuple[Array, Array]:
             direct = now(diagonal(raw))

@@ -56,20 +56,18 @@ def invert(minus_a: Array, x_ref: Ref, a_ref: Ref) -> Array:
 
 
 def mark_if_crowded(minus_a: Array, flag_ref: Ref) -> None:
-    """Sets the ref's first element to 1. Each thread judges by its quarter of two rows."""
-    lines = [".reg .b32 x, upper, lower; .reg .b16 a, b; .reg .f32 sum; .reg .pred p;"]
-    for row, name in enumerate(("upper", "lower")):
-        lines.append(f"abs.f16x2 {name}, ${1 + row};")
-        lines += [f"abs.f16x2 x, ${i}; add.f16x2 {name}, {name}, x;" for i in range(3 + row, 17, 2)]
-    lines += [
-        "max.f16x2 x, upper, lower; mov.b32 {a, b}, x; add.f16 a, a, b; cvt.f32.f16 sum, a;",
-        f"setp.gt.f32 p, sum, {CROWDED / 4}; @p st.shared.f32 [$0], 1.0;",
+    """Sets the ref's first element to 1. Each thread judges by its quarter of its lower row."""
+    lines = [
+        ".reg .b32 x, sum; .reg .b16 a, b; .reg .f32 total; .reg .pred p; abs.f16x2 sum, $1;",
+        *(f"abs.f16x2 x, ${i}; add.f16x2 sum, sum, x;" for i in range(2, 9)),
+        "mov.b32 {a, b}, sum; add.f16 a, a, b; cvt.f32.f16 total, a;",
+        f"setp.gt.f32 p, total, {CROWDED / 4}; @p st.shared.f32 [$0], 1.0;",
     ]
 
     @plgpu.inline_mgpu(arg_types=(MATRIX, plgpu.RefType()))
     def judge(_: Any, tile: Any, ref: Any) -> None:
-        operands, text = [shared_address(ref), *as_words(tile)], "{" + " ".join(lines) + "}"
-        constraints = "r," * 17 + "~{memory}"
+        operands, text = [shared_address(ref), *as_words(tile)[1::2]], "{" + " ".join(lines) + "}"
+        constraints = "r," * 9 + "~{memory}"
         llvm.inline_asm(
             ir.Type.parse("!llvm.void"), operands, text, constraints, has_side_effects=True
         )
