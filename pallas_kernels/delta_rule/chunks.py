@@ -57,8 +57,7 @@ class Prepared(NamedTuple):
     """The part of the rule that does not depend on the state."""
 
     inverse: Ref  # T: [tokens, Hv, chunk]
-    remainder: Ref | None  # Of T, in the chunks that are crowded. float32 needs none.
-    is_crowded: Ref | None  # [slots, Hv]
+    is_crowded: Ref | None  # See `settings.CROWDED`. float32 has no need of it: [slots, Hv]
     scores: Ref  # P: [tokens, Hv, chunk]
     factors: Ref  # [slots, Hv, len(Factor), chunk]
     decay: Ref  # exp(c_last): [slots, Hv]
@@ -71,8 +70,8 @@ class Prepared(NamedTuple):
         matrix = Output((tokens, heads, chunk), settings.product.dtype)
         scalar = Output((slots, heads), jnp.float32)
         factors = Output((slots, heads, len(Factor), chunk), jnp.float32)
-        extra = (matrix, scalar) if settings.product is Product.BF16 else (None, None)
-        return cls(matrix, *extra, matrix, factors, scalar, scalar)
+        is_crowded = scalar if settings.product is Product.BF16 else None
+        return cls(matrix, is_crowded, matrix, factors, scalar, scalar)
 
 
 class States(NamedTuple):

@@ -8,9 +8,9 @@ multiprocessor: the inverse is a chain of small products that wait for each othe
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.delta_rule.chunks import Chunk, Factor, Prepared, decay_matrix
+from pallas_kernels.delta_rule.inverse import invert
 from pallas_kernels.delta_rule.settings import CROWDED, FORGOTTEN, NORM_EPSILON, Settings
 from pallas_kernels.launch import Index, Ref, launch
 from pallas_kernels.sequences import Rows, Sequence
@@ -90,42 +90,7 @@ def _delta_rule_prepare(
         if out.is_crowded is not None:
             is_crowded = jnp.max(jnp.sum(jnp.abs(a), axis=1)) > CROWDED * size / 64
             out.is_crowded[chunk.slot, head] = is_crowded.astype(jnp.float32)
-        inverse = _invert_unit_lower(a, Product.F16 if dot is Product.BF16 else dot)
+        inverse = invert(a, Product.F16 if dot is Product.BF16 else dot)
         store(out.inverse, chunk.tokens, head, chunk.whole, value=inverse)
 
-        def store_in_two_parts() -> None:
-            k = chunk.keys(k_ref, key_head)  # Holding `a` would take registers from every chunk.
-            weights = decay_matrix(c) * (beta * key_scale)[None, :] * key_scale[:, None]
-            parts = dot.parts(_refine(jnp.where(i > j, dot(k, k.T) * weights, 0.0), inverse))
-            for ref, part in zip((out.inverse, out.remainder), parts, strict=True):
-                store(ref, chunk.tokens, head, chunk.whole, value=part)
-
-        if out.is_crowded is not None:
-            pl.when(is_crowded)(store_in_two_parts)
-
     rows.for_each_segment(row, stretch, size, size, visit)
-
-
-def _invert_unit_lower(a: Array, dot: Product) -> Array:
-    """`(I + a)⁻¹` for a strictly lower triangular `a`, by doubling the blocks on the diagonal.
-
-    With X the inverse of the diagonal blocks, the block below each pair of them is `−X a X`. The
-    shorter `(I − a)(I + a²)(I + a⁴)…` would cancel huge powers of `a` when keys repeat.
-    """
-    i, j = iota(a.shape, 0), iota(a.shape, 1)
-    x = jnp.where(i == j, 1.0, jnp.where(i >> 1 == j >> 1, -a, 0.0)).astype(dot.dtype)
-    minus_a = (-a).astype(dot.dtype)
-    for level in range(1, a.shape[0].bit_length() - 1):
-        below = (i >> level) ^ 1 == j >> level
-        step = jnp.where(below, dot(x, minus_a), 0.0)
-        x += dot(step, x).astype(dot.dtype)
-    return x
-
-
-def _refine(a: Array, x: Array) -> Array:
-    """`(I + a)⁻¹` in float32, by a Newton step from `x` in float16."""
-    dot, wide = Product.F16, x.astype(jnp.float32)
-    missed = jnp.where(iota(a.shape, 0) == iota(a.shape, 1), 1.0, 0.0) - wide
-    for part in dot.parts(a):
-        missed -= dot(part, x)
-    return wide + dot(x, missed)

@@ -10,12 +10,13 @@ the next product: the only one that the tensor cores take from registers.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.delta_rule.chunks import Chunk, Factor, Prepared
+from pallas_kernels.delta_rule.chunks import Chunk, Factor, Prepared, decay_matrix
+from pallas_kernels.delta_rule.inverse import invert_precisely
 from pallas_kernels.launch import Index, Ref
 from pallas_kernels.tiles import Span, ceil_div, iota, load, store
 
@@ -70,12 +71,26 @@ class Step(NamedTuple):
 
     def _times_inverse(self, x: Array, *, transpose: bool) -> Array:
         dot, prepared = self.chunk.settings.product, self.operands.prepared
-        parts = [self._matrix(prepared.inverse)]
+        parts: Any = [self._matrix(prepared.inverse)]
         if self.in_two_parts:
-            is_crowded = load(prepared.is_crowded, self.chunk.slot, self.head) != 0
-            parts.append(self._matrix(prepared.remainder, where=is_crowded))
+            parts = lax.cond(
+                load(prepared.is_crowded, self.chunk.slot, self.head) != 0,
+                lambda: dot.parts(invert_precisely(self._lower_gram())),
+                lambda: (parts[0], jnp.zeros_like(parts[0])),
+            )
         first, *others = (dot(x, part.T if transpose else part) for part in parts)
         return sum(others, first)
+
+    def _lower_gram(self) -> Array:
+        """What `prepare` inverts."""
+        k = self._keys(self.operands.k)
+        c, beta, key_scale = (
+            self.chunk.factor(self.operands.prepared.factors, self.head, x)
+            for x in (Factor.LOG_DECAY, Factor.BETA, Factor.KEY_SCALE)
+        )
+        weights = decay_matrix(c) * (beta * key_scale)[None, :] * key_scale[:, None]
+        is_below = iota(weights.shape, 0) > iota(weights.shape, 1)
+        return jnp.where(is_below, self.chunk.settings.product(k, k.T) * weights, 0.0)
 
     def _add_to_state(self, state: Array, x: Array, k: Array) -> Array:
         dot = self.chunk.settings.product
@@ -92,8 +107,8 @@ class Step(NamedTuple):
     def _keys(self, ref: Ref) -> Array:
         return self.chunk.keys(ref, self.chunk.settings.key_head(self.head))
 
-    def _matrix(self, ref: Ref, where: Array | None = None) -> Array:
-        return load(ref, self.chunk.tokens, self.head, self.chunk.whole, where=where)
+    def _matrix(self, ref: Ref) -> Array:
+        return load(ref, self.chunk.tokens, self.head, self.chunk.whole)
 
     def _factor(self, factor: Factor) -> Array:
         return self.chunk.factor(self.operands.prepared.factors, self.head, factor)[None, :]
@@ -132,7 +147,7 @@ def take_steps(
     plain = lax.fori_loop(0, ceil_div(count, _FLAGS_AT_ONCE), search, jnp.int32(count))
     # Triton fetches nothing early in a `while`, and so needs no more shared memory for it.
     return lax.while_loop(
-        lambda carry: carry[0] < count,
+        lambda carry: count - carry[0] > 0,  # Pallas would turn `<` into a `for`.
         lambda carry: (carry[0] + 1, step(*carry, in_two_parts=True)),
         (plain, lax.fori_loop(0, plain, step, state)),
     )[1]

@@ -1,4 +1,4 @@
-"""`(I + a)⁻¹` for a 64 × 64 tile in float16, by doubling blocks as `delta_rule/prepare.py` does.
+"""`(I + a)⁻¹` for a 64 × 64 tile in float16, by doubling blocks as `delta_rule/inverse.py` does.
 
 Each warp holds 16 rows. It inverts its own block on the diagonal with warp-level products, which
 need neither shared memory nor a barrier. Only the last two levels take the whole warpgroup.

@@ -1,0 +1,54 @@
+"""T in two parts, for a chunk that is crowded: see `settings.CROWDED`.
+
+A scanner works it out anew. The preparers set the kernel's pace and have no register to spare, so
+even a branch that they never take would cost a tenth of its speed.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.delta_rule.hopper.decay import weigh
+from pallas_kernels.delta_rule.hopper.inverse import invert
+from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Shared, Vector
+from pallas_kernels.delta_rule.settings import NORM_EPSILON, Settings
+from pallas_kernels.launch import Index
+from pallas_kernels.warpgroup import diagonal, load_vector, lower_triangle
+from pallas_kernels.warpgroup_moves import load_tile, meet, round_to_bfloat16, store_tile
+from pallas_kernels.warpgroup_products import Transposed, add_products, products
+
+
+def refine(settings: Settings, shared: Shared, step: Index, *, has_queries: bool) -> None:
+    """Replaces the chunk's T, and stores its remainder. It takes a Newton step from float16."""
+    keys = [shared.key_tile(step, half) for half in HALVES]
+    x_ref, a_ref = shared.matrix(step, scores=False), shared.remainder
+
+    kk = products(*zip(keys, map(Transposed, keys), strict=True), factors=keys[0].dtype)
+    c_ref, weights_ref = (shared.vector(step, x) for x in (Vector.LOG2_DECAY, Vector.WEIGHT))
+    rows = load_vector(c_ref)
+    if settings.normalize:
+        rows += jnp.log2(lax.rsqrt(diagonal(kk) + NORM_EPSILON))
+    options = {"dtype": jnp.float16, "negate": True, "with_remainder": True}
+    minus_a, low = weigh(kk, lower_triangle(1), rows, c_ref, weights_ref, **options)
+
+    def x() -> Array:
+        return load_tile(x_ref, jnp.float16).astype(jnp.float32)
+
+    inverse = invert(minus_a, x_ref, a_ref)
+    meet()
+    store_tile(x_ref, inverse)
+    meet(fence=True)
+    # X (2I − (I + a) X), with no identity to hold in registers.
+    (product,) = add_products((-x(), (a_ref, x_ref), (low, x_ref)), factors=jnp.float16)
+    meet()
+    store_tile(a_ref, product.astype(jnp.float16))
+    meet(fence=True)
+    (exact,) = add_products((2 * x(), (x_ref, a_ref)), factors=jnp.float16)
+    rounded = exact.astype(jnp.bfloat16)
+    meet()
+    store_tile(x_ref, rounded)
+    store_tile(a_ref, (exact - rounded.astype(jnp.float32)).astype(jnp.bfloat16))
+    if keys[0].dtype == jnp.float16:
+        for query in (False, True)[: 1 + has_queries]:
+            for half in HALVES:
+                round_to_bfloat16(shared.key_tile(step, half, query=query))
+    meet(fence=True)
