@@ -209,10 +209,10 @@ def _check_offsets(rows: Rows, out_ref: Ref) -> None:
         return Span(first + i * _CHECKED, _CHECKED, rows.count + 1 - i * _CHECKED)
 
     def find_faults(i: Array, faults: Array) -> Array:
-        span = block(i)
-        is_last = iota((_CHECKED,), 0) == span.count - 1
+        span, steps = block(i), rows.count - i * _CHECKED
+        is_last = iota((_CHECKED,), 0) == steps
         own = load(rows.offsets, span)
-        following = load(rows.offsets, Span(span.start + 1, _CHECKED, span.count - 1))
+        following = load(rows.offsets, Span(span.start + 1, _CHECKED, steps))
         is_fault = (own < 0) | (own > jnp.where(is_last, jnp.int32(rows.length), following))
         return faults | is_fault.astype(jnp.int32)
 

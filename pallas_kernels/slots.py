@@ -69,7 +69,7 @@ class Slots(NamedTuple):
 
         def count_uses(i: Array, uses: Array) -> Array:
             span = Span(i * _COMPARED, _COMPARED, self.sequences - i * _COMPARED)
-            is_same = span.exists() & (load(self.indices, span) == slot.index)
+            is_same = (load(self.indices, span) == slot.index) & span.exists()
             return uses + is_same.astype(jnp.int32)
 
         blocks = ceil_div(self.sequences, _COMPARED)

@@ -33,15 +33,16 @@ def tiles(count: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM((*count, *TILE), dtype, transforms=(_SWIZZLE,))
 
 
-def seldom(body: Callable[[], Any]) -> None:
+def seldom(body: Callable[[], Any]) -> Any:
     """Runs code whose addresses and masks must not be found ahead of the loop that holds it."""
 
     def mark(value: bool) -> None:  # It takes effect as the kernel is lowered.
         plgpu.inline_mgpu()(lambda _: _is_seldom.set(value) and None)()
 
     mark(True)
-    body()
+    result = body()
     mark(False)
+    return result
 
 
 def thread_number(*, afresh: bool = False) -> Any:

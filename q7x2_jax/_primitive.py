@@ -122,8 +122,8 @@ class Pass(Primitive):
             name = "xla"  # There is nothing to launch a kernel on.
         refused = None
         if name == "xla":
-            inputs, refused = op.screen(*inputs)
-            arguments = [*inputs, *arguments[len(inputs) :]]
+            screened, refused = op.screen(*inputs)
+            arguments = [*screened, *arguments[len(inputs) :]]
         else:
             options["card"] = card or H100
         passes = op.implementations[name]

@@ -58,10 +58,10 @@ def chunk_gated_delta_rule(
         scale: The factor of the output; `K ** -0.5` by default.
         initial_state: The state of each sequence, in any float dtype; 0 by default.
         output_final_state: Whether to return the states after the last tokens.
-        cu_seqlens: Offsets that cut rows into sequences: `[N + 1]` if B is 1, or `[B, N + 1]`. Tokens
-            outside them are padding, which may hold anything and gets 0 as output and gradient.
-            States then have B·N rows. Offsets that decrease or leave the row raise; if they are
-            traced or on a GPU, all of that row's results are NaN instead.
+        cu_seqlens: Offsets that cut rows into sequences: `[N + 1]` if B is 1, or `[B, N + 1]`.
+            Tokens outside them are padding, which may hold anything and gets 0 as output and
+            gradient. States then have B·N rows. Offsets that decrease or leave the row raise; if
+            they are traced or on a GPU, all of that row's results are NaN instead.
         normalize_qk: Whether to apply `x · rsqrt(Σx² + 1e-6)` to q and k first.
         chunk_size: 16, 32 or 64: the most tokens in a chunk. It changes only the speed.
         implementation: `"mosaic"` (Hopper, for 16-bit heads of 128), `"triton"`, `"xla"`, or None

@@ -86,7 +86,8 @@ def zeros_beside(
     """Zeros with rows over `batch_axis`, and with axis `heads` sharded as the layer's key heads."""
     own = jax.typeof(a_log).sharding if isinstance(a_log, jax.core.Tracer) else None
     own = own or getattr(a_log, "sharding", None)
-    mesh, head_axis = jax.sharding.get_abstract_mesh(), None
+    mesh: Any = jax.sharding.get_abstract_mesh()
+    head_axis = None
     if isinstance(own, jax.NamedSharding) and not own.mesh.empty:
         mesh, head_axis = own.mesh, (*own.spec, *[None] * a_log.ndim)[a_log.ndim - 2]
     if batch_axis is None and head_axis is None:

@@ -118,7 +118,7 @@ def write_weights(family: str, parameters: Mapping[str, Array], dims: Dims) -> d
         if x.shape != (shape := stack + dims.shape(name)):
             raise ValueError(f"{name} must have shape {list(shape)}, got {list(x.shape)}")
     for _ in stack:
-        write = jax.vmap(write)  # type: ignore[assignment]
+        write = jax.vmap(write)
     return write({name: _whole(x) for name, x in parameters.items()})
 
 

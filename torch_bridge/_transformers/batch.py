@@ -49,12 +49,13 @@ class _Batch:
             or (tokens.is_cuda and torch.cuda.is_current_stream_capturing())
         )
 
-        mask = square = call.get("attention_mask")
+        mask: Any = call.get("attention_mask")
+        square = mask
         if isinstance(mask, dict):
             mask, square = mask.get("linear_attention"), mask.get("full_attention")
         self.mask = self._here(mask) if isinstance(mask, Tensor) and mask.ndim == 2 else None
         self.square = square if len(getattr(square, "shape", ())) == 4 else None
-        self.real = None if self.mask is None else self.mask[:, -self.length :] != 0
+        self.real: Any = None if self.mask is None else self.mask[:, -self.length :] != 0
 
     def changes(self) -> dict[str, Any]:
         """The arguments to add or replace. `q7x2_padding` reaches the patched layers."""

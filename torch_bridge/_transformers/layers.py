@@ -121,8 +121,8 @@ class Layer:
             cache.set_past_tokens(last)
         elif cache is not None:
             # transformers overwrites the past in place.
-            has_gaps = past is not None and layout.offsets is not None
-            cache.add_tokens(mixed, layout, past.clone() if has_gaps else None)
+            past = None if past is None or layout.offsets is None else past.clone()
+            cache.add_tokens(mixed, layout, past)
         return outputs
 
 

@@ -100,7 +100,7 @@ def _has_known_forward(module: nn.Module) -> bool:
     """transformers picks a hub kernel by default, so that one counts as its own."""
     if _HUB_KERNEL in vars(module):
         return True
-    function = getattr(getattr(module, _forward_name(module)), "__func__", None)
+    function: Any = getattr(getattr(module, _forward_name(module)), "__func__", None)
     if function in (layers.Layer.forward, layers.Norm.forward):
         return True
     # A trainer may have replaced it on the class, and under the same name.

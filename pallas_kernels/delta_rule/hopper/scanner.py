@@ -1,8 +1,7 @@
 """The scanning warpgroups: their walk through a range, and what they fetch and write on the way."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -25,7 +24,7 @@ from pallas_kernels.delta_rule.scan import Yield
 from pallas_kernels.delta_rule.settings import Settings
 from pallas_kernels.launch import Index, Ref
 from pallas_kernels.tiles import ceil_div, div
-from pallas_kernels.warpgroup import SIDE, now, seldom, zeros
+from pallas_kernels.warpgroup import SIDE, seldom
 from pallas_kernels.warpgroup_moves import (
     Window,
     clear_rows,
@@ -42,7 +41,10 @@ class _Walk(NamedTuple):
     piece: Place
     taken: Index  # Of the piece's steps.
     state: list[Array]
-    is_halted: Index  # At a crowded chunk, which has been awaited.
+
+
+def _steps(piece: Place) -> Index:
+    return ceil_div(piece.end - piece.start, SIDE)
 
 
 class Scanner(NamedTuple):
@@ -60,57 +62,42 @@ class Scanner(NamedTuple):
     def run(self, enter: Callable[[Place], State], leave: Callable[[Place, State], None]) -> None:
         """Scans each piece from the state that `enter` gives, and hands its last one to `leave`.
 
-        A plain loop runs until it meets a crowded chunk, and a careful one from there on. In one
-        loop, the careful steps would take registers from the plain ones.
+        A plain loop runs until it meets a crowded chunk, and a careful one takes the rest of the
+        piece. In one loop, the careful steps would take registers from the plain ones.
         """
 
-        def scan_piece(is_careful: bool, walk: _Walk) -> _Walk:
-            piece = walk.piece
-            steps = ceil_div(piece.end - piece.start, SIDE)
+        def plain_steps(first: Index, piece: Place) -> _Walk:
+            def may_go_on(taken: Index) -> Array:
+                def look() -> Array:
+                    self._await_prepared(first + taken)
+                    return (~self.shared.is_crowded(first + taken)).astype(jnp.int32)
 
-            def take_step(walk: _Walk) -> _Walk:
-                number = walk.first + walk.taken
-                place = piece._replace(position=piece.position + walk.taken * self.tokens.stride)
-                rounded = [x.astype(jnp.bfloat16) for x in walk.state]
-                if self.states_ref is not None:
-                    slot = div(place.position, SIDE) + self.tokens.reverse
-                    pl.when(walk.taken > 0)(lambda: self.keep(rounded, slot))
-                prepared = barrier(self.shared.prepared, number)
-                pl.when(not is_careful or walk.is_halted == 0)(lambda: plgpu.barrier_wait(prepared))
+                return lax.cond(taken < _steps(piece), look, lambda: jnp.int32(0))
 
-                def go_on() -> _Walk:
-                    state = self._step(number, place, walk.state, None if is_careful else rounded)
-                    return walk._replace(taken=walk.taken + 1, state=state, is_halted=jnp.int32(0))
+            def body(carry: Any) -> Any:
+                taken, state, _ = carry
+                state = self._step(_Walk(first, piece, taken, state), is_careful=False)
+                return taken + 1, state, may_go_on(taken + 1)
 
-                if is_careful:
-                    return go_on()
-                halt = walk._replace(is_halted=jnp.int32(1))
-                return lax.cond(self.shared.is_crowded(number), lambda: halt, go_on)
+            start = jnp.int32(0), list(enter(piece)), may_go_on(jnp.int32(0))
+            return _Walk(first, piece, *lax.while_loop(lambda x: x[2] != 0, body, start)[:2])
 
-            def begin() -> list[Array]:
-                return list(enter(piece))
+        def careful_steps(walk: _Walk) -> list[Array]:
+            def body(taken: Array, state: list[Array]) -> list[Array]:
+                pl.when(taken > walk.taken)(lambda: self._await_prepared(walk.first + taken))
+                return self._step(walk._replace(taken=taken, state=state), is_careful=True)
 
-            def finish() -> _Walk:
-                leave(piece, walk.state)
-                following = self.tokens.piece_at(piece.end)
-                return walk._replace(first=walk.first + steps, piece=following, taken=jnp.int32(0))
+            return lax.fori_loop(walk.taken, _steps(walk.piece), body, walk.state)
 
-            state = (
-                lax.cond(walk.is_halted == 0, begin, lambda: walk.state) if is_careful else begin()
+        def scan_piece(carry: tuple[Array, Place]) -> tuple[Array, Place]:
+            first, piece = carry
+            walk = plain_steps(first, piece)
+            lax.cond(
+                walk.taken < _steps(piece),
+                lambda: seldom(lambda: leave(piece, careful_steps(walk))),
+                lambda: leave(piece, walk.state),
             )
-            walk = lax.while_loop(
-                lambda x: (x.taken < steps) & (is_careful or x.is_halted == 0),
-                take_step,
-                walk._replace(state=state),
-            )
-            return finish() if is_careful else lax.cond(walk.is_halted == 0, finish, lambda: walk)
-
-        def scan(walk: _Walk, *, is_careful: bool) -> _Walk:
-            return lax.while_loop(
-                lambda x: (x.piece.position < self.tokens.stop) & (is_careful or x.is_halted == 0),
-                partial(scan_piece, is_careful),
-                walk,
-            )
+            return first + _steps(piece), self.tokens.piece_at(piece.end)
 
         if self.has_values is not True:
             for step in range(2):
@@ -118,9 +105,9 @@ class Scanner(NamedTuple):
             meet(fence=True)
         piece = self.tokens.piece_at(self.tokens.begin)
         self._fetch(jnp.int32(0), piece)
-        zero = jnp.int32(0)
-        walk = scan(_Walk(zero, piece, zero, [zeros() for _ in HALVES], zero), is_careful=False)
-        seldom(lambda: scan(walk, is_careful=True))
+        lax.while_loop(
+            lambda x: x[1].position < self.tokens.stop, scan_piece, (jnp.int32(0), piece)
+        )
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def keep(self, state: State, slot: Index) -> None:
@@ -148,20 +135,25 @@ class Scanner(NamedTuple):
         for tile, values in zip(self.tiles(ref, number, keys_first=keys_first), state, strict=True):
             tile.write(values)
 
-    def _step(
-        self, number: Index, place: Place, state: State, rounded: State | None
-    ) -> list[Array]:
-        """A careful step rounds the state itself, when it has room for that."""
+    def _await_prepared(self, number: Index) -> None:
+        plgpu.barrier_wait(barrier(self.shared.prepared, number))
+
+    def _step(self, walk: _Walk, *, is_careful: bool) -> list[Array]:
+        number, state = walk.first + walk.taken, walk.state
+        place = walk.piece._replace(position=walk.piece.position + walk.taken * self.tokens.stride)
 
         def fetch_next() -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # What the other slot held has left.
             self._fetch(number + 1, self.tokens.after(place))
 
         is_crowded = None
-        if rounded is None:
+        if is_careful:
             is_crowded = self.shared.is_crowded(number)
             pl.when(is_crowded)(lambda: self._refine(number))
-            rounded = [now(x).astype(jnp.bfloat16) for x in state]
+        rounded = [x.astype(jnp.bfloat16) for x in state]
+        if self.states_ref is not None:
+            slot = div(place.position, SIDE) + self.tokens.reverse
+            pl.when(walk.taken > 0)(lambda: self.keep(rounded, slot))
         pl.when(self.has_values)(lambda: self._await_values(number, place))
         values = self._values(number)
         step = Step(self.shared, number, state, rounded, values, fetch_next, is_crowded)
