@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from pallas_kernels.launch import Index, InPlace, Output, Ref
 from pallas_kernels.sequences import flatten, unflatten
-from pallas_kernels.tiles import Span, ceil_div, load, pick
+from pallas_kernels.tiles import Span, ceil_div, iota, load, pick
 
 _COMPARED = 256  # Slot indices that are read at a time.
 
@@ -69,7 +69,9 @@ class Slots(NamedTuple):
 
         def count_uses(i: Array, uses: Array) -> Array:
             span = Span(i * _COMPARED, _COMPARED, self.sequences - i * _COMPARED)
-            is_same = (load(self.indices, span) == slot.index) & span.exists()
+            is_same = (load(self.indices, span) == slot.index) & (
+                iota((_COMPARED,), 0) < span.count
+            )
             return uses + is_same.astype(jnp.int32)
 
         blocks = ceil_div(self.sequences, _COMPARED)

@@ -37,7 +37,11 @@ def seldom(body: Callable[[], Any]) -> Any:
     """Runs code whose addresses and masks must not be found ahead of the loop that holds it."""
 
     def mark(value: bool) -> None:  # It takes effect as the kernel is lowered.
-        plgpu.inline_mgpu()(lambda _: _is_seldom.set(value) and None)()
+        @plgpu.inline_mgpu()
+        def set_flag(_: Any) -> None:
+            _is_seldom.set(value)
+
+        set_flag()
 
     mark(True)
     result = body()

@@ -139,7 +139,8 @@ class Scanner(NamedTuple):
         plgpu.barrier_wait(barrier(self.shared.prepared, number))
 
     def _step(self, walk: _Walk, *, is_careful: bool) -> list[Array]:
-        number, state = walk.first + walk.taken, walk.state
+        number = walk.first + walk.taken
+        state: State = walk.state
         place = walk.piece._replace(position=walk.piece.position + walk.taken * self.tokens.stride)
 
         def fetch_next() -> None:
