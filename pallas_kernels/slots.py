@@ -69,11 +69,10 @@ class Slots(NamedTuple):
 
         def count_uses(i: Array, uses: Array) -> Array:
             span = Span(i * _COMPARED, _COMPARED, self.sequences - i * _COMPARED)
-            is_same = (load(self.indices, span) == slot.index) & (
-                iota((_COMPARED,), 0) < span.count
-            )
+            exists = iota((_COMPARED,), 0) < self.sequences - i * _COMPARED
+            is_same = exists & (load(self.indices, span) == slot.index)
             return uses + is_same.astype(jnp.int32)
 
         blocks = ceil_div(self.sequences, _COMPARED)
         uses = lax.fori_loop(0, blocks, count_uses, jnp.zeros(_COMPARED, jnp.int32))
-        return slot._replace(is_usable=slot.is_usable & (jnp.sum(uses) == 1))
+        return slot._replace(is_usable=(jnp.sum(uses) == 1) & slot.is_usable)
