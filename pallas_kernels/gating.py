@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.activations import sigmoid, softplus
-from pallas_kernels.card import Card
-from pallas_kernels.delta_rule.settings import NORM_EPSILON
-from pallas_kernels.launch import Index, Output, Ref, launch
-from pallas_kernels.row_tiles import RowTiles, own_rows, row_sums, tile_height, whole_row
-from pallas_kernels.sequences import flatten, unflatten
-from pallas_kernels.tiles import Span, ceil_div, load_float, store
+from pallas_kernels.common.activations import sigmoid, softplus
+from pallas_kernels.common.row_tiles import RowTiles, own_rows, row_sums, tile_height, whole_row
+from pallas_kernels.common.sequences import flatten, unflatten
+from pallas_kernels.common.tiles import Span, ceil_div, load_float, store
+from pallas_kernels.delta_rule.common.settings import NORM_EPSILON
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 LARGEST_WIDTH = 4096
 

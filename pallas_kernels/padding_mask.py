@@ -9,11 +9,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.card import Card
-from pallas_kernels.launch import Index, Output, Ref, launch
-from pallas_kernels.row_tiles import tile_height, whole_row
-from pallas_kernels.sequences import flatten, unflatten
-from pallas_kernels.tiles import Span, block, ceil_div, load, load_float, pick, program_index, store
+from pallas_kernels.common.row_tiles import tile_height, whole_row
+from pallas_kernels.common.sequences import flatten, unflatten
+from pallas_kernels.common.tiles import (
+    Span,
+    block,
+    ceil_div,
+    load,
+    load_float,
+    pick,
+    program_index,
+    store,
+)
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _WIDEST_TILE = 1024
 _CHECKED = 8192  # Values of the mask that the check reads at a time.
@@ -49,7 +58,7 @@ def _tile(width: int) -> tuple[int, int]:
 
 
 def _check_mask(batch: Index, mask_length: Index, mask_ref: Ref, refused_ref: Ref) -> None:
-    """Flags the rows of `q7x2_jax._xla.refusals.refused_by_mask`."""
+    """Flags the rows of `q7x2_jax._core.refusals.refused_by_mask`."""
 
     def peak(grade: Callable[[Array], Array], start: Index, count: Index) -> Array:
         def step(i: Array, peaks: Array) -> Array:

@@ -20,11 +20,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.card import Card
-from pallas_kernels.gather import gather, gather_float, scatter
-from pallas_kernels.launch import Index, Output, Ref, launch
-from pallas_kernels.row_tiles import RowTiles, row_sums, tile_height, whole_row
-from pallas_kernels.tiles import Span, ceil_div, div, iota, load, load_float, store
+from pallas_kernels.common.gather import gather, gather_float, scatter
+from pallas_kernels.common.row_tiles import RowTiles, row_sums, tile_height, whole_row
+from pallas_kernels.common.tiles import Span, ceil_div, div, iota, load, load_float, store
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 LARGEST_HEAD = 4096
 

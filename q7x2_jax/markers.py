@@ -18,8 +18,8 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from q7x2_jax import _marker_primitives as primitives
-from q7x2_jax._marker_primitives import check_id, check_stream
+from q7x2_jax._core import marker_primitives as primitives
+from q7x2_jax._core.marker_primitives import check_id, check_stream
 
 __all__ = ["copy_region", "mark_region_begin", "mark_region_end", "record", "wait_and_bind"]
 

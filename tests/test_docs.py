@@ -17,10 +17,10 @@ from typer.testing import CliRunner
 
 import q7x2_jax
 import torch_bridge
-from pallas_kernels.card import H100
+from pallas_kernels.runtime.card import H100
 from q7x2_jax._command import app
-from q7x2_jax._dispatch import choose
-from q7x2_jax._primitive import Op
+from q7x2_jax._core.dispatch import choose
+from q7x2_jax._core.primitive import Op
 from tests.support import as_numpy
 
 ROOT = Path(__file__).parents[1]

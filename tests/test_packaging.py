@@ -16,9 +16,9 @@ from packaging.requirements import Requirement
 
 import q7x2_jax
 import torch_bridge
-from pallas_kernels.card import Card
-from q7x2_jax import _extras
-from q7x2_jax._dispatch import Passes, choose
+from pallas_kernels.runtime.card import Card
+from q7x2_jax._core import extras as _extras
+from q7x2_jax._core.dispatch import Passes, choose
 from torch_bridge._direct import driver, triton_compiler
 
 ROOT = Path(__file__).parents[1]

@@ -3,7 +3,7 @@
 Importing this package registers the ops under `torch.ops.q7x2`.
 """
 
-from q7x2_jax._extras import needs
+from q7x2_jax._core.extras import needs
 
 with needs("torch", "torch_bridge"):
     import torch  # noqa: F401

@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pallas_kernels.standalone import ALIGNMENT
-from q7x2_jax._extras import command
-from torch_bridge._dtensor import any_dtensor
-from torch_bridge._dtypes import narrow
-from torch_bridge._runtime import start_jax
+from pallas_kernels.runtime.standalone import ALIGNMENT
+from q7x2_jax._core.extras import command
+from torch_bridge._core.dtensor import any_dtensor
+from torch_bridge._core.dtypes import narrow
+from torch_bridge._core.runtime import start_jax
 
 
 def to_jax(tensor: Tensor) -> jax.Array:

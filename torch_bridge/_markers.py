@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from q7x2_jax._marker_primitives import check_stream
-from q7x2_jax.cost._program import BEGIN, BIND, COPY, END, RECORD
-from torch_bridge import _torch_internals as internals
+from q7x2_jax._core.cost.program import BEGIN, BIND, COPY, END, RECORD
+from q7x2_jax._core.marker_primitives import check_stream
+from torch_bridge._core import torch_internals as internals
 
 _library = torch.library.Library("q7x2", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag,)

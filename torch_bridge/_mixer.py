@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from q7x2_jax._layer import FEW_TOKENS, is_decode_step, unless_mosaic
+from q7x2_jax._core.layer import FEW_TOKENS, is_decode_step, unless_mosaic
 from torch_bridge import _ops as ops
 
 

@@ -3,21 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from q7x2_jax._ops import (
-    chunk_rule,
-    conv,
-    gated_norm,
-    gating,
-    padding_mask,
-    recurrent_rule,
-    rope,
-    segments,
-)
-from q7x2_jax._ops import parametric_attention as ragged
-from q7x2_jax._ops import patch_embed as patches
-from torch_bridge._buckets import Buckets, Kind
-from torch_bridge._definition import Definition
-from torch_bridge._register import register
+from q7x2_jax._ops.conv import op as conv
+from q7x2_jax._ops.delta_rule import chunked as chunk_rule
+from q7x2_jax._ops.delta_rule import recurrent as recurrent_rule
+from q7x2_jax._ops.gated_norm import op as gated_norm
+from q7x2_jax._ops.gating import op as gating
+from q7x2_jax._ops.padding_mask import op as padding_mask
+from q7x2_jax._ops.parametric_attention import op as ragged
+from q7x2_jax._ops.patch_embed import op as patches
+from q7x2_jax._ops.rope import op as rope
+from q7x2_jax._ops.segments import op as segments
+from torch_bridge._core.definition import Definition
+from torch_bridge._core.register import register
+from torch_bridge._general.buckets import Buckets, Kind
 
 
 def _built_in(

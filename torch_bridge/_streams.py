@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from q7x2_jax.cost._program import BIND
+from q7x2_jax._core.cost.program import BIND
 from torch_bridge import _markers
 from torch_bridge._watching import Watcher, is_allocation, is_view, storage, tensors_in, written
 

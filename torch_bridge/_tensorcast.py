@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from q7x2_jax._layer import check_kernel_size
+from q7x2_jax._core.layer import check_kernel_size
 from torch_bridge import _ops as ops
 from torch_bridge._snapshot import snapshot
 

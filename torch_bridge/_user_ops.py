@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import torch
 
-from q7x2_jax._checks import Spec
-from torch_bridge._definition import Definition
-from torch_bridge._dtypes import jax_dtype, narrowed_dtype, torch_dtype
-from torch_bridge._register import register
-from torch_bridge._runtime import start_jax
-from torch_bridge._signature import Signature
+from q7x2_jax._core.checks import Spec
+from torch_bridge._core.definition import Definition
+from torch_bridge._core.dtypes import jax_dtype, narrowed_dtype, torch_dtype
+from torch_bridge._core.register import register
+from torch_bridge._core.runtime import start_jax
+from torch_bridge._core.signature import Signature
 
 
 def jax_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge import _torch_internals as internals
+from torch_bridge._core import torch_internals as internals
 
 _LISTS = list, tuple
 _UNMARKED_VIEWS = {"_unsafe_view", "_reshape_alias", "unsafe_split", "unsafe_split_with_sizes"}

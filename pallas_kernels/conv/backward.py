@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.activations import activate
-from pallas_kernels.card import Card
+from pallas_kernels.common.activations import activate
+from pallas_kernels.common.row_tiles import row_sums
+from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
+from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, store
 from pallas_kernels.conv.walk import Filter, Place, Settings, at_own_place, choose_settings, history
-from pallas_kernels.launch import Index, Output, Ref, launch
-from pallas_kernels.row_tiles import row_sums
-from pallas_kernels.sequences import Rows, Sequence, flat_rows, flatten, unflatten
-from pallas_kernels.tiles import Span, ceil_div, load, load_float, store
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 
 class _Arrays(NamedTuple):

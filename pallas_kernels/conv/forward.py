@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.activations import activate
-from pallas_kernels.card import Card
+from pallas_kernels.common.activations import activate
+from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
+from pallas_kernels.common.slots import Slot, Slots
+from pallas_kernels.common.tiles import Span, ceil_div, load, store
 from pallas_kernels.conv.walk import Filter, Place, Settings, at_own_place, choose_settings, history
-from pallas_kernels.launch import Index, Output, Ref, launch
-from pallas_kernels.sequences import Rows, Sequence, flat_rows, flatten, unflatten
-from pallas_kernels.slots import Slot, Slots
-from pallas_kernels.tiles import Span, ceil_div, load, store
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 
 def forward(

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels import sequences
-from pallas_kernels.card import Card
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.tiles import Span, block, ceil_div, load_float, pick, program_index
+from pallas_kernels.common import sequences
+from pallas_kernels.common.tiles import Span, block, ceil_div, load_float, pick, program_index
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, Ref
 
 
 @dataclass(frozen=True)

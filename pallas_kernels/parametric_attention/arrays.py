@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.row_tiles import whole_row
-from pallas_kernels.sequences import Rows
-from pallas_kernels.tiles import Span
+from pallas_kernels.common.row_tiles import whole_row
+from pallas_kernels.common.sequences import Rows
+from pallas_kernels.common.tiles import Span
+from pallas_kernels.runtime.launch import Index, Ref
 
 
 class Inputs(NamedTuple):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import Index, Output, Ref, launch
-from pallas_kernels.sequences import Rows
-from pallas_kernels.tiles import Span, ceil_div, iota, load, pick, program_index, store
+from pallas_kernels.common.sequences import Rows
+from pallas_kernels.common.tiles import Span, ceil_div, iota, load, pick, program_index, store
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _BLOCK = 1024
 _TOO_MANY = 2**31 - 1

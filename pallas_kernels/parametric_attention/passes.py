@@ -2,13 +2,13 @@
 
 from jax import Array
 
-from pallas_kernels.card import Card
+from pallas_kernels.common.row_tiles import row_sums
+from pallas_kernels.common.sequences import flatten, unflatten
 from pallas_kernels.parametric_attention import settings, spread
 from pallas_kernels.parametric_attention.arrays import Inputs
 from pallas_kernels.parametric_attention.offsets import find_sequences
 from pallas_kernels.parametric_attention.summary import Value, summarize
-from pallas_kernels.row_tiles import row_sums
-from pallas_kernels.sequences import flatten, unflatten
+from pallas_kernels.runtime.card import Card
 
 
 def forward(

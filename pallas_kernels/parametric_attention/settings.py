@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.row_tiles import tile_height
+from pallas_kernels.common.row_tiles import tile_height
 
 LARGEST_WIDTH = 8192
 

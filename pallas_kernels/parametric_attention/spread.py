@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import InPlace, launch
+from pallas_kernels.common.row_tiles import whole_row
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, pick, program_index, store
 from pallas_kernels.parametric_attention.arrays import Inputs, Results, RowTerms, Summary, Sums
 from pallas_kernels.parametric_attention.settings import Tiling
-from pallas_kernels.row_tiles import whole_row
-from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import Span, ceil_div, load, load_float, pick, program_index, store
+from pallas_kernels.runtime.launch import InPlace, launch
 
 
 @dataclass(frozen=True)

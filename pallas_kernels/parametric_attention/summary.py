@@ -18,8 +18,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.card import Card
-from pallas_kernels.launch import Index, InPlace, Output, Ref, launch
+from pallas_kernels.common.row_tiles import whole_row
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import (
+    Span,
+    block,
+    ceil_div,
+    div,
+    load_float,
+    pick,
+    program_index,
+    store,
+    sync_threads,
+)
 from pallas_kernels.parametric_attention import spread
 from pallas_kernels.parametric_attention.arrays import (
     Cuts,
@@ -31,19 +42,8 @@ from pallas_kernels.parametric_attention.arrays import (
     Sums,
 )
 from pallas_kernels.parametric_attention.settings import Tiling
-from pallas_kernels.row_tiles import whole_row
-from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import (
-    Span,
-    block,
-    ceil_div,
-    div,
-    load_float,
-    pick,
-    program_index,
-    store,
-    sync_threads,
-)
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, InPlace, Output, Ref, launch
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # From −inf, a first logit of −inf would give NaN.
 _SHORTEST_STRETCH = 32

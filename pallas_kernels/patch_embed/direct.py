@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import Index, Output, Ref, launch
+from pallas_kernels.common.tiles import Span, block, load, load_float, program_index, store
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.products import Precision, accumulate, multiply
 from pallas_kernels.patch_embed.settings import Tiling
-from pallas_kernels.tiles import Span, block, load, load_float, program_index, store
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 # Tensor cores cut their sums short instead of rounding them, so the error grows with the length.
 _LONGEST_TENSOR_CORE_SUM = 2048

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.card import Card
-from pallas_kernels.launch import Index, InPlace, Output, Ref, launch
+from pallas_kernels.common.row_tiles import own_rows, row_sums
+from pallas_kernels.common.tiles import Span, block, ceil_div, load, program_index, store
 from pallas_kernels.patch_embed.direct import Problem
 from pallas_kernels.patch_embed.products import Precision, accumulate, dot
 from pallas_kernels.patch_embed.settings import LONGEST_GRADIENT_SUM, dw_share
-from pallas_kernels.row_tiles import own_rows, row_sums
-from pallas_kernels.tiles import Span, block, ceil_div, load, program_index, store
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, InPlace, Output, Ref, launch
 
 _CLEARED_TILE = 8, 256
 

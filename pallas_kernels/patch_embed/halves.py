@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels import tf32
-from pallas_kernels.launch import Index, Output, Ref, launch
+from pallas_kernels.common import tf32
+from pallas_kernels.common.row_tiles import row_sums
+from pallas_kernels.common.tiles import Span, block, ceil_div, program_index, store
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.settings import Tiling, splitting_tiling
-from pallas_kernels.row_tiles import row_sums
-from pallas_kernels.tiles import Span, block, ceil_div, program_index, store
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _ALIGNMENT = 16  # Rows are padded with zeros to a multiple of this, for wide loads.
 _HIGH_BITS = -(1 << 16)

@@ -5,12 +5,12 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.card import Card
 from pallas_kernels.patch_embed import direct, gradients, halves, settings, staged
 from pallas_kernels.patch_embed.direct import Inputs, Problem
 from pallas_kernels.patch_embed.gradients import Parts
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.products import Precision, is_native
+from pallas_kernels.runtime.card import Card
 
 
 def forward(

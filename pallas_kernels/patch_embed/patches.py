@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.tiles import Span, div, iota, load, store
+from pallas_kernels.common.tiles import Span, div, iota, load, store
+from pallas_kernels.runtime.launch import Index, Ref
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels import tf32
-from pallas_kernels.launch import Index
+from pallas_kernels.common import tf32
+from pallas_kernels.runtime.launch import Index
 
 _Carry = TypeVar("_Carry")
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.card import Card
+from pallas_kernels.common.tiles import tile_size
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.products import Precision, is_native
-from pallas_kernels.tiles import tile_size
+from pallas_kernels.runtime.card import Card
 
 # Staging holds a whole patch in registers, and pays only if several tiles read it.
 _STAGED_DEPTHS = range(129, 4097)

@@ -18,13 +18,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import Index, Output, Ref, launch
+from pallas_kernels.common.tf32 import from_bits, to_bits
+from pallas_kernels.common.tiles import Span, block, ceil_div, load, program_index, store
 from pallas_kernels.patch_embed.direct import Inputs, Problem, embed, launch_tiles, load_bias
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.products import Precision, accumulate, dot
 from pallas_kernels.patch_embed.settings import REPAIR, staging_tile
-from pallas_kernels.tf32 import from_bits, to_bits
-from pallas_kernels.tiles import Span, block, ceil_div, load, program_index, store
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _BIAS = 127  # Of float32's exponent.
 _TOP, _BOTTOM = 14, -14  # The exponents in float16 that stay normal and finite when rounded.

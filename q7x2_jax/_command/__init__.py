@@ -9,7 +9,7 @@ from q7x2_jax._command.estimate import estimate_model
 from q7x2_jax._command.profile import profile_grid
 from q7x2_jax._command.shapes import write_grid
 from q7x2_jax._command.terminal import plain_errors, say, show
-from q7x2_jax._writing import check_writable
+from q7x2_jax._core.writing import check_writable
 from q7x2_jax.shapes import built_in_models
 from q7x2_jax.shapes._grid_file import find_op
 from q7x2_jax.shapes._grids import GRIDS, ROPE

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 import q7x2_jax
 from q7x2_jax._command.stack import Experts, Stack
-from q7x2_jax._ops.gating import gdn_gates
+from q7x2_jax._ops.gating.op import gdn_gates
 from q7x2_jax.shapes._heads import Attention, LatentAttention, LinearAttention
 
 Arrays = dict[str, Array]

@@ -10,7 +10,7 @@ from q7x2_jax._command.blocks import Step
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax._command.stack import Stack, read_stack
 from q7x2_jax._command.terminal import count, say, show
-from q7x2_jax._writing import check_writable
+from q7x2_jax._core.writing import check_writable
 from q7x2_jax.shapes._heads import LatentAttention
 from q7x2_jax.shapes._models import Model, find_model
 

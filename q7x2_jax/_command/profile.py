@@ -9,8 +9,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from q7x2_jax._command import measure
 from q7x2_jax._command.terminal import console, count, say, sure_interruption
-from q7x2_jax._reading import has_content
-from q7x2_jax._writing import check_writable, write_atomically
+from q7x2_jax._core.reading import has_content
+from q7x2_jax._core.writing import check_writable, write_atomically
 from q7x2_jax.shapes._grid_file import GridFile, format_shapes
 
 _LONGEST_REASON = 200

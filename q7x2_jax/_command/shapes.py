@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from q7x2_jax._command.terminal import count, say
-from q7x2_jax._reading import has_content
-from q7x2_jax._writing import check_writable, write_atomically
+from q7x2_jax._core.reading import has_content
+from q7x2_jax._core.writing import check_writable, write_atomically
 from q7x2_jax.shapes._grid_file import GridFile
 from q7x2_jax.shapes._grids import rows_of, why_unused
 from q7x2_jax.shapes._models import built_in_models, find_model

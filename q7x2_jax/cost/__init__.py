@@ -5,7 +5,7 @@ the copies, `_fusion` merges what XLA would, and `_schedule` puts the tasks on s
 that a device's `Profile` gives them.
 """
 
-from q7x2_jax.cost._jaxpr import estimate
-from q7x2_jax.cost._report import Event, Report
+from q7x2_jax._core.cost.jaxpr import estimate
+from q7x2_jax._core.cost.report import Event, Report
 
 __all__ = ["Event", "Report", "estimate"]

@@ -1,6 +1,6 @@
 """Flax NNX layers built on the fused ops."""
 
-from q7x2_jax._extras import needs
+from q7x2_jax._core.extras import needs
 
 with needs("flax", "q7x2_jax.nn"):
     from flax import nnx  # noqa: F401

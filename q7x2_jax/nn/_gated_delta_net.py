@@ -16,14 +16,19 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from q7x2_jax import parallel
-from q7x2_jax._checks import Sizes, as_arrays, check_count
-from q7x2_jax._dispatch import Implementation
-from q7x2_jax._layer import check_options, is_decode_step, mask_with_offsets_error, unless_mosaic
-from q7x2_jax._ops.chunk_rule import chunk_gated_delta_rule
-from q7x2_jax._ops.conv import causal_conv1d
-from q7x2_jax._ops.gated_norm import gated_rmsnorm
-from q7x2_jax._ops.gating import gdn_gates
-from q7x2_jax._ops.recurrent_rule import recurrent_gated_delta_rule
+from q7x2_jax._core.checks import Sizes, as_arrays, check_count
+from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.layer import (
+    check_options,
+    is_decode_step,
+    mask_with_offsets_error,
+    unless_mosaic,
+)
+from q7x2_jax._ops.conv.op import causal_conv1d
+from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
+from q7x2_jax._ops.delta_rule.recurrent import recurrent_gated_delta_rule
+from q7x2_jax._ops.gated_norm.op import gated_rmsnorm
+from q7x2_jax._ops.gating.op import gdn_gates
 from q7x2_jax.nn import _padding, _parameters, _transformers
 from q7x2_jax.nn._parameters import Dims, MeshAxes
 from q7x2_jax.parallel._peers import AxisName, Peers

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from q7x2_jax._ops.parametric_attention import check_layer, parametric_attention
+from q7x2_jax._ops.parametric_attention.op import check_layer, parametric_attention
 
 
 class ParametricAttention(nnx.Module):

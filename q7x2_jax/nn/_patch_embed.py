@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from q7x2_jax._checks import check_flag
-from q7x2_jax._ops.patch_embed import Precision, check_layer, check_precision, patch_embed
+from q7x2_jax._core.checks import check_flag
+from q7x2_jax._ops.patch_embed.op import Precision, check_layer, check_precision, patch_embed
 
 
 class PatchEmbed(nnx.Module):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from q7x2_jax._checks import as_arrays, by_row
-from q7x2_jax._dispatch import Implementation
-from q7x2_jax._ops.conv import conv, describe
+from q7x2_jax._core.checks import as_arrays, by_row
+from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._ops.conv.op import conv, describe
 from q7x2_jax.parallel._part import Part, describe_part, where
 from q7x2_jax.parallel._peers import AxisName, Peers
 

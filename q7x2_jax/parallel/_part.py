@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from q7x2_jax._checks import Sizes, Spec, by_row, dtype_of
-from q7x2_jax._xla.refusals import refused_by_offsets
+from q7x2_jax._core.checks import Sizes, Spec, by_row, dtype_of
+from q7x2_jax._core.refusals import refused_by_offsets
 from q7x2_jax.parallel._peers import Peers
 
 _STATIC = {"static": True}

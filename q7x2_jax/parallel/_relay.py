@@ -18,7 +18,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.delta_rule.settings import FORGOTTEN
+from pallas_kernels.delta_rule.common.settings import FORGOTTEN
 from q7x2_jax.parallel._part import Part, where, zeros
 from q7x2_jax.parallel._peers import Peers
 

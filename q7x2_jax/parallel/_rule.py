@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from q7x2_jax._checks import as_arrays, by_row
-from q7x2_jax._dispatch import Implementation
-from q7x2_jax._ops.chunk_rule import chunk_rule, describe
-from q7x2_jax._ops.rule import rescaled, split_scale
-from q7x2_jax._sharding import sharded_like, vary_alike
+from q7x2_jax._core.checks import as_arrays, by_row
+from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.sharding import sharded_like, vary_alike
+from q7x2_jax._ops.delta_rule.chunked import chunk_rule, describe
+from q7x2_jax._ops.delta_rule.shared import rescaled, split_scale
 from q7x2_jax.parallel._part import Part, describe_part, where, zeros
 from q7x2_jax.parallel._peers import AxisName, Peers
 from q7x2_jax.parallel._relay import relay

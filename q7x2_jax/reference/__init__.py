@@ -4,12 +4,17 @@ These are plain JAX functions that check nothing. They compute in float32, or in
 it, and have derivatives of every order and mode.
 """
 
-from q7x2_jax.reference._conv import causal_conv1d, causal_conv1d_update
-from q7x2_jax.reference._delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
-from q7x2_jax.reference._parametric_attention import parametric_attention, parametric_attention_pool
-from q7x2_jax.reference._patch_embed import patch_embed, round_tf32
-from q7x2_jax.reference._rope import rope_cache, split_qkv_rmsnorm_rope
-from q7x2_jax.reference._tokenwise import apply_padding_mask, fused_gdn_gating, gated_rmsnorm
+from q7x2_jax._ops.conv.reference import causal_conv1d, causal_conv1d_update
+from q7x2_jax._ops.delta_rule.reference import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from q7x2_jax._ops.gated_norm.reference import gated_rmsnorm
+from q7x2_jax._ops.gating.reference import fused_gdn_gating
+from q7x2_jax._ops.padding_mask.reference import apply_padding_mask
+from q7x2_jax._ops.parametric_attention.reference import (
+    parametric_attention,
+    parametric_attention_pool,
+)
+from q7x2_jax._ops.patch_embed.reference import patch_embed, round_tf32
+from q7x2_jax._ops.rope.reference import rope_cache, split_qkv_rmsnorm_rope
 
 __all__ = [
     "apply_padding_mask",

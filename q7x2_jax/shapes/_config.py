@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from q7x2_jax._families import FAMILIES, family_name
-from q7x2_jax._reading import read_json
+from q7x2_jax._core.families import FAMILIES, family_name
+from q7x2_jax._core.reading import read_json
 
 LARGEST_SIZE = 2**24
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from q7x2_jax._reading import LARGEST_FILE
+from q7x2_jax._core.reading import LARGEST_FILE
 from q7x2_jax.shapes._grids import GRIDS, ROPE, Shape, ShapeRow
 from q7x2_jax.shapes._models import plain
 from q7x2_jax.shapes._sheet import Sheet, column_key, read_sheet

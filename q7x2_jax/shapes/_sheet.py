@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from q7x2_jax._reading import LARGEST_FILE, encode, read_text
+from q7x2_jax._core.reading import LARGEST_FILE, encode, read_text
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 100

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import q7x2_jax
-from pallas_kernels.launch import Output, launch
-from pallas_kernels.tiles import Span, load, store
+from pallas_kernels.common.tiles import Span, load, store
+from pallas_kernels.runtime.launch import Output, launch
 from tests.support import is_float
 from tests.support.bounds import variants, watching
 from tests.support.rule import rule_inputs
 from tests.support.samples import LAYER_ONLY, sample_ids, samples
-from torch_bridge._definition import Definition
+from torch_bridge._core.definition import Definition
 
 
 @pytest.fixture(autouse=True)

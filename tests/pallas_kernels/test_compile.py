@@ -7,12 +7,12 @@ import torch
 
 import q7x2_jax
 from pallas_kernels import gated_norm, gating, rope
-from pallas_kernels.card import H100, Card
-from pallas_kernels.launch import launch_p
 from pallas_kernels.parametric_attention import settings as attention
-from pallas_kernels.standalone import Operand, triton_ir
-from q7x2_jax._ops.conv import causal_conv1d_split
-from q7x2_jax._ops.gating import gdn_gates
+from pallas_kernels.runtime.card import H100, Card
+from pallas_kernels.runtime.launch import launch_p
+from pallas_kernels.runtime.standalone import Operand, triton_ir
+from q7x2_jax._ops.conv.op import causal_conv1d_split
+from q7x2_jax._ops.gating.op import gdn_gates
 from tests.support.jobs import program_for
 from tests.support.samples import sample_ids, samples
 from torch_bridge._direct.plan import _SMALL_OPS

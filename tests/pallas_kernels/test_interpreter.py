@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.launch import InPlace, Output, launch
-from pallas_kernels.tiles import Span, iota, load, store, sync_threads
+from pallas_kernels.common.tiles import Span, iota, load, store, sync_threads
+from pallas_kernels.runtime.launch import InPlace, Output, launch
 
 ARRAY = np.arange(1, 31, dtype=np.int32).reshape(6, 5)
 

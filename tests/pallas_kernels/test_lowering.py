@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pallas_kernels.launch import Output, launch
-from pallas_kernels.lowering import xla
-from pallas_kernels.lowering.kernel import triton_module
-from pallas_kernels.tiles import Span, load, store
+from pallas_kernels.common.tiles import Span, load, store
+from pallas_kernels.runtime.launch import Output, launch
+from pallas_kernels.runtime.lowering import xla
+from pallas_kernels.runtime.lowering.kernel import triton_module
 from torch_bridge._direct.triton_compiler import compile_ir
 
 TILE = Span(0, 16), Span(0, 16)

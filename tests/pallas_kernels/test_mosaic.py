@@ -6,8 +6,8 @@ from functools import partial
 import jax
 import pytest
 
-from pallas_kernels.card import H100
-from pallas_kernels.standalone import Operand, mosaic_module
+from pallas_kernels.runtime.card import H100
+from pallas_kernels.runtime.standalone import Operand, mosaic_module
 from q7x2_jax import chunk_gated_delta_rule
 from tests.support import lower_for_cuda
 from tests.support.rule import TOKENS, rule_inputs

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from q7x2_jax import causal_conv1d, causal_conv1d_update, reference
-from q7x2_jax._ops.conv import causal_conv1d_split
+from q7x2_jax._ops.conv.op import causal_conv1d_split
 from tests.support import (
     DTYPES,
     assert_close,

@@ -126,7 +126,7 @@ options = dict(jax.config.values)
 import q7x2_jax
 assert "torch" not in sys.modules and "flax" not in sys.modules
 import torch_bridge
-assert not q7x2_jax._jax_internals.backends_are_initialized()
+assert not q7x2_jax._core.jax_internals.backends_are_initialized()
 assert options.items() <= jax.config.values.items()
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.compat import abstract_gpu
+from pallas_kernels.runtime.compat import abstract_gpu
 from q7x2_jax import recurrent_gated_delta_rule, reference
 from tests.support import DTYPES, assert_close, assert_matches_reference, normal, tolerance
 from tests.support.rule import TOKENS, rule_inputs

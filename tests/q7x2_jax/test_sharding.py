@@ -9,14 +9,15 @@ import pytest
 from jax import P
 
 import q7x2_jax
-from q7x2_jax._checks import Spec
-from q7x2_jax._ops import conv, gating
+from q7x2_jax._core.checks import Spec
+from q7x2_jax._ops.conv import op as conv
+from q7x2_jax._ops.gating import op as gating
 from tests.support import HAS_GPU, TRITON_CALL, assert_close, is_float, normal
 from tests.support.meshes import compile_quickly, lower_for_h100s, make_mesh, place, traffic
 from tests.support.rule import rule_inputs
 from tests.support.samples import sample_ids, samples
-from torch_bridge._definition import Definition
-from torch_bridge._dtensor import roles
+from torch_bridge._core.definition import Definition
+from torch_bridge._core.dtensor import roles
 
 PRIVATE = {"_causal_conv1d_split": conv.causal_conv1d_split, "_gdn_gates": gating.gdn_gates}
 ONE_ROW = ("parametric_attention", "parametric_attention_pool")  # Their sequences share an axis.

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.compat import abstract_gpu
-from pallas_kernels.lowering.xla import TARGET
+from pallas_kernels.runtime.compat import abstract_gpu
+from pallas_kernels.runtime.lowering.xla import TARGET
 
 HAS_GPU = jax.default_backend() == "gpu"
 HAS_HOPPER = HAS_GPU and jax.devices()[0].compute_capability == "9.0"

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import interpreter
-from pallas_kernels.launch import Kernel
-from pallas_kernels.tiles import Span, iota
+from pallas_kernels.common.tiles import Span, iota
+from pallas_kernels.runtime import interpreter
+from pallas_kernels.runtime.launch import Kernel
 from tests.support.strategies import SEARCHING
 
 LARGEST = 2**31 - 1

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from torch_bridge._definition import Definition, Job, static
+from torch_bridge._core.definition import Definition, Job, static
 from torch_bridge._direct.plan import _spec
 from torch_bridge._direct.steps import flatten
 

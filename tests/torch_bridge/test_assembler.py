@@ -9,12 +9,13 @@ import torch
 
 import q7x2_jax
 import torch_bridge
-from pallas_kernels.lowering.kernel import triton_module
-from pallas_kernels.tiles import Product, Span, load, store
-from q7x2_jax._dispatch import warn_once
+from pallas_kernels.common.tiles import Product, Span, load, store
+from pallas_kernels.runtime.lowering.kernel import triton_module
+from q7x2_jax._core.dispatch import warn_once
 from tests.support import assert_close, exact_with_gradients, tolerance
 from tests.support.rule import rule_inputs
-from torch_bridge import _execution, to_torch
+from torch_bridge import to_torch
+from torch_bridge._core import execution as _execution
 from torch_bridge._direct import plan
 from torch_bridge._direct.triton_compiler import compile_ir
 

@@ -7,7 +7,7 @@ import q7x2_jax
 import torch_bridge
 from tests.support import assert_close
 from tests.support.samples import results_and_gradients, samples
-from torch_bridge import _general
+from torch_bridge._general import run as _general
 
 
 def assert_padding_changes_nothing(monkeypatch, op, args, kwargs):

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.processes import run_two
 from tests.torch_bridge.two_ranks import CHECKS
-from torch_bridge import _runtime
+from torch_bridge._core import runtime as _runtime
 
 
 @pytest.fixture(scope="module")

@@ -7,15 +7,15 @@ from functools import partial
 import pytest
 import torch
 
-from pallas_kernels.card import H100
-from pallas_kernels.launch import launch_p
-from pallas_kernels.standalone import Operand
-from q7x2_jax._ops import chunk_rule
+from pallas_kernels.runtime.card import H100
+from pallas_kernels.runtime.launch import launch_p
+from pallas_kernels.runtime.standalone import Operand
+from q7x2_jax._ops.delta_rule import chunked as chunk_rule
 from tests.support import assert_close
 from tests.support.jobs import program_for
 from tests.support.samples import results_and_gradients, sample_ids, samples
-from torch_bridge import _general
 from torch_bridge._direct import plan
+from torch_bridge._general import run as _general
 
 
 def sizes(varying):

@@ -6,10 +6,11 @@ import torch
 
 import q7x2_jax
 import torch_bridge
-from q7x2_jax._dispatch import warn_once
+from q7x2_jax._core.dispatch import warn_once
 from tests.support import assert_close, with_gradients
 from tests.support.rule import rule_inputs
-from torch_bridge import _execution, to_jax, to_torch
+from torch_bridge import to_jax, to_torch
+from torch_bridge._core import execution as _execution
 from torch_bridge._direct import mosaic_compiler, plan
 
 OPTIONS = {"output_final_state": True, "normalize_qk": True}

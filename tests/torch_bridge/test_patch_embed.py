@@ -6,7 +6,7 @@ from torch.nn import functional
 import torch_bridge
 from tests.support import assert_close
 from tests.support.patches import exact_embedding, nearest_tf32
-from torch_bridge import _general
+from torch_bridge._general import run as _general
 from torch_bridge.nn import OasisPatchEmbed
 from torch_bridge.nn._patch_embed import _convolution_precision
 

@@ -12,7 +12,9 @@ import torch_bridge
 from tests.support import assert_close
 from tests.support.models import HIDDEN, SIZES, hidden
 from tests.support.refusals import assert_refused, cases
-from torch_bridge import _dtypes, _execution, _general
+from torch_bridge._core import dtypes as _dtypes
+from torch_bridge._core import execution as _execution
+from torch_bridge._general import run as _general
 
 CASES = cases()
 

@@ -11,12 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import q7x2_jax
 import torch_bridge
-from pallas_kernels.card import H100
+from pallas_kernels.runtime.card import H100
 from tests.support.jobs import program_for
 from tests.support.samples import results_and_gradients, samples
+from torch_bridge._core.torch_internals import has_saving_hooks
 from torch_bridge._direct import driver
 from torch_bridge._direct.sharing import share
-from torch_bridge._torch_internals import has_saving_hooks
 
 
 def programs(function, args, kwargs):

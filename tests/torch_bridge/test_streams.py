@@ -20,8 +20,9 @@ from tests.support.samples import (
     samples,
     tensors_of,
 )
-from torch_bridge import _exchange, _general, to_jax, to_torch
+from torch_bridge import _exchange, to_jax, to_torch
 from torch_bridge._direct import plan
+from torch_bridge._general import run as _general
 
 pytestmark = pytest.mark.gpu
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pallas_kernels.standalone import TensorMap
+from pallas_kernels.runtime.standalone import TensorMap
 
 
 class Binary(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from pallas_kernels.standalone import TensorMap
-from pallas_kernels.standalone.mosaic import TENSOR_MAP_BYTES
-from q7x2_jax._extras import needs
+from pallas_kernels.runtime.standalone import TensorMap
+from pallas_kernels.runtime.standalone.mosaic import TENSOR_MAP_BYTES
+from q7x2_jax._core.extras import needs
 from torch_bridge._direct.binary import Binary
 
 _HIDDEN_ARGUMENTS = 2  # Triton appends pointers to scratch memory, which our kernels do not use.

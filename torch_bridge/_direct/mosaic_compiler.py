@@ -17,7 +17,7 @@ from pathlib import Path
 import jax
 import torch
 
-from pallas_kernels.standalone import MosaicModule
+from pallas_kernels.runtime.standalone import MosaicModule
 from torch_bridge._direct.binary import Binary
 
 _MOST_FILES = 256  # Of about half a megabyte.

@@ -9,21 +9,21 @@ import jax
 import torch
 from torch import Tensor
 
-from pallas_kernels.card import Card
-from pallas_kernels.launch import Kernel, Role, launch_p
-from pallas_kernels.standalone import Operand, mosaic_module, triton_ir
-from q7x2_jax._dispatch import warn_once
-from torch_bridge._definition import Job
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Kernel, Role, launch_p
+from pallas_kernels.runtime.standalone import Operand, mosaic_module, triton_ir
+from q7x2_jax._core.dispatch import warn_once
+from torch_bridge._core.definition import Job
+from torch_bridge._core.dtypes import jax_dtype, torch_dtype
+from torch_bridge._core.runtime import start_jax
+from torch_bridge._core.slots import Slots
+from torch_bridge._core.torch_internals import raw_stream
 from torch_bridge._direct.binary import Binary
 from torch_bridge._direct.driver import Context, Function, Launcher, is_old
 from torch_bridge._direct.mosaic_compiler import compile_module, plugin_path
 from torch_bridge._direct.steps import Program, Step, Value, buffers_of, flatten
 from torch_bridge._direct.triton_compiler import compile_ir
-from torch_bridge._dtypes import jax_dtype, torch_dtype
 from torch_bridge._exchange import dense
-from torch_bridge._runtime import start_jax
-from torch_bridge._slots import Slots
-from torch_bridge._torch_internals import raw_stream
 
 Action = Callable[[list[Any], int], None]
 """Runs a step on the buffers, and on the stream with the given handle."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from q7x2_jax.cost._work import nbytes
+from q7x2_jax._core.cost.work import nbytes
 from torch_bridge._direct.plan import UNSERVED, Plan, program_of
 from torch_bridge._direct.steps import Program, Step, Value, buffers_of
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal
 
-from pallas_kernels.card import Card
-from q7x2_jax._primitive import Pass
+from pallas_kernels.runtime.card import Card
+from q7x2_jax._core.primitive import Pass
 
 _CALLS = {"jit": "jaxpr", "custom_vjp_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 # These move nothing when they keep the dtype and the number of elements.

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from q7x2_jax._extras import needs
+from q7x2_jax._core.extras import needs
 from torch_bridge._direct.binary import Binary
 
 

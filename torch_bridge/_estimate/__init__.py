@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from q7x2_jax.cost import Report, _profile_file
-from q7x2_jax.cost._schedule import schedule
-from torch_bridge import _torch_internals as internals
+from q7x2_jax._core.cost import profile_file as _profile_file
+from q7x2_jax._core.cost.schedule import schedule
+from q7x2_jax.cost import Report
+from torch_bridge._core import torch_internals as internals
 from torch_bridge._estimate.recorder import Recorder
 from torch_bridge._estimate.whole_ops import WholeOps
 

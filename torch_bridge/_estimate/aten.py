@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from q7x2_jax.cost import _work
-from q7x2_jax.cost._work import Work
+from q7x2_jax._core.cost import work as _work
+from q7x2_jax._core.cost.work import Work
 from torch_bridge._watching import short_name, tensors_in
 
 # Each of these sets leaves out the underscore that marks an op as private or in place.

@@ -9,16 +9,16 @@ import jax
 from torch import Tensor
 
 import q7x2_jax
-from q7x2_jax._ops.conv import causal_conv1d_split
-from q7x2_jax._ops.gating import gdn_gates
-from q7x2_jax.cost._jaxpr import trace
-from q7x2_jax.cost._profile import Profile
-from q7x2_jax.cost._schedule import kernels
-from q7x2_jax.cost._work import Work
-from torch_bridge._definition import Definition, Job, static
-from torch_bridge._dtypes import jax_dtype, narrowed_dtype
+from q7x2_jax._core.cost.jaxpr import trace
+from q7x2_jax._core.cost.profile import Profile
+from q7x2_jax._core.cost.schedule import kernels
+from q7x2_jax._core.cost.work import Work
+from q7x2_jax._ops.conv.op import causal_conv1d_split
+from q7x2_jax._ops.gating.op import gdn_gates
+from torch_bridge._core.definition import Definition, Job, static
+from torch_bridge._core.dtypes import jax_dtype, narrowed_dtype
+from torch_bridge._core.runtime import start_jax
 from torch_bridge._estimate.aten import touched
-from torch_bridge._runtime import start_jax
 from torch_bridge._watching import tensors_in
 
 _LAYER_ONLY = {"causal_conv1d_split": causal_conv1d_split, "gdn_gates": gdn_gates}

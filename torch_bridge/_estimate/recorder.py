@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from q7x2_jax.cost._profile import Profile
-from q7x2_jax.cost._program import (
+from q7x2_jax._core.cost.profile import Profile
+from q7x2_jax._core.cost.program import (
     BIND,
     PASS,
     RECORD,
@@ -19,9 +19,9 @@ from q7x2_jax.cost._program import (
     Task,
     Value,
 )
-from q7x2_jax.cost._work import Work
+from q7x2_jax._core.cost.work import Work
 from torch_bridge import _markers
-from torch_bridge import _torch_internals as internals
+from torch_bridge._core import torch_internals as internals
 from torch_bridge._estimate import aten, own_ops
 from torch_bridge._watching import (
     Watcher,

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from q7x2_jax.cost import _work
-from q7x2_jax.cost._program import Task
+from q7x2_jax._core.cost import work as _work
+from q7x2_jax._core.cost.program import Task
 from torch_bridge import _tensorcast
-from torch_bridge import _torch_internals as internals
+from torch_bridge._core import torch_internals as internals
 from torch_bridge._estimate.aten import matmul_unit, touched
 from torch_bridge._estimate.recorder import Recorder
 from torch_bridge._watching import tensors_in

@@ -4,8 +4,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from q7x2_jax._dispatch import Implementation, check_implementation
-from q7x2_jax._extras import needs
+from q7x2_jax._core.dispatch import Implementation, check_implementation
+from q7x2_jax._core.extras import needs
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

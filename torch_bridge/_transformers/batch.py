@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from q7x2_jax._xla.refusals import refused_by_offsets
+from q7x2_jax._core.refusals import refused_by_offsets
 from torch_bridge._masks import Padding, can_read
 from torch_bridge._transformers import packing
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
-from q7x2_jax._layer import ACTIVATIONS, unless_mosaic
+from q7x2_jax._core.layer import ACTIVATIONS, unless_mosaic
 from torch_bridge import _ops as ops
 from torch_bridge._mixer import delta_rule, heads
 from torch_bridge._transformers.cache import LayerCache

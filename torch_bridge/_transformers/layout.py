@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from q7x2_jax._xla.refusals import refused_by_offsets
+from q7x2_jax._core.refusals import refused_by_offsets
 from torch_bridge._masks import Padding
 from torch_bridge._transformers import packing
 

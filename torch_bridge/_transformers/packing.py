@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from q7x2_jax._xla.refusals import refused_by_offsets
+from q7x2_jax._core.refusals import refused_by_offsets
 
 
 def starts_of_offsets(cu_seq_lens: Tensor, batch: int, length: int) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from q7x2_jax._checks import check_count, sequences_in_row
-from q7x2_jax._dispatch import Implementation
-from q7x2_jax._layer import check_options, mask_with_offsets_error, unless_mosaic
+from q7x2_jax._core.checks import check_count, sequences_in_row
+from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.layer import check_options, mask_with_offsets_error, unless_mosaic
 from torch_bridge import _ops as ops
 from torch_bridge._masks import Padding
 from torch_bridge._mixer import delta_rule, heads

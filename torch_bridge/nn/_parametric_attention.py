@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from q7x2_jax._ops.parametric_attention import check_layer
+from q7x2_jax._ops.parametric_attention.op import check_layer
 from torch_bridge._ops import parametric_attention
 
 

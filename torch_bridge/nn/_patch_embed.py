@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from q7x2_jax._checks import check_flag
-from q7x2_jax._ops.patch_embed import Precision, check_layer, check_precision
+from q7x2_jax._core.checks import check_flag
+from q7x2_jax._ops.patch_embed.op import Precision, check_layer, check_precision
 from torch_bridge._ops import patch_embed
 
 

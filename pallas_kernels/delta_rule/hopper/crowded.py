@@ -7,14 +7,14 @@ even a branch that they never take would cost a tenth of its speed.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.delta_rule.common.settings import NORM_EPSILON, Settings
 from pallas_kernels.delta_rule.hopper.decay import weigh
 from pallas_kernels.delta_rule.hopper.inverse import invert
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Shared, Vector
-from pallas_kernels.delta_rule.settings import NORM_EPSILON, Settings
-from pallas_kernels.launch import Index
-from pallas_kernels.warpgroup import diagonal, load_vector, lower_triangle
-from pallas_kernels.warpgroup_moves import load_tile, meet, round_to_bfloat16, store_tile
-from pallas_kernels.warpgroup_products import Transposed, add_products, products
+from pallas_kernels.mosaic.moves import load_tile, meet, round_to_bfloat16, store_tile
+from pallas_kernels.mosaic.products import Transposed, add_products, products
+from pallas_kernels.mosaic.tiles import diagonal, load_vector, lower_triangle
+from pallas_kernels.runtime.launch import Index
 
 
 def refine(settings: Settings, shared: Shared, step: Index, *, has_queries: bool) -> None:

@@ -10,9 +10,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels.delta_rule.settings import FORGOTTEN
-from pallas_kernels.launch import Ref
-from pallas_kernels.warpgroup import (
+from pallas_kernels.delta_rule.common.settings import FORGOTTEN
+from pallas_kernels.mosaic.moves import as_index
+from pallas_kernels.mosaic.tiles import (
     MATRIX,
     ROWS,
     SIDE,
@@ -21,7 +21,7 @@ from pallas_kernels.warpgroup import (
     lower_triangle,
     thread_number,
 )
-from pallas_kernels.warpgroup_moves import as_index
+from pallas_kernels.runtime.launch import Ref
 
 
 def log2_gates(g: Array) -> Array:

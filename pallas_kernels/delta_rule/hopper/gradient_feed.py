@@ -14,13 +14,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.delta_rule.chunks import Chunk, States
+from pallas_kernels.delta_rule.common.chunks import Chunk, States
+from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.homes import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Inputs, window
-from pallas_kernels.delta_rule.settings import Settings
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.warpgroup import SIDE, indices, tiles
-from pallas_kernels.warpgroup_moves import Window, clear_rows, load_woven, meet, round_to_bfloat16
+from pallas_kernels.mosaic.moves import Window, clear_rows, load_woven, meet, round_to_bfloat16
+from pallas_kernels.mosaic.tiles import SIDE, indices, tiles
+from pallas_kernels.runtime.launch import Index, Ref
 
 D_OUT, D_VALUES, ERRORS = range(3)
 Gates = tuple[Array, Array, Array]  # g, β and whether the chunk is crowded, as they are stored.

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.delta_rule.chunks import Chunk
-from pallas_kernels.delta_rule.gradients import SMALL_BETA, Gradients
+from pallas_kernels.delta_rule.common.chunks import Chunk
+from pallas_kernels.delta_rule.common.settings import FORGOTTEN, NORM_EPSILON
 from pallas_kernels.delta_rule.hopper.decay import log2_gates, running_sums, weigh
 from pallas_kernels.delta_rule.hopper.gradient_feed import (
     D_OUT,
@@ -31,9 +31,10 @@ from pallas_kernels.delta_rule.hopper.gradient_feed import (
     Turn,
     Vector,
 )
-from pallas_kernels.delta_rule.settings import FORGOTTEN, NORM_EPSILON
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.warpgroup import (
+from pallas_kernels.delta_rule.triton.gradients import SMALL_BETA, Gradients
+from pallas_kernels.mosaic.moves import Window, load_tile, meet, store_tile, store_woven
+from pallas_kernels.mosaic.products import Transposed, add_products, overlap, products
+from pallas_kernels.mosaic.tiles import (
     SIDE,
     by_row,
     columns,
@@ -45,8 +46,7 @@ from pallas_kernels.warpgroup import (
     zero_vector,
     zeros,
 )
-from pallas_kernels.warpgroup_moves import Window, load_tile, meet, store_tile, store_woven
-from pallas_kernels.warpgroup_products import Transposed, add_products, overlap, products
+from pallas_kernels.runtime.launch import Index, Ref
 
 _Carry = tuple[Array, Array, Gates]  # dQ, dK and the next gates.
 _LEAST_BETA = 2.0**-60  # dβ is found by dividing by β, so this stands in for 0.

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.card import Card
-from pallas_kernels.delta_rule.chunks import Chunk
-from pallas_kernels.delta_rule.gradients import Gradients
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import Span, ceil_div, program_index
+from pallas_kernels.delta_rule.common.chunks import Chunk
+from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.gradient_feed import (
     Feed,
     Gates,
@@ -24,12 +25,11 @@ from pallas_kernels.delta_rule.hopper.gradient_feed import (
 )
 from pallas_kernels.delta_rule.hopper.gradient_step import ChunkGradients
 from pallas_kernels.delta_rule.hopper.homes import Errors
-from pallas_kernels.delta_rule.settings import Settings
-from pallas_kernels.launch import Index, InPlace, Output, Ref, launch
-from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import Span, ceil_div, program_index
-from pallas_kernels.warpgroup import SIDE, zero_vector
-from pallas_kernels.warpgroup_moves import Window, fill_rows
+from pallas_kernels.delta_rule.triton.gradients import Gradients
+from pallas_kernels.mosaic.moves import Window, fill_rows
+from pallas_kernels.mosaic.tiles import SIDE, zero_vector
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, InPlace, Output, Ref, launch
 
 _LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones start less often.
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from jax import Array, lax
 
-from pallas_kernels.delta_rule.settings import Settings
-from pallas_kernels.launch import Index, Output, Ref
+from pallas_kernels.delta_rule.common.settings import Settings
+from pallas_kernels.runtime.launch import Index, Output, Ref
 
 Visit = Callable[[Ref, Index], None]
 Home = Callable[[Visit], None]

@@ -7,11 +7,11 @@ decay, so those chunks' keys are then read to see that they do not.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.delta_rule.pieces import cuts_in_row, with_cut
-from pallas_kernels.delta_rule.settings import FORGOTTEN, Settings
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import Span, ceil_div, div, iota, load_float, pick, program_index
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import Span, ceil_div, div, iota, load_float, pick, program_index
+from pallas_kernels.delta_rule.common.settings import FORGOTTEN, Settings
+from pallas_kernels.delta_rule.triton.pieces import cuts_in_row, with_cut
+from pallas_kernels.runtime.launch import Index, Ref
 
 _HORIZON = 32  # Chunks next to a cut that are searched.
 _NEGLIGIBLE = -16.0  # The log of a share of the state that 16-bit products would not notice.

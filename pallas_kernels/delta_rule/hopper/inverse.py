@@ -18,9 +18,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from pallas_kernels.delta_rule.settings import CROWDED
-from pallas_kernels.launch import Ref
-from pallas_kernels.warpgroup import (
+from pallas_kernels.delta_rule.common.settings import CROWDED
+from pallas_kernels.mosaic.moves import meet, store_tile
+from pallas_kernels.mosaic.products import add_products, overlap, products
+from pallas_kernels.mosaic.tiles import (
     MATRIX,
     TILE,
     as_words,
@@ -28,8 +29,7 @@ from pallas_kernels.warpgroup import (
     shared_address,
     thread_number,
 )
-from pallas_kernels.warpgroup_moves import meet, store_tile
-from pallas_kernels.warpgroup_products import add_products, overlap, products
+from pallas_kernels.runtime.launch import Ref
 
 Registers = Sequence[Any]
 _FLOAT16 = {"factors": jnp.float16, "dtype": jnp.float16}

@@ -5,16 +5,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.delta_rule.chunks import States
+from pallas_kernels.common.sequences import Rows, flatten, unflatten
+from pallas_kernels.delta_rule.common.chunks import States
+from pallas_kernels.delta_rule.common.settings import Settings, Split, choose_fused_split, lay_out
 from pallas_kernels.delta_rule.hopper.gradients import Sources, gradients
 from pallas_kernels.delta_rule.hopper.homes import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HEAD, Inputs
 from pallas_kernels.delta_rule.hopper.scan import scan
-from pallas_kernels.delta_rule.scan import Written, Yield
-from pallas_kernels.delta_rule.settings import Settings, Split, choose_fused_split, lay_out
-from pallas_kernels.launch import Output
-from pallas_kernels.sequences import Rows, flatten, unflatten
-from pallas_kernels.warpgroup import SIDE
+from pallas_kernels.delta_rule.triton.scan import Written, Yield
+from pallas_kernels.mosaic.tiles import SIDE
+from pallas_kernels.runtime.launch import Output
 
 
 def forward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array, Array | None]:

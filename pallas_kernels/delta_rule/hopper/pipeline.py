@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.warpgroup import SIDE, columns, tiles
+from pallas_kernels.mosaic.tiles import SIDE, columns, tiles
+from pallas_kernels.runtime.launch import Index, Ref
 
 HEAD = 128
 HALVES = range(HEAD // SIDE)

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.delta_rule.common.settings import NORM_EPSILON, Settings
 from pallas_kernels.delta_rule.hopper.decay import log2_gates, running_sums, weigh
 from pallas_kernels.delta_rule.hopper.inverse import invert, mark_if_crowded
 from pallas_kernels.delta_rule.hopper.pipeline import (
@@ -20,17 +21,16 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     barrier,
     window,
 )
-from pallas_kernels.delta_rule.settings import NORM_EPSILON, Settings
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.warpgroup import (
+from pallas_kernels.mosaic.moves import Window, clear_rows, meet, round_to_bfloat16, store_tile
+from pallas_kernels.mosaic.products import Transposed, overlap
+from pallas_kernels.mosaic.tiles import (
     SIDE,
     diagonal,
     load_vector,
     lower_triangle,
     zero_vector,
 )
-from pallas_kernels.warpgroup_moves import Window, clear_rows, meet, round_to_bfloat16, store_tile
-from pallas_kernels.warpgroup_products import Transposed, overlap
+from pallas_kernels.runtime.launch import Index, Ref
 
 
 def prepare_range(

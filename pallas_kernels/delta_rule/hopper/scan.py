@@ -6,7 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta_rule.chunks import Chunk
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import Span, div, program_index
+from pallas_kernels.delta_rule.common.chunks import Chunk
+from pallas_kernels.delta_rule.common.settings import Settings, Split
 from pallas_kernels.delta_rule.hopper.homes import Errors, Visit
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
@@ -21,13 +24,10 @@ from pallas_kernels.delta_rule.hopper.prepare import prepare_range
 from pallas_kernels.delta_rule.hopper.scanner import Scanner
 from pallas_kernels.delta_rule.hopper.steps import State
 from pallas_kernels.delta_rule.hopper.summary import piece_starts
-from pallas_kernels.delta_rule.scan import Starts, Written, Yield
-from pallas_kernels.delta_rule.settings import Settings, Split
-from pallas_kernels.launch import Index, launch
-from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import Span, div, program_index
-from pallas_kernels.warpgroup import SIDE, zeros
-from pallas_kernels.warpgroup_moves import fill_rows
+from pallas_kernels.delta_rule.triton.scan import Starts, Written, Yield
+from pallas_kernels.mosaic.moves import fill_rows
+from pallas_kernels.mosaic.tiles import SIDE, zeros
+from pallas_kernels.runtime.launch import Index, launch
 
 
 def scan(

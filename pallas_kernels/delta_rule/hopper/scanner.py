@@ -8,6 +8,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.tiles import ceil_div, div
+from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.crowded import refine
 from pallas_kernels.delta_rule.hopper.homes import Home
 from pallas_kernels.delta_rule.hopper.pipeline import (
@@ -20,12 +22,8 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     window,
 )
 from pallas_kernels.delta_rule.hopper.steps import State, Step
-from pallas_kernels.delta_rule.scan import Yield
-from pallas_kernels.delta_rule.settings import Settings
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.tiles import ceil_div, div
-from pallas_kernels.warpgroup import SIDE, seldom
-from pallas_kernels.warpgroup_moves import (
+from pallas_kernels.delta_rule.triton.scan import Yield
+from pallas_kernels.mosaic.moves import (
     Window,
     clear_rows,
     copy_rows,
@@ -34,6 +32,8 @@ from pallas_kernels.warpgroup_moves import (
     store_tile,
     store_woven,
 )
+from pallas_kernels.mosaic.tiles import SIDE, seldom
+from pallas_kernels.runtime.launch import Index, Ref
 
 
 class _Walk(NamedTuple):

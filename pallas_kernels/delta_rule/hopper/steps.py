@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Shared, Vector
-from pallas_kernels.launch import Index, Ref
-from pallas_kernels.warpgroup import now
-from pallas_kernels.warpgroup_moves import load_tile
-from pallas_kernels.warpgroup_products import Transposed, add_products, products
+from pallas_kernels.mosaic.moves import load_tile
+from pallas_kernels.mosaic.products import Transposed, add_products, products
+from pallas_kernels.mosaic.tiles import now
+from pallas_kernels.runtime.launch import Index, Ref
 
 State = Sequence[Array]
 

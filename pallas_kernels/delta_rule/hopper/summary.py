@@ -6,6 +6,9 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import div, program_index
+from pallas_kernels.delta_rule.common.settings import Settings, Split
 from pallas_kernels.delta_rule.hopper.horizon import delta_rule_horizon
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
@@ -20,13 +23,10 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
 from pallas_kernels.delta_rule.hopper.prepare import prepare_range
 from pallas_kernels.delta_rule.hopper.scanner import Scanner
 from pallas_kernels.delta_rule.hopper.steps import State
-from pallas_kernels.delta_rule.pieces import Summaries, cuts_in_row, join, with_cut
-from pallas_kernels.delta_rule.scan import Starts
-from pallas_kernels.delta_rule.settings import Settings, Split
-from pallas_kernels.launch import Index, Output, Ref, launch
-from pallas_kernels.sequences import Rows, Sequence
-from pallas_kernels.tiles import div, program_index
-from pallas_kernels.warpgroup import SIDE, depth_is, zeros
+from pallas_kernels.delta_rule.triton.pieces import Summaries, cuts_in_row, join, with_cut
+from pallas_kernels.delta_rule.triton.scan import Starts
+from pallas_kernels.mosaic.tiles import SIDE, depth_is, zeros
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 
 def piece_starts(

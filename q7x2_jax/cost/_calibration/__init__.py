@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from q7x2_jax._extras import command
-from q7x2_jax._writing import check_writable, write_json
-from q7x2_jax.cost import _profile_file
+from q7x2_jax._core.cost import profile_file as _profile_file
+from q7x2_jax._core.extras import command
+from q7x2_jax._core.writing import check_writable, write_json
 from q7x2_jax.cost._calibration.cases import Case, Role, cases
 from q7x2_jax.cost._calibration.fit import Sample, fit, works_of
 from q7x2_jax.cost._calibration.measure import measure

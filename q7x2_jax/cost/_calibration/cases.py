@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import q7x2_jax
-from q7x2_jax._ops.gating import gdn_gates
+from q7x2_jax._ops.gating.op import gdn_gates
 
 Built = tuple[Callable[..., Any], dict[str, Any]]  # A function, and its arguments' shapes by name.
 Shrink = Callable[[int], int]  # Scales a large size down, for a trial on a CPU.

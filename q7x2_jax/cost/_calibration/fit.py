@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares  # type: ignore[import-untyped]
 
-from q7x2_jax.cost import _profile_file
+from q7x2_jax._core.cost import profile_file as _profile_file
+from q7x2_jax._core.cost.jaxpr import trace
+from q7x2_jax._core.cost.profile import LARGEST_SHARES, Efficiency, Profile
+from q7x2_jax._core.cost.schedule import kernels
+from q7x2_jax._core.cost.work import Work
 from q7x2_jax.cost._calibration.cases import Case
-from q7x2_jax.cost._jaxpr import trace
-from q7x2_jax.cost._profile import LARGEST_SHARES, Efficiency, Profile
-from q7x2_jax.cost._schedule import kernels
-from q7x2_jax.cost._work import Work
 
 # How firmly a parameter is held near that of the nearest kind, against 1 for a measurement. This
 # settles what a few shapes leave open: an op that is slower than its bytes is bound by arithmetic.

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from q7x2_jax.cost._work import size
+from q7x2_jax._core.cost.work import size
 
 _PERIOD = 1_000_003  # A prime, so that no two rows of an array are the same.
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from q7x2_jax._core.cost import profile_file as _profile_file
+from q7x2_jax._core.cost.profile import Efficiency
 from q7x2_jax._timing import durations_us
-from q7x2_jax.cost import _calibration, _profile_file
+from q7x2_jax.cost import _calibration
 from q7x2_jax.cost._calibration.cases import Role, cases
 from q7x2_jax.cost._calibration.fit import Sample, fit, works_of
 from q7x2_jax.cost._calibration.measure import measure
-from q7x2_jax.cost._profile import Efficiency
 from tests.support import HAS_GPU
 from tests.support.calibration import GOOD_CASES, troubled_cases
 

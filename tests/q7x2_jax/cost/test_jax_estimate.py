@@ -8,7 +8,8 @@ import pytest
 from jax import lax
 
 import q7x2_jax
-from q7x2_jax.cost import _ops, estimate
+from q7x2_jax._core.cost import own_ops as _ops
+from q7x2_jax.cost import estimate
 from tests.support.devices import names, write_profile
 
 

@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from q7x2_jax import chunk_gated_delta_rule
-from q7x2_jax._writing import write_json
-from q7x2_jax.cost import Report, _profile_file, estimate
-from q7x2_jax.cost._profile import Efficiency, Profile
-from q7x2_jax.cost._work import Work
+from q7x2_jax._core.cost import profile_file as _profile_file
+from q7x2_jax._core.cost.profile import Efficiency, Profile
+from q7x2_jax._core.cost.work import Work
+from q7x2_jax._core.writing import write_json
+from q7x2_jax.cost import Report, estimate
 from tests.support.devices import PLAIN, write_profile
 from tests.support.strategies import damaged, examples, json_values
 

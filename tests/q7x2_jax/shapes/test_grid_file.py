@@ -9,8 +9,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from q7x2_jax._reading import LARGEST_FILE
-from q7x2_jax._writing import write_atomically
+from q7x2_jax._core.reading import LARGEST_FILE
+from q7x2_jax._core.writing import write_atomically
 from q7x2_jax.shapes import built_in_models, generate_rows
 from q7x2_jax.shapes._grid_file import Case, GridFile
 from q7x2_jax.shapes._grids import GRIDS, ROPE

@@ -1,0 +1,1 @@
+"""Helpers for Triton kernels: tiles, packed sequences and state slots."""

@@ -1,0 +1,160 @@
+"""Masked loads and stores, matrix products and index arithmetic for Triton kernels."""
+
+import enum
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common import tf32
+from pallas_kernels.runtime import interpreter
+from pallas_kernels.runtime.launch import Index, Ref
+from pallas_kernels.runtime.lowering import memory
+
+
+class Span(NamedTuple):
+    """`size` indices from `start`, of which the first `count` exist (all, if that is None)."""
+
+    start: Index
+    size: int
+    count: Index | None = None  # type: ignore[assignment]
+
+    def exists(self) -> Array:
+        return iota((self.size,), 0) < (self.size if self.count is None else self.count)
+
+
+def block(index: Index, size: int, extent: int) -> Span:
+    """Block number `index` of an axis of `extent` elements."""
+    start = index * size
+    return Span(start, size, extent - start if extent % size else None)
+
+
+def load(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
+    """Reads a tile. What does not exist is 0, as is everything where `where` broadcasts to false.
+
+    The index has spans and scalars, or else scalars and tiles of positions.
+    """
+    mask = _mask(index, where)
+    if interpreter.is_target():
+        return interpreter.load(ref, index, mask)
+    starts, sizes = _starts_and_sizes(index)
+    return memory.load_p.bind(ref, *starts, *([] if mask is None else [mask]), sizes=sizes)
+
+
+def load_float(ref: Ref, *index: Span | Index, where: Array | None = None) -> Array:
+    return load(ref, *index, where=where).astype(jnp.float32)
+
+
+def store(ref: Ref, *index: Span | Index, value: Array, where: Array | None = None) -> None:
+    """Writes the part of a tile that exists, in the ref's dtype, if `where` broadcasts to true."""
+    mask, value = _mask(index, where), value.astype(ref.dtype)
+    if interpreter.is_target():
+        interpreter.store(ref, index, value, mask)
+    else:
+        starts, sizes = _starts_and_sizes(index)
+        memory.store_p.bind(ref, *starts, value, *([] if mask is None else [mask]), sizes=sizes)
+
+
+def sync_threads() -> None:
+    """Lets each of a program's threads read what the others have stored."""
+    if not interpreter.is_target():
+        memory.barrier_p.bind()
+
+
+def _mask(index: tuple[Any, ...], where: Array | None) -> Array | None:
+    shape = memory.tile_shape(*_starts_and_sizes(index))
+    masks = [] if where is None else [jnp.broadcast_to(where, shape)]
+    for axis, span in enumerate(item for item in index if isinstance(item, Span)):
+        if span.count is not None:
+            masks.append(iota(shape, axis) < span.count)
+    return functools.reduce(operator.and_, masks) if masks else None
+
+
+def _starts_and_sizes(index: tuple[Any, ...]) -> tuple[list[Index], tuple[int | None, ...]]:
+    starts = [item.start if isinstance(item, Span) else item for item in index]
+    return starts, tuple(item.size if isinstance(item, Span) else None for item in index)
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Array:
+    return lax.broadcasted_iota(jnp.int32, shape, axis)
+
+
+def div(a: Index, b: Index) -> Index:
+    """`a // b` for a ≥ 0, without the instructions that round a negative quotient down."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    return lax.div(jnp.int32(a), jnp.int32(b))
+
+
+def ceil_div(a: Index, b: Index) -> Index:
+    return div(a + b - 1, b)
+
+
+def pick(condition: Array, a: Index, b: Index) -> Array:
+    """`jnp.where` for indices, which gives an int32 even for two Python ints."""
+    return lax.select(condition, jnp.int32(a), jnp.int32(b))
+
+
+def program_index(*extents: Index, program: Index | None = None) -> tuple[Index, ...]:
+    """This program's place in a grid, fastest axis first. The last axis needs no extent."""
+    rest, place = pl.program_id(0) if program is None else program, []
+    for extent in extents:
+        outer = div(rest, extent)
+        place.append(rest - outer * extent)
+        rest = outer
+    return (*place, rest)
+
+
+def tile_size(extent: int) -> int:
+    """The smallest power of two that holds `extent` and that the tensor cores take."""
+    return max(16, pl.next_power_of_2(extent))
+
+
+class Product(enum.Enum):
+    """How the tensor cores multiply two tiles. Sums are always float32."""
+
+    BF16 = enum.auto()  # A right operand in float16 keeps its bits, and the left one is scaled.
+    F16 = enum.auto()
+    TF32 = enum.auto()
+    TF32X3 = enum.auto()  # Three TF32 products, which come close to float32.
+
+    @property
+    def dtype(self) -> Any:
+        return {Product.BF16: jnp.bfloat16, Product.F16: jnp.float16}.get(self, jnp.float32)
+
+    def parts(self, x: Array) -> tuple[Array, Array]:
+        """float32 `x` as two factors that sum to it: rounded, and the remainder."""
+        rounded = x.astype(self.dtype)
+        return rounded, (x - rounded.astype(jnp.float32)).astype(self.dtype)
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        if self is Product.BF16 and b.dtype == jnp.float16:
+            return _dot(a, b) if a.dtype == b.dtype else _scaled_dot(a.astype(jnp.float32), b)
+        a, b = a.astype(self.dtype), b.astype(self.dtype)
+        if self is Product.TF32:
+            return _dot(tf32.operand(a), tf32.operand(b))
+        if self is not Product.TF32X3:
+            return _dot(a, b)
+        (a_high, a_low), (b_high, b_low) = _split_tf32(a), _split_tf32(b)
+        return _dot(a_low, b_high) + _dot(a_high, b_low) + _dot(a_high, b_high)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return jnp.dot(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+
+
+def _scaled_dot(a: Array, b: Array) -> Array:
+    """A float16 product for any float32 `a`: powers of two bring each row's peak near 2¹⁴."""
+    peak = lax.bitcast_convert_type(jnp.max(jnp.abs(a), axis=1, keepdims=True), jnp.int32)
+    exponent = jnp.maximum(peak >> 23, 15) - 14  # With float32's bias of 127.
+    down, up = (lax.bitcast_convert_type(e << 23, jnp.float32) for e in (254 - exponent, exponent))
+    return _dot((a * down).astype(b.dtype), b) * up
+
+
+def _split_tf32(x: Array) -> tuple[Array, Array]:
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    high = lax.bitcast_convert_type(bits & ~0x1FFF, jnp.float32)
+    return high, x - high

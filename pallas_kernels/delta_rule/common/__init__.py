@@ -1,0 +1,1 @@
+"""What the Triton and the Hopper kernels share."""

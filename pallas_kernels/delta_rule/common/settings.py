@@ -1,0 +1,157 @@
+"""Launch settings of the delta rule's kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from pallas_kernels.common.sequences import Rows, flat_rows
+from pallas_kernels.common.tiles import Product, Span, block, ceil_div, div, tile_size
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index
+
+CROWDED = 20.0
+"""A chunk is *crowded* if a row of its |KKᵀ ∘ G ∘ βᵀ| sums to more than this, for 64 tokens.
+
+Its keys are then much alike, and its products cancel: most of all where β is near 2, which flips
+the state at every token. 16 bits are too few there, so T and what is summed into the state are held
+in two parts: a rounded one, and the remainder.
+"""
+NORM_EPSILON = 1e-6
+
+FORGOTTEN = -30.0
+"""A log decay from which on nothing of the state is left, in float32.
+
+g is clamped here, since one larger value would cost its running sum all precision.
+"""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the kernels are compiled for."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    scale: float
+    normalize: bool
+    product: Product
+    chunk: int  # Tokens in a chunk.
+    width: int  # Value columns that are taken at a time.
+    scan_stages: int
+    gradient_stages: int
+    gradient_warps: int
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def key_tile(self) -> int:
+        return tile_size(self.key_size)
+
+    @property
+    def value_blocks(self) -> int:
+        return ceil_div(self.value_size, self.width)
+
+    @property
+    def keys(self) -> Span:
+        return block(0, self.key_tile, self.key_size)
+
+    def values(self, index: Index) -> Span:
+        return block(index, self.width, self.value_size)
+
+    def key_head(self, head: Index) -> Index:
+        return div(head, self.group)
+
+
+def choose_settings(
+    k: Any, v: Any, *, scale: float, normalize: bool, chunk: int, card: Card
+) -> Settings:
+    """The fastest settings whose tiles fit the card, for k and v of shape `[..., heads, size]`."""
+    product = Product.TF32X3 if k.dtype == jnp.float32 else Product.BF16
+    # The registers that a row of keys takes, against 128 of them in 16 bits.
+    weight = tile_size(k.shape[-1]) / 128 * (4 if product is Product.TF32X3 else 1)
+    is_pipelined = card.shared_bytes > 160 * 1024
+    longest = 64 if weight <= 1 else 32 if weight <= 2 else 16
+    widest = 64 if weight <= 1 else 32 if weight <= 4 else 16
+    if weight == 4 and card.capability == 90 and chunk == 64:
+        # Whole chunks are faster with few columns. Their gradient kernel fills the shared memory.
+        longest, widest, is_pipelined = 64, 16, False
+    chunk, width = min(chunk, longest), min(tile_size(v.shape[-1]), widest)
+    return Settings(
+        key_heads=k.shape[-2],
+        value_heads=v.shape[-2],
+        key_size=k.shape[-1],
+        value_size=v.shape[-1],
+        scale=scale,
+        normalize=normalize,
+        product=product,
+        chunk=chunk,
+        width=width,
+        scan_stages=2 if is_pipelined else 1,
+        gradient_stages=3 if is_pipelined else 1,
+        gradient_warps=8 if chunk == 64 else 4,
+    )
+
+
+class Split(NamedTuple):
+    """A launch argument: how the scans share out a row of tokens."""
+
+    piece: Index  # Tokens in a piece; the pieces of a sequence are scanned side by side.
+    stretch: Index  # A program takes the pieces that start in a stretch of this many tokens.
+    stretches: Index
+
+
+_SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
+_MOST_PROGRAMS = 16  # For each multiprocessor, since those that find no sequence are not free.
+
+
+def choose_split(
+    settings: Settings, card: Card, rows: int, length: int, count: int | None
+) -> Split:
+    """Splits rows of `length` tokens and `count` packed sequences so that they fill the card."""
+    programs = rows * settings.value_heads * settings.value_blocks
+    chunks = ceil_div(length, settings.chunk)
+    pieces = min(2 * card.multiprocessors // programs, chunks // _SHORTEST_PIECE)
+    # Joining pieces that forget nothing more than doubles the work, and holds a K × K tile.
+    if pieces < 3 or settings.key_tile > 128:
+        pieces = 1
+    piece = ceil_div(chunks, pieces) * settings.chunk
+    stretch = piece
+    if count is not None:
+        wanted = min(2 * count - 2, _MOST_PROGRAMS * card.multiprocessors // programs) + pieces
+        stretch = ceil_div(chunks, wanted) * settings.chunk
+    return Split(piece, stretch, ceil_div(length, stretch))
+
+
+def choose_fused_split(
+    settings: Settings, card: Card, rows: int, length: int, count: int | None
+) -> Split:
+    """The same for Mosaic, whose programs each fill a multiprocessor and are slow to start."""
+    chunks = ceil_div(length, settings.chunk)
+    room = max(card.multiprocessors // (rows * settings.value_heads), 1)
+    pieces = max(min(room, chunks // _SHORTEST_PIECE), 1)
+    piece = stretch = ceil_div(chunks, pieces) * settings.chunk
+    if count is not None:
+        wanted = min(2 * count - 2 + pieces, max(chunks // _SHORTEST_PIECE, room), 4 * room)
+        stretch = ceil_div(chunks, wanted) * settings.chunk
+    return Split(piece, stretch, ceil_div(length, stretch))
+
+
+def lay_out(
+    k: Any,
+    v: Any,
+    offsets: Any,
+    choose: Callable[..., Split] = choose_split,
+    *,
+    card: Card,
+    **options: Any,
+) -> tuple[Settings, Rows, Split]:
+    """The launch arguments for k and v of shape `[B, T, ...]`."""
+    batch, length = v.shape[:2]
+    settings, rows = choose_settings(k, v, card=card, **options), flat_rows(length, offsets)
+    count = None if offsets is None else rows.count
+    return settings, rows, choose(settings, card, batch, length, count)

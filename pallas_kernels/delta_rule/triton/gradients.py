@@ -1,0 +1,260 @@
+"""The last kernel of the backward pass: dq, dk, dg and dβ, for all chunks at once.
+
+    M = dO Eᵀ ∘ G          N = −strict_lower(dV Eᵀ ∘ G)          W = M ∘ QKᵀ + N ∘ KKᵀ
+
+    dQ = (M ∘ βᵀ) K + exp(c) ∘ dO Sᵀ
+    dK = (M ∘ βᵀ)ᵀ Q + (N ∘ βᵀ + (N ∘ βᵀ)ᵀ) K − exp(c) ∘ dV Sᵀ + exp(c_last − c) ∘ β ∘ E dS'ᵀ
+    dβ = column_sums(W) + exp(c_last − c) ∘ row_sums(K ∘ E dS'ᵀ)
+    dc = row_sums(W ∘ βᵀ) − β ∘ dβ + exp(c) ∘ row_sums(Q ∘ dO Sᵀ − K ∘ dV Sᵀ)
+
+and dc's last element also gets `⟨dS', S'⟩`. dg is dc summed from the end, in which most of W
+cancels: so both of its sums come from the same float32 numbers. The terms of dβ cancel too when
+keys repeat, so where β is not small the gradient is taken from `β ∘ dβ = row_sums(E ∘ dV)`.
+
+A program takes one chunk of one key head and sums over that head's value heads. It passes over them
+three times, for W, dQ and dK, since the accumulators of all three do not fit the registers.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import (
+    Product,
+    Span,
+    ceil_div,
+    div,
+    iota,
+    load,
+    program_index,
+    store,
+    tile_size,
+)
+from pallas_kernels.delta_rule.common.chunks import Chunk, Factor, States, decay_matrix
+from pallas_kernels.delta_rule.common.settings import FORGOTTEN, NORM_EPSILON, Settings
+from pallas_kernels.runtime.launch import Index, Ref, launch
+
+_Carry = TypeVar("_Carry")
+SMALL_BETA = 0.125
+
+
+class Sources(NamedTuple):
+    """A launch argument: what the kernel reads."""
+
+    q: Ref
+    k: Ref
+    g: Ref
+    factors: Ref
+    errors: Ref
+    d_out: Ref
+    d_values: Ref
+    states: States
+    d_states: States
+
+
+class Gradients(NamedTuple):
+    """A launch argument: what the kernel writes."""
+
+    q: Ref
+    k: Ref
+    g: Ref
+    beta: Ref
+
+
+def gradients(settings: Settings, rows: Rows, sources: Sources, out: Gradients) -> Gradients:
+    batch = sources.k.shape[0] // rows.length
+    *_, out = launch(
+        _delta_rule_gradients,
+        settings,
+        rows,
+        sources,
+        out,
+        programs=settings.key_heads * ceil_div(rows.length, settings.chunk) * batch,
+        warps=settings.gradient_warps,
+        stages=settings.gradient_stages,
+    )
+    return out
+
+
+def _delta_rule_gradients(settings: Settings, rows: Rows, sources: Sources, out: Gradients) -> None:
+    size, dot = settings.chunk, settings.product
+    key_head, stretch, row = program_index(settings.key_heads, ceil_div(rows.length, size))
+    heads = Span(key_head * settings.group, tile_size(settings.group), settings.group)
+
+    def visit(sequence: Sequence, position: Index) -> None:
+        group = _Group(sources, Chunk(settings, sequence, position), key_head, heads)
+        tokens = group.chunk.tokens
+        q, k = group.chunk.keys(sources.q, key_head), group.chunk.keys(sources.k, key_head)
+        d_scores, d_gram, sums = _within_chunk(group, q, k)
+        dq, sums = _query_gradient(group, q, dot(d_scores, k.astype(dot.dtype)), sums)
+        store(out.q, tokens, key_head, settings.keys, value=dq)
+        dk = dot(d_scores.T, q.astype(dot.dtype)) + dot(d_gram, k.astype(dot.dtype))
+        dk, sums = _key_gradient(group, k, dk, sums)
+        store(out.k, tokens, key_head, settings.keys, value=dk)
+
+        # A product, since Triton fails to compile a running sum in the tensor cores' layout.
+        later = iota((size, size), 0) <= iota((size, size), 1)
+        dg = Product.TF32X3(later.astype(jnp.float32), sums.dc)
+        # What is left of a clamped gate's gradient is rounding, which a huge g would blow up.
+        dg = jnp.where(load(sources.g, tokens, heads) < FORGOTTEN, 0.0, dg)
+        store(out.g, tokens, heads, value=dg)
+        store(out.beta, tokens, heads, value=sums.d_beta)
+
+    def clear(tokens: Span) -> None:
+        for ref in (out.q, out.k):
+            blank = rows.nan_if_refused(row, jnp.zeros((size, settings.key_tile)))
+            store(ref, tokens, key_head, settings.keys, value=blank)
+        for ref in (out.g, out.beta):
+            store(ref, tokens, heads, value=rows.nan_if_refused(row, jnp.zeros((size, heads.size))))
+
+    rows.for_each_segment(row, stretch, size, size, visit)
+    rows.for_each_padding(row, stretch, size, size, clear)
+
+
+class _Sums(NamedTuple):
+    """dc and dβ so far: `[tokens, value heads of the group]`."""
+
+    dc: Array
+    d_beta: Array
+
+    def add(self, member: Index, dc: Array, d_beta: Array | None = None) -> "_Sums":
+        def added(table: Array, column: Array) -> Array:
+            return table + jnp.where(iota(table.shape, 1) == member, column[:, None], 0.0)
+
+        return _Sums(
+            added(self.dc, dc), self.d_beta if d_beta is None else added(self.d_beta, d_beta)
+        )
+
+
+class _Block(NamedTuple):
+    """A chunk, for one block of columns of one value head."""
+
+    sources: Sources
+    chunk: Chunk
+    member: Index  # The head's number in its group.
+    head: Index
+    columns: Span
+
+    def tile(self, ref: Ref) -> Array:
+        return load(ref, self.chunk.tokens, self.head, self.columns)
+
+    def factor(self, factor: Factor) -> Array:
+        return self.chunk.factor(self.sources.factors, self.head, factor)
+
+    def state(self, *, gradient: bool) -> Array:
+        states = self.sources.d_states if gradient else self.sources.states
+        slot, kept = states.place(self.chunk, reverse=gradient)
+        return load(states.ref, slot, self.head, self.columns, self.chunk.settings.keys, where=kept)
+
+
+class _Group(NamedTuple):
+    """A chunk, for one key head and its value heads."""
+
+    sources: Sources
+    chunk: Chunk
+    key_head: Index
+    heads: Span
+
+    def fold(self, step: Callable[[_Block, _Carry], _Carry], carry: _Carry) -> _Carry:
+        settings = self.chunk.settings
+        blocks = settings.value_blocks
+
+        def body(i: Array, carry: _Carry) -> _Carry:
+            member = div(i, blocks)
+            columns = settings.values(i - member * blocks)
+            head = self.heads.start + member
+            return step(_Block(self.sources, self.chunk, member, head, columns), carry)
+
+        return lax.fori_loop(0, settings.group * blocks, body, carry)
+
+    def factor(self, factor: Factor) -> Array:
+        """A factor that the value heads share."""
+        return self.chunk.factor(self.sources.factors, self.heads.start, factor)
+
+
+def _within_chunk(group: _Group, q: Array, k: Array) -> tuple[Array, Array, _Sums]:
+    """The gradients of the raw QKᵀ and KKᵀ, the second made symmetric, and W's sums."""
+    sources, dot = group.sources, group.chunk.settings.product
+    shape = (q.shape[0], q.shape[0])
+    query_scale, key_scale = group.factor(Factor.QUERY_SCALE), group.factor(Factor.KEY_SCALE)
+    qk, kk = dot(q, k.T), dot(k, k.T)
+
+    def step(at: _Block, carry: tuple[Array, Array, _Sums]) -> tuple[Array, Array, _Sums]:
+        d_scores, d_gram, sums = carry
+        errors, d_values = at.tile(sources.errors), at.tile(sources.d_values)
+        beta = at.factor(Factor.BETA)
+        weights = decay_matrix(at.factor(Factor.LOG_DECAY)) * key_scale[None, :]
+        m = dot(at.tile(sources.d_out), errors.T) * weights * query_scale[:, None]
+        n = dot(d_values, errors.T) * weights * -key_scale[:, None]
+        n = jnp.where(iota(shape, 0) > iota(shape, 1), n, 0.0)
+        w = m * qk + n * kk
+        d_beta = jnp.sum(w, axis=0)
+        dc = jnp.sum(w * beta[None, :], axis=1) - beta * d_beta
+        d_beta = jnp.where(beta < SMALL_BETA, d_beta, _row_dots(errors, d_values) / beta)
+        sums = sums.add(at.member, dc, d_beta)
+        return d_scores + m * beta[None, :], d_gram + n * beta[None, :], sums
+
+    zeros, table = (
+        jnp.zeros(shape, jnp.float32),
+        jnp.zeros((shape[0], group.heads.size), jnp.float32),
+    )
+    d_scores, d_gram, sums = group.fold(step, (zeros, zeros, _Sums(table, table)))
+    d_gram = d_gram.astype(dot.dtype)
+    return d_scores.astype(dot.dtype), d_gram + d_gram.T, sums
+
+
+def _query_gradient(group: _Group, q: Array, dq: Array, sums: _Sums) -> tuple[Array, _Sums]:
+    """Adds what the queries read from the state."""
+    settings = group.chunk.settings
+
+    def step(at: _Block, carry: tuple[Array, _Sums]) -> tuple[Array, _Sums]:
+        dq, sums = carry
+        read = settings.product(at.tile(group.sources.d_out), at.state(gradient=False))
+        factor = at.factor(Factor.QUERY_READ)
+        return dq + read * factor[:, None], sums.add(at.member, factor * _row_dots(read, q))
+
+    dq, sums = group.fold(step, (dq, sums))
+    return _through_norm(settings, q, dq), sums
+
+
+def _key_gradient(group: _Group, k: Array, dk: Array, sums: _Sums) -> tuple[Array, _Sums]:
+    """Adds what the keys read from the state and write to it."""
+    sources, settings = group.sources, group.chunk.settings
+    last = iota((settings.chunk,), 0) == settings.chunk - 1
+
+    def step(at: _Block, carry: tuple[Array, _Sums]) -> tuple[Array, _Sums]:
+        dk, sums = carry
+        state, d_state = at.state(gradient=False), at.state(gradient=True)
+        read, factor = (
+            settings.product(at.tile(sources.d_values), state),
+            at.factor(Factor.KEY_READ),
+        )
+        dc = -factor * _row_dots(read, k)
+        dk -= read * factor[:, None]
+
+        written = settings.product(at.tile(sources.errors), d_state)
+        dk += written * at.factor(Factor.KEY_WRITE)[:, None]
+        c, beta = at.factor(Factor.LOG_DECAY), at.factor(Factor.BETA)
+        c_last = sources.factors[at.chunk.slot, at.head, int(Factor.LOG_DECAY), settings.chunk - 1]
+        d_beta = jnp.exp(c_last - c) * at.factor(Factor.KEY_SCALE) * _row_dots(written, k)
+        carried = jnp.exp(c_last) * jnp.sum(state.astype(jnp.float32) * d_state.astype(jnp.float32))
+        dc += jnp.where(last, carried + jnp.sum(beta * d_beta), 0.0) - beta * d_beta
+        return dk, sums.add(at.member, dc, jnp.where(beta < SMALL_BETA, d_beta, 0.0))
+
+    dk, sums = group.fold(step, (dk, sums))
+    return _through_norm(settings, k, dk), sums
+
+
+def _row_dots(a: Array, b: Array) -> Array:
+    return jnp.sum(a.astype(jnp.float32) * b.astype(jnp.float32), axis=1)
+
+
+def _through_norm(settings: Settings, x: Array, dx: Array) -> Array:
+    """Completes a gradient in which x's norm was held constant."""
+    if not settings.normalize:
+        return dx
+    along = _row_dots(x, dx) / (_row_dots(x, x) + NORM_EPSILON)
+    return dx - x.astype(jnp.float32) * along[:, None]

@@ -1,0 +1,96 @@
+"""The first kernel: everything that does not depend on the state, for all chunks at once.
+
+    T = (I + strict_lower(KKᵀ ∘ G ∘ βᵀ))⁻¹        P = QKᵀ ∘ G ∘ βᵀ
+
+A program takes one chunk of one value head, which leaves registers for several programs on a
+multiprocessor: the inverse is a chain of small products that wait for each other.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import Product, ceil_div, iota, load, program_index, store
+from pallas_kernels.delta_rule.common.chunks import Chunk, Factor, Prepared, decay_matrix
+from pallas_kernels.delta_rule.common.settings import CROWDED, FORGOTTEN, NORM_EPSILON, Settings
+from pallas_kernels.delta_rule.triton.inverse import invert
+from pallas_kernels.runtime.launch import Index, Ref, launch
+
+
+def prepare(settings: Settings, rows: Rows, q: Array, k: Array, g: Array, beta: Array) -> Prepared:
+    tokens = q.shape[0]
+    batch = tokens // rows.length
+    *_, prepared = launch(
+        _delta_rule_prepare,
+        settings,
+        rows,
+        q,
+        k,
+        g,
+        beta,
+        Prepared.outputs(settings, tokens, batch * rows.count),
+        programs=settings.value_heads * ceil_div(rows.length, settings.chunk) * batch,
+    )
+    return prepared
+
+
+def _delta_rule_prepare(
+    settings: Settings, rows: Rows, q_ref: Ref, k_ref: Ref, g_ref: Ref, beta_ref: Ref, out: Prepared
+) -> None:
+    size, dot = settings.chunk, settings.product
+    head, stretch, row = program_index(settings.value_heads, ceil_div(rows.length, size))
+    key_head = settings.key_head(head)
+
+    def visit(sequence: Sequence, position: Index) -> None:
+        chunk = Chunk(settings, sequence, position)
+        q, k = chunk.keys(q_ref, key_head), chunk.keys(k_ref, key_head)
+        beta = load(beta_ref, chunk.tokens, head).astype(jnp.float32)
+        g = load(g_ref, chunk.tokens, head).astype(jnp.float32)
+        g = jnp.where(g < FORGOTTEN, FORGOTTEN, g)  # Unlike `maximum`, this keeps a NaN.
+        # A sum in another order would round differently, and the last token's decay must be 1.
+        c, token, last = (
+            jnp.cumsum(g),
+            iota((size,), 0),
+            jnp.minimum(sequence.end - position, size) - 1,
+        )
+        c_last = jnp.sum(jnp.where(token == last, c, 0.0))
+        c = jnp.where(token < last, c, c_last)
+
+        i, j = iota((size, size), 0), iota((size, size), 1)
+        kk = dot(k, k.T)
+        key_squares = jnp.sum(jnp.where(i == j, kk, 0.0), axis=1)
+        query_scale = jnp.full((size,), settings.scale, jnp.float32)
+        key_scale = jnp.ones((size,), jnp.float32)
+        if settings.normalize:
+            query_squares = jnp.sum(jnp.square(q.astype(jnp.float32)), axis=1)
+            query_scale *= lax.rsqrt(query_squares + NORM_EPSILON)
+            key_scale = lax.rsqrt(key_squares + NORM_EPSILON)
+
+        factors = {
+            Factor.LOG_DECAY: c,
+            Factor.BETA: beta,
+            Factor.QUERY_SCALE: query_scale,
+            Factor.KEY_SCALE: key_scale,
+            Factor.QUERY_READ: jnp.exp(c) * query_scale,
+            Factor.KEY_READ: jnp.exp(c) * key_scale,
+            Factor.KEY_WRITE: jnp.exp(c_last - c) * beta * key_scale,
+        }
+        for factor, value in factors.items():
+            store(out.factors, chunk.slot, head, int(factor), chunk.whole, value=value)
+        # A token stretches the state by at most |1 − β‖k‖²|.
+        growth = jnp.maximum(jnp.abs(1 - beta * key_squares * key_scale * key_scale), 1.0)
+        out.retention[chunk.slot, head] = c_last + jnp.sum(jnp.log(growth))
+        out.decay[chunk.slot, head] = jnp.exp(c_last)
+
+        weights = decay_matrix(c) * (beta * key_scale)[None, :]
+        scores = dot(q, k.T) * weights * query_scale[:, None]
+        store(out.scores, chunk.tokens, head, chunk.whole, value=scores)
+        # bfloat16 has too few bits for the inverse. Its entries are near 1, so float16 holds them.
+        a = jnp.where(i > j, kk * weights * key_scale[:, None], 0.0)
+        if out.is_crowded is not None:
+            is_crowded = jnp.max(jnp.sum(jnp.abs(a), axis=1)) > CROWDED * size / 64
+            out.is_crowded[chunk.slot, head] = is_crowded.astype(jnp.float32)
+        inverse = invert(a, Product.F16 if dot is Product.BF16 else dot)
+        store(out.inverse, chunk.tokens, head, chunk.whole, value=inverse)
+
+    rows.for_each_segment(row, stretch, size, size, visit)

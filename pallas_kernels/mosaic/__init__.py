@@ -1,0 +1,1 @@
+"""Helpers for Mosaic GPU kernels. They use raw MLIR, so only such kernels import them."""

@@ -1,0 +1,306 @@
+"""Moves of a warpgroup's data that Pallas lacks: strided, transposed, or of a tile's first rows.
+
+They are written for a single thread, in Mosaic's own, lower interface.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, gpu, llvm, memref, vector
+
+from pallas_kernels.common.tiles import pick
+from pallas_kernels.mosaic.tiles import (
+    MATRIX,
+    ROWS,
+    SCALAR,
+    SHARED_TILE,
+    SIDE,
+    TILE,
+    as_words,
+    from_words,
+    shared_address,
+    thread_number,
+)
+from pallas_kernels.runtime import compat
+from pallas_kernels.runtime.launch import Index, Ref
+
+_RUN = 8  # Elements.
+
+
+def meet(*, everyone: bool = False, fence: bool = False) -> None:
+    """Waits for the warpgroup's threads, or the program's, and shows each what the others stored.
+
+    TMA and the tensor cores see it only after a `fence`, which also waits for pending loads.
+    """
+
+    @plgpu.inline_mgpu()
+    def wait(_: Any) -> None:
+        if fence:
+            text = "fence.proxy.async.shared::cta;"
+            llvm.inline_asm(
+                ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True
+            )
+        (gpu.barrier if everyone else mgpu.warpgroup_barrier)()
+
+    wait()
+
+
+def meet_first_two() -> None:
+    """A `meet` of the program's first two warpgroups."""
+
+    @plgpu.inline_mgpu()
+    def wait(_: Any) -> None:
+        text = "bar.sync 15, 256;"  # The barriers from 1 up are the warpgroups' own.
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True)
+
+    wait()
+
+
+def load_tile(tile_ref: Ref, dtype: Any = None, *, transpose: bool = False) -> Array:
+    """Reads the bits as the ref's own dtype, or as another of 16 bits."""
+    dtype = dtype or tile_ref.dtype
+    result = plgpu.ShapeDtypeStruct(TILE, dtype, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(SHARED_TILE,), return_type=result)
+    def load(_: Any, ref: Any) -> Any:
+        words = []
+        for text, address in _blocks(ref, transpose):
+            four = llvm.inline_asm(
+                ir.Type.parse("!llvm.struct<(i32, i32, i32, i32)>"),
+                [address],
+                text.format(move="ldmatrix", base="$4", operands="{$0, $1, $2, $3}, [place]"),
+                "=r,=r,=r,=r,r,~{memory}",
+                has_side_effects=True,
+            )
+            words += [llvm.extractvalue(address.type, four, [i]) for i in range(4)]
+        return from_words(words, mgpu.utils.dtype_to_ir_type(dtype))
+
+    return load(tile_ref)
+
+
+def store_tile(tile_ref: Ref, tile: Array, *, transpose: bool = False) -> None:
+    """Stores the bits, whichever 16-bit dtype the ref has."""
+
+    @plgpu.inline_mgpu(arg_types=(SHARED_TILE, MATRIX))
+    def store(_: Any, ref: Any, tile: Any) -> None:
+        words = as_words(tile)
+        for block, (text, address) in enumerate(_blocks(ref, transpose)):
+            llvm.inline_asm(
+                ir.Type.parse("!llvm.void"),
+                [address, *words[4 * block : 4 * block + 4]],
+                text.format(move="stmatrix", base="$0", operands="[place], {$1, $2, $3, $4}"),
+                "r,r,r,r,r,~{memory}",
+                has_side_effects=True,
+            )
+
+    store(tile_ref, tile)
+
+
+def _blocks(ref: Any, transpose: bool) -> Iterator[tuple[str, Any]]:
+    """For each 16 × 16 block of a warp's rows, the code that moves it and the thread's address."""
+    thread = thread_number()
+    if transpose:
+        row, run = (thread & 7) + (thread >> 1 & 8), (thread >> 4 & 6) + (thread >> 3 & 1)
+    else:
+        row, run = (thread & 15) + (thread >> 1 & 48), thread >> 4 & 1
+    offset = 2 * (row * SIDE + (run ^ (thread & 7)) * _RUN)
+    address = arith.addi(shared_address(ref), offset.registers.item())
+    step, stride, form = ("add.u32", 32 * SIDE, ".trans") if transpose else ("xor.b32", 32, "")
+    for block in range(4):
+        text = f".reg .b32 place; {step} place, {{base}}, {stride * block}; "
+        text += f"{{move}}.sync.aligned.m8n8.x4{form}.shared.b16 {{operands}};"
+        yield "{{ " + text + " }}", address
+
+
+def load_woven(tile_ref: Ref) -> Array:
+    """A tile with its columns *woven*: pair j of run p and pair p of run j change places.
+
+    The tensor cores give a thread every fourth pair of a row. In woven order these pairs are whole
+    runs, which it can move by itself. Weaving twice restores the order.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(SHARED_TILE,), return_type=_tile_like(tile_ref))
+    def load(_: Any, ref: Any) -> Any:
+        words: list[Any] = [None] * 16
+        for row, run, own in _woven_runs():
+            place = [as_index(row), as_index((run ^ (row & 7)) * _RUN)]
+            values = vector.load(_blank_run(ref).type, ref, place, alignment=16)
+            four = llvm.bitcast(ir.Type.parse("vector<4xi32>"), values)
+            words[own] = [vector.extract(four, [], [i]) for i in range(4)]
+        return from_words(words, ref.type.element_type)
+
+    return load(tile_ref)
+
+
+def store_woven(
+    tile: Array, ref: Ref, corner: Sequence[Index], row_axis: int, count: Index | None = None
+) -> None:
+    """Weaves a tile's columns, and writes it, or its first rows, to global memory."""
+    scalars = [jnp.int32(x) for x in (*corner, SIDE if count is None else count)]
+    types = MATRIX, compat.inline_ref(written=True), [SCALAR] * len(scalars)
+
+    @plgpu.inline_mgpu(arg_types=types)
+    def store(_: Any, tile: Any, ref: Any, scalars: Any) -> None:
+        words = as_words(tile)
+        for row, run, own in _woven_runs():
+            *place, rows = scalars
+            place[row_axis] += row
+            place[-1] += run * _RUN
+            four = vector.from_elements(ir.Type.parse("vector<4xi32>"), words[own])
+            values = llvm.bitcast(_blank_run(ref).type, four)
+            with nullcontext() if count is None else mgpu.when((row < rows).registers.item()):
+                vector.store(values, ref, [as_index(x) for x in place], alignment=16)
+
+    store(tile.astype(ref.dtype), ref, scalars)
+
+
+def _woven_runs() -> Iterator[tuple[Any, Any, slice]]:
+    """A thread's rows and runs, and which of its words each run holds."""
+    thread = thread_number(afresh=True)
+    row = (thread >> 1 & 48) + (thread >> 2 & 7)
+    for lower, half in itertools.product(range(2), range(2)):
+        yield row + 8 * lower, (thread & 3) + 4 * half, slice(8 * half + lower, 8 * half + 8, 2)
+
+
+def _tile_like(ref: Ref) -> Any:
+    return plgpu.ShapeDtypeStruct(TILE, ref.dtype, layout=MATRIX)
+
+
+def round_to_bfloat16(tile_ref: Ref) -> None:
+    """Converts a float16 tile in place."""
+
+    @plgpu.inline_mgpu(arg_types=(SHARED_TILE,))
+    def convert(_: Any, ref: Any) -> None:
+        half = _blank_run(ref).type
+        single, brain = (ir.Type.parse(f"vector<{_RUN}x{name}>") for name in ("f32", "bf16"))
+        for row, run in _own_runs():
+            place = [as_index(row), as_index(run * _RUN)]
+            values = arith.extf(single, vector.load(half, ref, place, alignment=16))
+            vector.store(llvm.bitcast(half, arith.truncf(brain, values)), ref, place, alignment=16)
+
+    convert(tile_ref)
+
+
+def clear_rows(tile_ref: Ref, first: Index) -> None:
+    """Sets a tile to 0 from a row on."""
+
+    @plgpu.inline_mgpu(arg_types=(SHARED_TILE, SCALAR))
+    def clear(_: Any, ref: Any, first: Any) -> None:
+        for row, run in _own_runs():
+            with mgpu.when((row >= first).registers.item()):
+                vector.store(
+                    _blank_run(ref), ref, [as_index(row), as_index(run * _RUN)], alignment=16
+                )
+
+    clear(tile_ref, jnp.int32(first))
+
+
+def copy_rows(tile_ref: Ref, ref: Ref, corner: Sequence[Index], count: Index) -> None:
+    """Writes a tile's first rows to `[tokens, heads, channels]` in global memory."""
+
+    @plgpu.inline_mgpu(arg_types=(SHARED_TILE, plgpu.RefType(), [SCALAR] * 4))
+    def copy(_: Any, tile: Any, ref: Any, scalars: Any) -> None:
+        def read(row: Any, run: Any) -> Any:
+            place = [as_index(row), as_index((run ^ (row & 7)) * _RUN)]
+            return vector.load(_blank_run(ref).type, tile, place, alignment=16)
+
+        _write_rows(read, ref, *scalars)
+
+    copy(tile_ref, ref, [jnp.int32(x) for x in (*corner, count)])
+
+
+def fill_rows(ref: Ref, corner: Sequence[Index], count: Index, *, nan: Array) -> None:
+    """Like `copy_rows`, for a tile of zeros or, if `nan`, of NaN."""
+
+    @plgpu.inline_mgpu(arg_types=(SCALAR, plgpu.RefType(), [SCALAR] * 4))
+    def fill(_: Any, word: Any, ref: Any, scalars: Any) -> None:
+        four = vector.broadcast(ir.Type.parse("vector<4xi32>"), word.registers.item())
+        _write_rows(lambda *_: llvm.bitcast(_blank_run(ref).type, four), ref, *scalars)
+
+    # With all bits set, a word is two NaNs in either 16-bit dtype.
+    fill(pick(nan, -1, 0), ref, [jnp.int32(x) for x in (*corner, count)])
+
+
+def _write_rows(
+    values: Callable[[Any, Any], Any], ref: Any, token: Any, head: Any, channel: Any, count: Any
+) -> None:
+    for row, run in _own_runs():
+        with mgpu.when((row < count).registers.item()):
+            place = [as_index(x) for x in (token + row, head, channel + run * _RUN)]
+            vector.store(values(row, run), ref, place, alignment=16)
+
+
+def _own_runs() -> Iterator[tuple[Any, Any]]:
+    thread = thread_number(afresh=True)
+    return (((thread >> 3) + first, thread & 7) for first in range(0, SIDE, 16))
+
+
+def _blank_run(ref: Any) -> Any:
+    return mgpu.c(0, ir.VectorType.get((_RUN,), ref.type.element_type))
+
+
+def as_index(scalar: Any) -> Any:
+    return arith.index_cast(ir.IndexType.get(), scalar.registers.item())
+
+
+class Window(NamedTuple):
+    """A tile of an array in global memory, or a vector with a number for each row."""
+
+    ref: Ref
+    corner: Sequence[Index]
+    axes: tuple[int, ...]  # The array's axes along the rows and the columns.
+
+    def read(self, count: Index = SIDE) -> Array:
+        """A vector is 0 from `count` on."""
+        layout = self._layout
+        blank = plgpu.layout_cast(jnp.zeros((SIDE,) * len(self.axes), self.ref.dtype), layout)
+
+        def read(_: Any, ref: Any, scalars: Any, blank: Any) -> Any:
+            def element(zero: Any, index: Any) -> Any:
+                place, exists = self._locate(scalars, index, clamp=layout is ROWS)
+                return arith.select(exists, memref.load(ref, place), zero)
+
+            return blank.foreach(element, create_array=True)
+
+        result = plgpu.ShapeDtypeStruct(blank.shape, blank.dtype, layout=layout)
+        return self._inline(read, count, blank, result)
+
+    def write(self, values: Array, count: Index = SIDE) -> None:
+        """Of a vector, only the first `count`."""
+
+        def write(_: Any, ref: Any, scalars: Any, values: Any) -> None:
+            def element(value: Any, index: Any) -> None:
+                place, exists = self._locate(scalars, index, clamp=False)
+                with mgpu.when(exists) if self._layout is ROWS else nullcontext():
+                    memref.store(value, ref, place)
+
+            values.foreach(element)
+
+        self._inline(write, count, values.astype(self.ref.dtype), None)
+
+    @property
+    def _layout(self) -> Any:
+        return MATRIX if len(self.axes) == 2 else ROWS
+
+    def _inline(self, function: Any, count: Index, array: Array, result: Any) -> Any:
+        scalars = [jnp.int32(x) for x in (*self.corner, count)]
+        types = compat.inline_ref(written=result is None), [SCALAR] * len(scalars), self._layout
+        return plgpu.inline_mgpu(arg_types=types, return_type=result)(function)(
+            self.ref, scalars, array
+        )
+
+    def _locate(self, scalars: Any, index: Any, *, clamp: bool) -> tuple[list[Any], Any]:
+        *place, count = map(as_index, scalars)
+        exists = arith.cmpi(arith.CmpIPredicate.slt, index[-1], count)
+        if clamp:
+            index = *index[:-1], arith.select(exists, index[-1], mgpu.c(0, count.type))
+        for axis, step in zip(self.axes, index, strict=True):
+            place[axis] = arith.addi(place[axis], step)
+        return place, exists

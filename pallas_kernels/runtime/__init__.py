@@ -1,0 +1,1 @@
+"""Launches kernels: on a GPU, in the interpreter, or from torch."""

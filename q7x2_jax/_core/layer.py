@@ -1,0 +1,63 @@
+"""What the Gated DeltaNet layers of Flax and torch share."""
+
+from typing import Any
+
+from q7x2_jax._core.checks import (
+    check_choice,
+    check_count,
+    check_epsilon,
+    check_flag,
+    sequences_in_row,
+)
+from q7x2_jax._core.dispatch import check_implementation
+
+FEW_TOKENS = 8
+"""Up to here, the recurrent rule's one launch serves in place of the chunked rule's several."""
+
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
+"""Our name for each of transformers' activations that we have."""
+
+
+def is_decode_step(length: int, offsets: Any) -> bool:
+    """Whether rows that go on from a cache have a few tokens, or one for each packed sequence."""
+    return length <= FEW_TOKENS or length <= sequences_in_row(offsets)
+
+
+def unless_mosaic(implementation: str | None) -> Any:
+    """What a layer's `implementation` means for an op other than the chunked rule."""
+    return None if implementation == "mosaic" else implementation
+
+
+def check_options(
+    *, eps: Any, gate_activation: Any, allow_neg_eigval: Any, implementation: Any, **sizes: Any
+) -> None:
+    """Checks the arguments that both constructors have."""
+    for name, size in sizes.items():
+        check_count(name, size)
+    check_head_counts(sizes["num_k_heads"], sizes["num_v_heads"])
+    check_kernel_size(sizes["conv_kernel_size"])
+    check_epsilon(eps)
+    if eps == 0:
+        raise ValueError("eps must be above 0, or padding would be normalised to NaN, got 0")
+    check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
+    check_flag("allow_neg_eigval", allow_neg_eigval)
+    check_implementation(implementation)
+
+
+def check_head_counts(num_k_heads: int, num_v_heads: int) -> None:
+    if num_v_heads % num_k_heads:
+        raise ValueError(
+            f"num_v_heads must be a multiple of num_k_heads={num_k_heads}, got {num_v_heads}"
+        )
+
+
+def check_kernel_size(conv_kernel_size: int) -> None:
+    if not 2 <= conv_kernel_size <= 8:
+        raise ValueError(f"conv_kernel_size must be from 2 to 8, got {conv_kernel_size}")
+
+
+def mask_with_offsets_error() -> ValueError:
+    return ValueError(
+        "attention_mask and cu_seqlens cannot both be given. Tokens outside the offsets are "
+        "padding, so cu_seqlens is enough."
+    )

@@ -1,0 +1,1 @@
+"""Plain JAX that several ops share."""

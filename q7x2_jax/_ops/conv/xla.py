@@ -1,0 +1,94 @@
+"""The causal convolution in plain JAX: a sum of shifted copies, which XLA fuses into one loop."""
+
+from itertools import accumulate
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from q7x2_jax._ops.common.pool import on_slots
+from q7x2_jax._ops.common.sequences import sequence_numbers
+
+
+def forward(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    state: Array | None,
+    offsets: Array | None,
+    *,
+    activation: str | None,
+    parts: tuple[int, ...],
+    final_state: bool,
+    state_dtype: Any = None,
+) -> tuple[Array | None, ...]:
+    taps = weight.astype(jnp.float32).T
+    wide_state = None if state is None else state.astype(jnp.float32)
+    real = None
+    if offsets is None:
+        y, final = _whole_rows(x.astype(jnp.float32), taps, wide_state)
+    else:
+        y, final, real = _packed(x.astype(jnp.float32), taps, wide_state, offsets)
+    if bias is not None:
+        y += bias.astype(jnp.float32)
+    if activation is not None:
+        y = jax.nn.silu(y)
+    if real is not None:
+        y = jnp.where(real, y, 0.0)
+    outputs = jnp.split(y.astype(x.dtype), list(accumulate(parts[:-1])), axis=2)
+    return *outputs, final.astype(state_dtype or x.dtype) if final_state else None
+
+
+def forward_in_pool(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    pool: Array,
+    offsets: None,
+    indices: Array,
+    **options: Any,
+) -> tuple[Array, Array]:
+    def run(states: Array) -> Any:
+        return forward(x, weight, bias, states, offsets, state_dtype=pool.dtype, **options)
+
+    return on_slots(run, pool, indices, offsets)
+
+
+def _whole_rows(x: Array, taps: Array, state: Array | None) -> tuple[Array, Array]:
+    batch, length, channels = x.shape
+    past = jnp.zeros((batch, len(taps) - 1, channels), x.dtype) if state is None else state[:, 0]
+    x = jnp.concatenate([past, x], axis=1)
+    y = sum(x[:, w : w + length] * tap for w, tap in enumerate(taps))
+    return jnp.asarray(y), x[:, None, length:]
+
+
+def _packed(
+    x: Array, taps: Array, state: Array | None, offsets: Array
+) -> tuple[Array, Array, Array]:
+    """The sums, the final states, and which tokens are not padding."""
+    (batch, length, channels), memory = x.shape, len(taps) - 1
+    number = sequence_numbers(offsets, length)
+    real = ((number >= 0) & (number < offsets.shape[1] - 1))[..., None]
+    x = jnp.pad(jnp.where(real, x, 0.0), ((0, 0), (memory, 0), (0, 0)))
+    earlier = jnp.pad(number, ((0, 0), (memory, 0)), constant_values=-1)
+    y = jnp.zeros((batch, length, channels), x.dtype)
+    for w, tap in enumerate(taps):
+        same = (earlier[:, w : w + length] == number)[..., None]
+        y += jnp.where(same, x[:, w : w + length], 0.0) * tap
+
+    # The states meet only each sequence's first and last few tokens: [B, N, W − 1].
+    rows, steps = jnp.arange(batch)[:, None, None], jnp.arange(memory)
+    start, end = offsets[:, :-1, None], offsets[:, 1:, None]
+    from_x = (end - memory + steps >= start)[..., None]
+    final = jnp.where(from_x, x[rows, end + steps], 0.0)
+    if state is not None and state.size:
+        kept = jnp.minimum(end - start + steps, memory - 1)[..., None]
+        final += jnp.where(from_x, 0.0, jnp.take_along_axis(state, kept, axis=2, mode="clip"))
+        reached = (start + steps < end)[..., None]
+        carried = jnp.stack(
+            [jnp.sum(state[:, :, i:] * taps[: memory - i], axis=2) for i in range(memory)], 2
+        )
+        if length:
+            y = y.at[rows, start + steps].add(jnp.where(reached, carried, 0.0), mode="drop")
+    return y, final, real

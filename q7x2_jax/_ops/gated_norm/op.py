@@ -1,0 +1,103 @@
+"""The gated RMS norm."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+from jaxtyping import Array, Float
+
+from pallas_kernels import gated_norm as triton
+from q7x2_jax._core.checks import Sizes, Spec, as_arrays, check_choice, check_epsilon, dtype_of
+from q7x2_jax._core.dispatch import Implementation, Passes, check_implementation
+from q7x2_jax._core.primitive import Op
+from q7x2_jax._ops.gated_norm import xla
+
+
+def gated_rmsnorm(
+    x: Float[Array, "*rows D"],
+    z: Float[Array, "*rows D"],
+    weight: Float[Array, " D"] | None = None,
+    *,
+    eps: float = 1e-6,
+    activation: Literal["silu", "sigmoid"] = "silu",
+    implementation: Implementation | None = None,
+) -> Float[Array, "*rows D"]:
+    """`weight · x·rsqrt(mean(x²) + eps) · activation(z)` over the last axis, in x's dtype.
+
+    Args:
+        x: What is normalised, such as the delta rule's output `[B, T, Hv, V]`.
+        z: The gate, before its activation.
+        weight: 1 by default.
+        eps: Added to the mean square.
+        activation: `"silu"` or `"sigmoid"`.
+        implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
+
+    Example:
+        >>> import jax.numpy as jnp, q7x2_jax
+        >>> q7x2_jax.gated_rmsnorm(jnp.full(2, 8.0), jnp.zeros(2), eps=0, activation="sigmoid")
+        Array([0.5, 0.5], dtype=float32)
+    """
+    x, z, weight = as_arrays(x, z, weight)
+    describe(x, z, weight, eps=eps, activation=activation, implementation=implementation)
+    # The first axis is the batch only if there is another for its rows.
+    shape = (1,) * (3 - x.ndim) + x.shape
+    (y,) = gated_norm(
+        x.reshape(shape),
+        z.reshape(shape),
+        weight,
+        implementation=implementation,
+        eps=float(eps),
+        activation=activation,
+    )
+    return y.reshape(x.shape)
+
+
+def describe(
+    x: Any, z: Any, weight: Any, *, eps: Any, activation: Any, implementation: Any
+) -> Spec:
+    """Checks the arguments of `gated_rmsnorm`, and gives its result's shape."""
+    dtype_of("x", x)
+    sizes, axes = Sizes(), " ".join([*(f"n{i}" for i in range(len(x.shape) - 1)), "D"])
+    sizes.floats("x", x, axes)
+    sizes.floats("z", z, axes)
+    if weight is not None:
+        sizes.floats("weight", weight, "D")
+    check_epsilon(eps)
+    check_choice("activation", activation, ("silu", "sigmoid"))
+    check_implementation(implementation)
+    return Spec(x.shape, x.dtype)
+
+
+def _obstacle(x: Any, *_: Any, **__: Any) -> str | None:
+    if x.shape[-1] > triton.LARGEST_WIDTH:
+        return f"the kernels take rows of up to {triton.LARGEST_WIDTH} channels, got {x.shape[-1]}"
+    return None
+
+
+def _on_flat_rows(kernel: Callable[..., Any], *arrays: Any, **options: Any) -> list[Any]:
+    """Rows are merged only on a device's own part, since merging sharded axes would gather them."""
+    shape = arrays[0].shape
+    flat = shape[0], math.prod(shape[1:-1]), shape[-1]
+    results = kernel(
+        *(x if x is None or x.ndim == 1 else x.reshape(flat) for x in arrays), **options
+    )
+    return [x.reshape(shape) if x is not None and x.ndim == 3 else x for x in results]
+
+
+gated_norm = Op(
+    "gated_rmsnorm",
+    inputs=("b ... d", "b ... d", "d"),
+    outputs=("b ... d",),
+    differentiable=3,
+    separable="...",
+    specs=lambda x, *_, **__: [Spec(x.shape, x.dtype)],
+    implementations={
+        "xla": Passes(xla.gated_norm),
+        "triton": Passes(
+            partial(_on_flat_rows, triton.forward),
+            partial(_on_flat_rows, triton.backward),
+            _obstacle,
+        ),
+    },
+)

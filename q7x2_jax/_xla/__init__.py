@@ -1,1 +1,0 @@
-"""The `"xla"` implementations: plain JAX that is fast on a CPU and runs anywhere."""

@@ -1,0 +1,1 @@
+"""Turns a JAX function into a registered torch op."""

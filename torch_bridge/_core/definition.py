@@ -1,0 +1,103 @@
+"""An op as the bridge sees it, and the JAX functions that it derives from that."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from q7x2_jax._core.checks import Spec
+from torch_bridge._core.signature import Signature
+from torch_bridge._general.buckets import Buckets
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """What it takes to make a torch op of a JAX function.
+
+    Attributes:
+        name: `"namespace::name"`.
+        function: Returns an array or a tuple of them, in which some may be None.
+        describe: Takes the function's arguments, with a `Spec` for each array. It checks them, and
+            returns a `Spec` in place of each result. Sizes may be torch's symbolic ones. Indices
+            and masks on a CPU come as NumPy arrays, so that their values can be checked.
+        has_kernels: Whether the function consists of kernel launches on an NVIDIA GPU.
+        differentiable: Whether it takes floats, and so has a backward pass.
+        activations: The tensors that `torch.autocast` casts to its dtype.
+        buckets: How calls of different lengths come to share what XLA compiles.
+        pool: The state that is updated in place whenever `state_indices` is given. The function
+            returns it last.
+        invalid_integer: What stands for NaN in an integer result, if anything can.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    describe: Callable[..., Any]
+    has_kernels: bool = True
+    differentiable: bool = True
+    activations: tuple[str, ...] = ()
+    buckets: Buckets | None = None
+    pool: str | None = None
+    invalid_integer: int | None = None
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(self.function)
+
+    @cached_property
+    def pool_position(self) -> int:
+        return self.signature.tensor_names.index(self.pool or "")
+
+    @cached_property
+    def indices_position(self) -> int:
+        return self.signature.tensor_names.index("state_indices")
+
+    def updates_pool(self, tensors: Sequence[Any]) -> bool:
+        return self.pool is not None and tensors[self.indices_position] is not None
+
+    def results(self, arrays: Sequence[Any], options: Sequence[Any]) -> tuple[list[Spec], Any]:
+        """The results' specs, and the tree that they are the leaves of."""
+        described = self.signature.call(self.describe, arrays, options)
+        return jax.tree.flatten(described, is_leaf=lambda x: isinstance(x, Spec))
+
+
+class Job(NamedTuple):
+    """An op's forward or backward pass, as a hashable JAX function from arrays to a list of them.
+
+    The forward pass takes the op's tensors. The backward pass takes a cotangent for each result
+    after them, and returns the gradients that are `wanted`. It starts again from the inputs; what
+    the gradients do not need of the forward pass is dead code.
+    """
+
+    definition: Definition
+    options: tuple[Any, ...]
+    wanted: tuple[bool, ...] | None = None
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        if self.wanted is None:
+            return self._forward(arrays)
+        inputs, cotangents = arrays[: len(self.wanted)], arrays[len(self.wanted) :]
+        pairs = list(zip(inputs, self.wanted, strict=True))
+
+        def of_wanted(*chosen: Any) -> list[Any]:
+            supply = iter(chosen)
+            results = self._forward([next(supply) if want else x for x, want in pairs])
+            return [x for x in results if jnp.issubdtype(x.dtype, jnp.floating)]
+
+        _, pull_back = jax.vjp(of_wanted, *(x for x, want in pairs if want))
+        return list(pull_back([x for x in cotangents if x is not None]))
+
+    def _forward(self, inputs: Sequence[Any]) -> list[Any]:
+        definition = self.definition
+        return jax.tree.leaves(definition.signature.call(definition.function, inputs, self.options))
+
+    @property
+    def names(self) -> list[str]:
+        return self.definition.signature.tensor_names
+
+
+def static(options: Sequence[Any]) -> tuple[Any, ...]:
+    """Options as the dispatcher passes them, made hashable."""
+    return tuple([tuple(x) if type(x) is list else x for x in options])

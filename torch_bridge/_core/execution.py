@@ -1,0 +1,80 @@
+"""Runs a job on real tensors: checks them, and takes the direct path or the general one."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_bridge._core.definition import Job
+from torch_bridge._core.dtypes import spec
+from torch_bridge._core.runtime import start_jax
+from torch_bridge._core.torch_internals import is_observed
+from torch_bridge._direct.plan import make_plan
+from torch_bridge._exchange import check_storage
+from torch_bridge._general import run as _general
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Route(NamedTuple):
+    """How a job runs on tensors of certain shapes, dtypes and device."""
+
+    run: Callable[[Sequence[Tensor | None]], list[Tensor]]
+    tree: Any  # The forward results' structure.
+
+
+def is_real(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether the tensors hold data, and nothing waits to see the private ops run on them."""
+    plain = [x is None or (type(x) in _PLAIN and not x.is_meta) for x in tensors]
+    return all(plain) and not is_observed()
+
+
+def route(job: Job, tensors: Sequence[Tensor | None]) -> Route:
+    """Raises on bad input. For CUDA tensors it does its work once, and is then a lookup."""
+    return _route(job, tuple([x if x is None else (x.shape, x.dtype, x.device) for x in tensors]))
+
+
+@lru_cache(maxsize=4096)
+def _route(job: Job, kinds: tuple[Any, ...]) -> Route:
+    start_jax()
+    devices = [None if kind is None else kind[2] for kind in kinds]
+    device = common_device(job.names, devices)
+    tensors = [x if x is None else torch.empty(x[0], dtype=x[1], device="meta") for x in kinds]
+    _, tree = job.definition.results([spec(x) for x in tensors[: len(job.names)]], job.options)
+    is_direct = job.definition.has_kernels and device.type == "cuda"
+    plan = make_plan(job, tensors, device) if is_direct else None
+    return Route(plan or partial(_run_generally, job), tree)
+
+
+def _run_generally(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    inputs = tensors[: len(job.names)]
+    for name, tensor in zip(job.names, inputs, strict=True):
+        if tensor is not None:
+            check_storage(name, tensor)
+    arrays = list(map(_readable, job.names, inputs)) if job.wanted is None else []
+    if any(isinstance(x, np.ndarray) for x in arrays):
+        job.definition.results(arrays, job.options)
+    return _general.run(job, tensors)
+
+
+def _readable(name: str, tensor: Tensor | None) -> Any:
+    """The values of indices and masks, where reading them needs no wait. Otherwise the spec."""
+    if tensor is None or not tensor.is_cpu:
+        return spec(tensor)
+    if name == "attention_mask" and tensor.is_floating_point():
+        return tensor.detach().float().numpy()
+    return spec(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor.numpy()
+
+
+def common_device(names: Sequence[str], devices: Sequence[torch.device | None]) -> torch.device:
+    given = [(name, x) for name, x in zip(names, devices, strict=False) if x is not None]
+    if not given:
+        raise TypeError(f"at least one of {', '.join(names)} must be a tensor")
+    first, device = given[0]
+    for name, other in given:
+        if other != device:
+            raise ValueError(f"{name} must be on {first}'s device, {device}, got {other}")
+    return device

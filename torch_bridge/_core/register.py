@@ -1,0 +1,173 @@
+"""Registers a `Definition` with torch.
+
+`torch.library` gives a custom gradient only to an op that takes its tensors by position, returns no
+None and writes to nothing. So the public op is a composite with the function's own signature, over
+private ones: `_name_forward`, `_name_backward`, and `_name_in_pool` for a call with a pool.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_bridge._core import torch_internals as internals
+from torch_bridge._core.compile_cache import note_call
+from torch_bridge._core.definition import Definition, Job, static
+from torch_bridge._core.dtensor import any_dtensor, call_on_shards
+from torch_bridge._core.dtypes import spec, torch_dtype
+from torch_bridge._core.execution import common_device, is_real, route
+from torch_bridge._core.gradient import register_gradient
+
+_libraries: dict[str, torch.library.Library] = {}
+
+
+def register(definition: Definition) -> Callable[..., Any]:
+    """Registers the op, in place of any that this made under its name. Returns a caller for it."""
+    namespace, name = definition.name.split("::")
+    signature = definition.signature
+    if previous := _libraries.pop(definition.name, None):
+        internals.unregister(previous)
+    library = _libraries[definition.name] = torch.library.Library(namespace, "FRAGMENT")
+    tags = () if definition.has_kernels else (torch.Tag.cudagraph_unsafe,)
+    count = len(signature.tensors)
+    stem = "_" + name.lstrip("_")  # Inductor writes it in a class, which would mangle "__name".
+
+    def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+        name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
+        return getattr(getattr(torch.ops, namespace), name).default
+
+    def run_forward(*arguments: Any) -> list[Tensor]:
+        tensors = arguments[:count]
+        return route(Job(definition, static(arguments[count:])), tensors).run(tensors)
+
+    def fake_forward(*arguments: Any) -> list[Tensor]:
+        tensors = arguments[:count]
+        results, _ = definition.results([spec(x) for x in tensors], static(arguments[count:]))
+        like = next(x for x in tensors if x is not None)
+        made = results[: len(results) - definition.updates_pool(tensors)]
+        return [like.new_empty(x.shape, dtype=torch_dtype(x.dtype)) for x in made]
+
+    def run_backward(cotangents: list[Any], wanted: list[bool], *arguments: Any) -> list[Tensor]:
+        tensors = (*arguments[:count], *cotangents)
+        return route(Job(definition, static(arguments[count:]), tuple(wanted)), tensors).run(
+            tensors
+        )
+
+    def fake_backward(cotangents: list[Any], wanted: list[bool], *arguments: Any) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x, want in zip(arguments, wanted, strict=False) if want]
+
+    arguments = signature.private_arguments()
+    forward = define(f"{stem}_forward({arguments}) -> Tensor[]", run_forward, fake_forward)
+    eager = in_pool = None
+    if definition.differentiable:
+        arguments = f"Tensor?[] _cotangents, bool[] _wanted, {arguments}"
+        backward = define(f"{stem}_backward({arguments}) -> Tensor[]", run_backward, fake_backward)
+        eager = register_gradient(definition, library, forward, backward)
+    if definition.pool is not None:
+        arguments = signature.private_arguments(written=definition.pool)
+        # torch cannot compile an op that both writes to a tensor and returns a list.
+        in_pool = define(
+            f"{stem}_in_pool({arguments}) -> Tensor",
+            lambda *arguments: run_forward(*arguments)[0],
+            lambda *arguments: fake_forward(*arguments)[0],
+        )
+
+    schema = f"{name}({signature.public_arguments(written=definition.pool)}) -> {signature.returns}"
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    body = functools.partial(_call, definition, forward, eager, in_pool)
+    library.impl(name, body, "CompositeImplicitAutograd")
+    return _caller(definition, getattr(getattr(torch.ops, namespace), name).default, body)
+
+
+def _call(
+    definition: Definition, forward: Any, eager: Any, in_pool: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """The public op."""
+    tensors, options = definition.signature.split(args, kwargs)
+    if internals.any_autocast():
+        _autocast(definition, tensors)
+    given = [x for x in tensors if x is not None]
+    if internals.in_forward_mode() and any(map(internals.has_tangent, given)):
+        raise NotImplementedError(f"{definition.name} has no forward-mode derivative")
+    needs_gradient = torch.is_grad_enabled() and any([x.requires_grad for x in given])
+    updates_pool = definition.updates_pool(tensors)
+    if updates_pool and needs_gradient:
+        raise NotImplementedError(
+            f"{definition.name} has no gradient with state_indices: call it under torch.no_grad()"
+        )
+
+    real = is_real(given)
+    if real:
+        run, tree = route(Job(definition, static(options)), tensors)
+    elif any_dtensor(given):
+        on_shards = functools.partial(_call, definition, forward, eager, in_pool)
+        return call_on_shards(definition, on_shards, tensors, options)
+    else:
+        common_device(
+            definition.signature.tensor_names, [x if x is None else x.device for x in tensors]
+        )
+        specs = [spec(x) for x in tensors]
+        described, tree = definition.results(specs, static(options))
+        note_call((definition.name, specs, options), (described, tree))
+    if real and not needs_gradient:
+        results = run(tensors)  # A second trip through the dispatcher would double a decode's cost.
+    elif real:
+        results = eager.apply(run, options, *tensors)
+    elif updates_pool:
+        results = [in_pool(*tensors, *options)]
+    else:
+        results = forward(*tensors, *options)
+    if updates_pool:
+        pool = tensors[definition.pool_position]
+        torch.autograd.graph.increment_version(pool)
+        results = [*results, pool]
+    results = tree.unflatten(results)
+    # To pass a tuple on as `Any`, the dispatcher would fix its tensors' symbolic sizes.
+    is_open = definition.signature.returns == "Any" and isinstance(results, tuple)
+    return list(results) if is_open else results
+
+
+def _autocast(definition: Definition, tensors: list[Any]) -> None:
+    for index, name in enumerate(definition.signature.tensor_names):
+        tensor = tensors[index]
+        if name in definition.activations and tensor is not None and not tensor.is_meta:
+            eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+            if eligible and torch.is_autocast_enabled(tensor.device.type):
+                tensors[index] = tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def _caller(definition: Definition, op: Any, body: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain function over the op, with the JAX function's signature and documentation."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            results = op(*args, **kwargs)
+        elif definition.signature.is_plain_call(args, kwargs) and not internals.is_watched():
+            results = body(*args, **kwargs)  # The dispatcher would only hand the call on.
+        else:
+            try:
+                results = op(*args, **kwargs)
+            except RuntimeError:
+                definition.signature.check_types(args, kwargs)  # The dispatcher has no TypeError.
+                raise
+        return tuple(results) if isinstance(results, list) else results
+
+    function, python = definition.function, definition.signature.python
+    call.__name__ = call.__qualname__ = function.__name__
+    call.__doc__ = function.__doc__
+    tensors = {
+        p.name: Tensor | None if p.type.endswith("?") else Tensor
+        for p in definition.signature.tensors
+    }
+    call.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            p.replace(annotation=tensors.get(p.name, p.annotation))
+            for p in python.parameters.values()
+        ]
+    )
+    return call

@@ -1,0 +1,1 @@
+"""The general path, on which XLA runs an op."""

@@ -1,0 +1,220 @@
+"""Pads calls to a few sizes, since XLA compiles for exact shapes.
+
+Each tensor of an op has a `Kind`, and a gradient or cotangent has the kind of its tensor. So one
+padding serves the forward and the backward pass.
+"""
+
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from q7x2_jax._core.refusals import refused_by_lengths, refused_by_mask, refused_by_offsets
+
+
+class Kind(enum.Enum):
+    TOKENS = enum.auto()  # Leading axes that count tokens.
+    NORMALIZED = enum.auto()  # Tokens whose padding must not be 0, which eps = 0 would make NaN.
+    STATES = enum.auto()  # A row for each sequence.
+    OFFSETS = enum.auto()
+    LENGTHS = enum.auto()  # Of the sequences that lie end to end on the first axis.
+    POSITIONS = enum.auto()  # Rows of a `TABLE`, which broadcast to the tokens.
+    TABLE = enum.auto()
+    SLOTS = enum.auto()  # An index into a pool for each sequence, negative for none.
+    MASK = enum.auto()  # `[B, ..., S]`, of which the last columns belong to the tokens.
+    IDS = enum.auto()  # `[B, T]` segment ids, in which trailing 0s are padding.
+    FIXED = enum.auto()
+
+
+class Padding(Protocol):
+    """The padding of one call."""
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None: ...
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The kinds of an op's tensors by name (`FIXED` if left out), and of its results.
+
+    Attributes:
+        token_axes: How many leading axes of the first tensor count tokens. A negative number
+            counts the axes that do not, and None stands for all.
+    """
+
+    inputs: Mapping[str, Kind]
+    results: Sequence[Kind]
+    token_axes: int | None = 2
+
+    def padding(self, tensors: Mapping[str, Tensor | None]) -> Padding:
+        first = next(iter(tensors.values()))
+        assert first is not None
+        if Kind.OFFSETS in self.inputs.values():
+            return _Packed(
+                first, tensors["cu_seqlens"], has_pool=tensors.get("state_indices") is not None
+            )
+        if Kind.LENGTHS in self.inputs.values():
+            return _Ragged(first, tensors["lengths"])
+        if Kind.TABLE in self.inputs.values():
+            return _Positioned(first.shape[: self.token_axes], tensors["cos_sin_cache"])
+        return _Stacked(first.shape[: self.token_axes])
+
+
+def _round_up(size: int, *, smallest: int, factor: int) -> int:
+    while smallest < size:
+        smallest *= factor
+    return smallest
+
+
+def _extend(tensor: Tensor, size: int, fill: int = 0) -> Tensor:
+    padded = tensor.new_empty((size, *tensor.shape[1:]))
+    padded[: len(tensor)] = tensor
+    padded[len(tensor) :] = fill
+    return padded
+
+
+class _Stacked:
+    """For ops whose rows are independent: the leading axes become one, of a power of two."""
+
+    def __init__(self, leading: Sequence[int]) -> None:
+        self.leading, self.rows = tuple(leading), math.prod(leading)
+        self.size = _round_up(self.rows, smallest=1 if len(leading) == 1 else 16, factor=2)
+        self.ones = (1,) * (len(leading) - 1)
+        self.refused: Tensor | None = None
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or kind is Kind.FIXED:
+            return tensor
+        if kind is Kind.MASK:
+            mask = tensor.flatten(1)  # The rows become one, so the op cannot refuse just one.
+            self.refused, tensor = refused_by_mask(mask), mask[:, -self.leading[1] :] != 0
+        if kind is Kind.IDS:
+            tensor = _extend(tensor.T, _round_up(tensor.shape[1], smallest=256, factor=4)).T
+        rest = tensor.shape[len(self.leading) :]
+        fill = {Kind.SLOTS: -1, Kind.NORMALIZED: 1}.get(kind, 0)
+        padded = _extend(tensor.reshape(self.rows, *rest), self.size, fill)
+        return padded.view(*self.ones, self.size, *rest)
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
+        if kind is Kind.FIXED:
+            return tensor
+        rows = tensor.flatten(0, len(self.ones))[: self.rows]
+        rows = rows.reshape((*self.leading, *rows.shape[1:]))
+        return (
+            rows
+            if self.refused is None
+            else rows.masked_fill(self.refused[:, None, None], torch.nan)
+        )
+
+
+class _Positioned(_Stacked):
+    """For tokens that look up rows of a table. A table with a row for each token is padded too."""
+
+    def __init__(self, leading: Sequence[int], table: Tensor | None) -> None:
+        assert table is not None
+        super().__init__(leading)
+        self.table_rows = len(table)
+        self.table_size = max(self.table_rows, self.size)
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
+        if tensor is not None and kind is Kind.TABLE:
+            return tensor if len(tensor) == self.table_size else _extend(tensor, self.table_size)
+        if tensor is not None and kind is Kind.POSITIONS:
+            tensor = tensor.long()  # One that is past the table must not find its padding.
+            tensor = tensor.where(tensor < self.table_rows, -1).expand(self.leading)
+        return super().pad(kind, tensor)
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
+        return tensor[: self.table_rows] if kind is Kind.TABLE else super().crop(kind, tensor)
+
+
+class _Ragged:
+    """For sequences given by their lengths: more rows of padding, and more empty sequences."""
+
+    def __init__(self, first: Tensor, lengths: Tensor | None) -> None:
+        assert lengths is not None
+        self.rows, self.count = len(first), len(lengths)
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or kind is Kind.FIXED:
+            return tensor
+        if kind is Kind.TOKENS:
+            return _extend(tensor, _round_up(self.rows, smallest=256, factor=2))
+        if kind is Kind.LENGTHS:  # Lengths that are too long must not reach into the padding.
+            tensor = tensor.long()
+            tensor = torch.where(refused_by_lengths(tensor[None], self.rows), -1, tensor)
+        return _extend(tensor, _round_up(self.count, smallest=16, factor=4))
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
+        if kind is Kind.FIXED:
+            return tensor
+        return tensor[: self.rows if kind is Kind.TOKENS else self.count]
+
+
+class _Packed:
+    """For ops over sequences: all rows become one packed row, with padding after it.
+
+    Offsets cannot say that there is padding between two rows. It becomes a sequence of its own,
+    whose tokens are cleared on the way in and out and whose state is dropped. A row with refused
+    offsets gets empty sequences, so that the others stay right, and its results become NaN here.
+    """
+
+    def __init__(self, first: Tensor, cu_seqlens: Tensor | None, *, has_pool: bool) -> None:
+        self.batch, self.length = batch, length = first.shape[:2]
+        row_starts = torch.arange(batch + 1, device=first.device) * length
+        self.offsets, self.places = row_starts, torch.arange(batch, device=first.device)
+        self.outside: Tensor | None = None
+        self.refused: Tensor | None = None
+        self.has_pool = has_pool
+        if cu_seqlens is not None:
+            offsets = cu_seqlens.reshape(batch, -1).long()
+            self.refused = refused_by_offsets(offsets, length)
+            offsets = offsets.masked_fill(self.refused[:, None], 0)
+            self.offsets = (offsets + row_starts[:-1, None]).flatten()
+            places = torch.arange(offsets.numel(), device=first.device)
+            self.places = places.view(batch, -1)[:, :-1].flatten()
+            if batch > 1:
+                tokens = torch.arange(length, device=first.device)
+                self.outside = (tokens < offsets[:, :1]) | (tokens >= offsets[:, -1:])
+        # Coarser steps where two sizes vary, so that their pairs stay few.
+        self.count = _round_up(len(self.offsets) - 1, smallest=1, factor=4)
+        smallest, factor = (64, 2) if self.count == 1 else (256, 4)
+        self.size = _round_up(batch * length, smallest=smallest, factor=factor)
+
+    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
+        if kind is Kind.OFFSETS:
+            repeats = self.offsets[-1:].expand(self.count + 1 - len(self.offsets))
+            return torch.cat([self.offsets, repeats])
+        if tensor is None or kind is Kind.FIXED:
+            return tensor
+        if kind is Kind.TOKENS:
+            return _extend(self._cleared(tensor).flatten(0, 1), self.size)[None]
+        padded = tensor.new_full((self.count, *tensor.shape[1:]), -(kind is Kind.SLOTS))
+        return padded.index_copy_(0, self.places, tensor)
+
+    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
+        if kind is Kind.FIXED:  # The gradient of a weight, which all rows share.
+            return self._nan_if_refused(tensor[None], rows=1)[0]
+        if kind is Kind.TOKENS:
+            tokens = tensor[0, : self.batch * self.length].unflatten(0, (self.batch, self.length))
+            return self._nan_if_refused(self._cleared(tokens), self.batch)
+        states = tensor[self.places]
+        return states if self.has_pool else self._nan_if_refused(states, self.batch)
+
+    def _nan_if_refused(self, tensor: Tensor, rows: int) -> Tensor:
+        if self.refused is None:
+            return tensor
+        refused = self.refused.view(rows, -1).any(1, keepdim=True)
+        return tensor.reshape(rows, -1).masked_fill(refused, torch.nan).view(tensor.shape)
+
+    def _cleared(self, tokens: Tensor) -> Tensor:
+        if self.outside is None:
+            return tokens
+        return tokens.masked_fill(
+            self.outside.view(*self.outside.shape, *[1] * (tokens.ndim - 2)), 0
+        )
