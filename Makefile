@@ -9,7 +9,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(C
 # pip compiles no module, so Python has to keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark notebooks compile-test install-test
+.PHONY: demo test lint benchmark notebooks stubs compile-test install-test
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,9 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+stubs: $(VENV)/.dev
+	$(BIN)/python -m tests.support.stubs
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python notebooks/execute.py

@@ -25,7 +25,7 @@ TOLERANCES = {"tf32": 5e-3, "tf32x3": 1e-4, "float32": 1e-4}
 class FusedPatchEmbeddings(nn.Module):
     """Holds the model's own convolution under its old name, so checkpoints stay as they are."""
 
-    def __init__(self, projection: nn.Conv2d, precision: str) -> None:
+    def __init__(self, projection: nn.Conv2d, precision: Any) -> None:
         super().__init__()
         self.projection, self.precision = projection, precision
         self.patch_size = projection.kernel_size  # The model reads it for other image sizes.

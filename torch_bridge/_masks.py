@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from q7x2_jax._core.checks import check_mask, check_mask_shape
 from q7x2_jax._core.refusals import refused_by_mask, refused_by_offsets
-from q7x2_jax._ops.padding_mask.op import check_mask, check_mask_shape
 
 
 class Padding(NamedTuple):

@@ -1,11 +1,30 @@
-"""The steps of a Gated DeltaNet layer that `nn.GatedDeltaNet` and patched models share."""
+"""The ops between a Gated DeltaNet layer's convolution and its norm.
+
+`nn.GatedDeltaNet` and the patched layers of transformers share them, and differ in their caches.
+"""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from q7x2_jax._core.layer import FEW_TOKENS, is_decode_step, unless_mosaic
 from torch_bridge import _ops as ops
+
+
+def rule_inputs(
+    layer: Any, qkv: Any, b: Tensor, a: Tensor, implementation: Any, starts: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """q, k, v, g and beta, from `[B, T, channels]` each. The state is forgotten at `starts`."""
+    beta, g = ops.gdn_gates(
+        *(b, a, layer.A_log, layer.dt_bias),
+        beta_scale=2.0 if getattr(layer, "allow_neg_eigval", False) else 1.0,
+        implementation=unless_mosaic(implementation),
+    )
+    if starts is not None:
+        g = g.masked_fill(starts[..., None], -torch.inf)
+    sizes = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
+    return *map(heads, qkv, sizes), g, beta
 
 
 def delta_rule(
@@ -18,11 +37,11 @@ def delta_rule(
     state: Tensor | None,
     keep_state: bool,
     offsets: Tensor | None = None,
-    implementation: str | None,
+    implementation: Any,
 ) -> Any:
     """The output and the final state or None, by the form of the rule that suits the length."""
     length = v.shape[1]
-    rule = ops.chunk_gated_delta_rule
+    rule: Any = ops.chunk_gated_delta_rule
     # Each launch costs torch host time. So unlike in Flax, a few tokens need no state to count.
     if length <= FEW_TOKENS or (state is not None and is_decode_step(length, offsets)):
         rule, implementation = ops.recurrent_gated_delta_rule, unless_mosaic(implementation)

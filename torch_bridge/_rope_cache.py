@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from q7x2_jax._ops.rope.op import cache_table
+from q7x2_jax._core.rope_table import cache_table
 
 
 def rope_cache(

@@ -43,7 +43,7 @@ def jax_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         describe = partial(_describe, function, Signature(function))
-        return register(Definition(name, function, describe, has_kernels=False))
+        return register(Definition(name, function, describe))
 
     return decorate
 

@@ -75,4 +75,5 @@ class Slots(NamedTuple):
 
         blocks = ceil_div(self.sequences, _COMPARED)
         uses = lax.fori_loop(0, blocks, count_uses, jnp.zeros(_COMPARED, jnp.int32))
-        return slot._replace(is_usable=jnp.where(jnp.sum(uses) == 1, slot.is_usable, False))
+        assert slot.is_usable is not None
+        return slot._replace(is_usable=slot.is_usable & (jnp.sum(uses) == 1))

@@ -16,6 +16,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, memref, vector
 
 from pallas_kernels.common.tiles import pick
+from pallas_kernels.mosaic import compat
 from pallas_kernels.mosaic.tiles import (
     MATRIX,
     ROWS,
@@ -28,7 +29,6 @@ from pallas_kernels.mosaic.tiles import (
     shared_address,
     thread_number,
 )
-from pallas_kernels.runtime import compat
 from pallas_kernels.runtime.launch import Index, Ref
 
 _RUN = 8  # Elements.

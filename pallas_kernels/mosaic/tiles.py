@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels.runtime import compat
+from pallas_kernels.mosaic import compat
 from pallas_kernels.runtime.launch import Index, Ref
 
 SIDE = 64

@@ -193,7 +193,9 @@ def mosaic_call(
     def on_refs(*refs: Ref) -> None:
         body(refs[:read], refs[len(inputs) :] + refs[read : len(inputs)])
 
-    call = compat.mosaic_call(
+    from pallas_kernels.mosaic import compat as mosaic
+
+    call = mosaic.mosaic_call(
         on_refs, outputs[:fresh], name=kernel.name, programs=programs, warpgroups=kernel.warps // 4
     )
     if not kernel.in_place:

@@ -44,7 +44,7 @@ class Sizes(dict[str, Any]):
 
     def match(self, name: str, array: Any, axes: str) -> None:
         """Checks a shape against the axes that are known, and learns the sizes of the others."""
-        names = axes.split()
+        names = self._spell_out(axes.split(), len(array.shape))
         if len(array.shape) != len(names) or any(
             axis in self and self[axis] != size
             for axis, size in zip(names, array.shape, strict=True)
@@ -53,6 +53,19 @@ class Sizes(dict[str, Any]):
             raise ValueError(f"{name} must have shape [{wanted}], got {list(array.shape)}")
         for axis, size in zip(names, array.shape, strict=True):
             self.setdefault(axis, size)
+
+    def _spell_out(self, axes: list[str], rank: int) -> list[str]:
+        """Numbers the axes that `*rows` stands for, and learns the size of `W-1` from that of W."""
+        names = []
+        for axis in axes:
+            if axis.endswith("-1") and axis[:-2] in self:
+                self[axis] = self[axis[:-2]] - 1
+            if axis.startswith("*"):
+                count = self.setdefault(axis, max(rank - len(axes) + 1, 0))
+                names += [f"{axis[1:]}{i}" for i in range(count)]
+            else:
+                names.append(axis)
+        return names
 
     def packing(self, cu_seqlens: Any) -> None:
         """Checks `cu_seqlens` against the sizes B and T, and sets the number of sequences."""
@@ -74,6 +87,8 @@ class Sizes(dict[str, Any]):
 
     def pool(self, name: str, pool: Any, axes: str, state_indices: Any) -> None:
         """Checks a pool of states, whose axes after the first are `axes`, and the slots in use."""
+        if pool is None:
+            raise ValueError(f"state_indices needs a pool as {name}, got None")
         self.floats(name, pool, f"P {axes}")
         self.integers("state_indices", state_indices, "sequences")
         _check_slots(host_values(state_indices), self["P"])
@@ -118,6 +133,30 @@ def check_epsilon(eps: Any) -> None:
     check_number("eps", eps)
     if eps < 0:
         raise ValueError(f"eps must not be negative, got {eps}")
+
+
+def check_mask_shape(shape: tuple[Any, ...], batch: Any, length: Any) -> None:
+    if len(shape) < 2 or shape[1:-1] not in ((), (1, 1)) or shape[0] != batch or shape[-1] < length:
+        raise ValueError(
+            f"attention_mask must have shape [B={batch}, S] or [B={batch}, 1, 1, S] with "
+            f"S ≥ T={length}, got {list(shape)}"
+        )
+
+
+def check_mask(mask: Any, batch: Any, length: Any) -> None:
+    if jnp.issubdtype(dtype_of("attention_mask", mask), jnp.complexfloating):
+        raise TypeError(f"attention_mask must be bool or hold 0 and 1, got {mask.dtype}")
+    check_mask_shape(tuple(mask.shape), batch, length)
+    values = host_values(mask)
+    if values is not None and (other := values[(values != 0) & (values != 1)]).size:
+        raise ValueError(f"attention_mask must hold only 0 and 1, got {other[0]}")
+
+
+def check_groups(sizes: Sizes, name: str) -> None:
+    if sizes["Hk"] == 0 or sizes["Hv"] % sizes["Hk"] != 0:
+        raise ValueError(
+            f"{name}'s heads must be a multiple of k's, got Hv={sizes['Hv']} and Hk={sizes['Hk']}"
+        )
 
 
 def static_hint(value: Any) -> str:
@@ -187,6 +226,13 @@ def by_row(batch: int, cu_seqlens: Any, *per_sequence: Any) -> tuple[Any, ...]:
     return (
         None if cu_seqlens is None else as_int32(cu_seqlens).reshape(batch, count + 1),
         *(x if x is None else x.reshape(batch, count, *x.shape[1:]) for x in per_sequence),
+    )
+
+
+def by_sequence(states: Any) -> Any:
+    """`[B, N, ...]` states from a primitive as `[B·N, ...]`, or None."""
+    return (
+        None if states is None else states.reshape(math.prod(states.shape[:2]), *states.shape[2:])
     )
 
 

@@ -6,13 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config
-from jax._src.dispatch import apply_primitive as apply_primitive
-from jax._src.sharding_impls import ShardingContext, SPMDAxisContext, parse_flatten_op_sharding
-from jax._src.xla_bridge import backends_are_initialized as backends_are_initialized
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+
+
+def apply_primitive(primitive: Any, *operands: Any, **params: Any) -> Any:
+    from jax._src import dispatch
+
+    return dispatch.apply_primitive(primitive, *operands, **params)
+
+
+def backends_are_initialized() -> bool:
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
 
 
 def is_donated(context: Any, operand: Any) -> bool:
@@ -37,6 +45,8 @@ def is_donated(context: Any, operand: Any) -> bool:
 @contextlib.contextmanager
 def no_varying_axes(context: Any) -> Iterator[Any]:
     """A lowering context in which `shard_map` does not track what varies, as kernels need."""
+    from jax._src import config
+
     plain = jax.sharding.ManualAxisType()
     with config._check_vma(False):
         yield context.replace(avals_in=[x.update(manual_axis_type=plain) for x in context.avals_in])
@@ -44,6 +54,8 @@ def no_varying_axes(context: Any) -> Iterator[Any]:
 
 def lowering_mesh(context: Any, of_operands: AbstractMesh) -> AbstractMesh:
     """The mesh that XLA will partition an equation over; empty if it is not to call back."""
+    from jax._src.sharding_impls import SPMDAxisContext
+
     axes = context.module_context.axis_context
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return AbstractMesh((), ())
@@ -68,6 +80,8 @@ def lower_partitioned(
     JAX wants devices for that, but only to wrap XLA's shardings in. Stand-ins serve as well, and
     then a program can still be lowered for a mesh that has no devices.
     """
+    from jax._src.sharding_impls import ShardingContext
+
     partitioned = custom_partitioning(lambda *arrays: list(function(*arrays)))
     partitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     stand_ins = ShardingContext(2, (jax.local_devices()[0],) * 2)
@@ -79,6 +93,8 @@ def lower_partitioned(
 
 def spec_on(mesh: AbstractMesh, sharding: Any) -> PartitionSpec:
     """A sharding of XLA's in the mesh's names. One that cuts a mesh axis apart counts as none."""
+    from jax._src.sharding_impls import parse_flatten_op_sharding
+
     try:
         return parse_flatten_op_sharding(sharding._hlo_sharding, mesh)[0]
     except (AssertionError, KeyError, NotImplementedError, ValueError):

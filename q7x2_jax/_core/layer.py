@@ -1,6 +1,6 @@
-"""What the Gated DeltaNet layers of Flax and torch share."""
+"""What the layers of Flax and torch share."""
 
-from typing import Any
+from typing import Any, Literal
 
 from q7x2_jax._core.checks import (
     check_choice,
@@ -11,10 +11,12 @@ from q7x2_jax._core.checks import (
 )
 from q7x2_jax._core.dispatch import check_implementation
 
+Precision = Literal["tf32", "tf32x3", "float32"]
+
 FEW_TOKENS = 8
 """Up to here, the recurrent rule's one launch serves in place of the chunked rule's several."""
 
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
+ACTIVATIONS: dict[str, Any] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 """Our name for each of transformers' activations that we have."""
 
 
@@ -61,3 +63,25 @@ def mask_with_offsets_error() -> ValueError:
         "attention_mask and cu_seqlens cannot both be given. Tokens outside the offsets are "
         "padding, so cu_seqlens is enough."
     )
+
+
+def check_precision(precision: Any) -> None:
+    check_choice("precision", precision, ("tf32", "tf32x3", "float32"))
+
+
+def check_patch_layer(patch_size: Any, ranks: tuple[int, ...], **sizes: Any) -> tuple[int, ...]:
+    """Checks the sizes that the Flax and the torch layer share, and gives the patch's."""
+    patch = tuple(patch_size) if isinstance(patch_size, tuple | list) else (patch_size,) * 2
+    if len(patch) not in ranks:
+        counts = " or ".join(map(str, ranks))
+        raise ValueError(f"patch_size must be one int or {counts} of them, got {patch_size!r}")
+    for name, size in (*(("patch_size", part) for part in patch), *sizes.items()):
+        check_count(name, size)
+    return tuple(map(int, patch))
+
+
+def check_attention_layer(width: Any, key_transform: Any) -> None:
+    """Checks the arguments that the Flax and the torch layer share."""
+    check_count("width", width)
+    if not (key_transform is None or callable(key_transform)):
+        raise TypeError(f"key_transform must be callable, got {type(key_transform).__name__}")

@@ -19,10 +19,22 @@ from jax.interpreters import ad, batching, mlir
 from pallas_kernels.runtime.card import H100, Card
 from q7x2_jax._core import sharding as _sharding
 from q7x2_jax._core.checks import Spec
+from q7x2_jax._core.declaration import DECLARATIONS, Role
 from q7x2_jax._core.dispatch import Passes, choose, target_card
 from q7x2_jax._core.jax_internals import apply_primitive, is_donated
 from q7x2_jax._core.layout import Layout
-from q7x2_jax._core.refusals import nan_where
+from q7x2_jax._core.refusals import (
+    nan_where,
+    refused_by_lengths,
+    refused_by_mask,
+    refused_by_offsets,
+)
+
+_REFUSERS = {
+    Role.OFFSETS: refused_by_offsets,
+    Role.LENGTHS: refused_by_lengths,
+    Role.MASK: lambda mask, _: refused_by_mask(mask),
+}
 
 
 @dataclass(frozen=True)
@@ -40,40 +52,55 @@ class Call:
 
 
 class Op:
-    """An op on arrays with named axes.
+    """The primitives behind a declared op.
+
+    Their arrays have the op's axes, in lower case and with three changes: all heads are `h`, states
+    are `b n ...` for the n sequences of each row, and offsets are `b offsets`. The batch axis `b`
+    comes first in all that have it, and `...` is any number of axes.
 
     Args:
-        name: Names the primitives.
-        inputs: The axes of each input, such as `"b t h d"`. The batch axis is `b`, and comes first
-            in all that have it. `...` is any number of axes. Any input may be None. Those that can
-            have a gradient come first.
-        outputs: The axes of each output. Only a pool of states has no batch axis.
-        differentiable: How many of the inputs can have a gradient. For one without a batch axis,
-            the backward pass returns a gradient for each row, and they are summed outside.
+        function: The declared op.
+        inputs: The names of the arrays in the order in which the implementations take them, between
+            spaces. Any may be None, and those that have a gradient come first. With slots among
+            them, the state is a pool and there is no gradient.
         specs: Takes the inputs and options, and gives each output's `Spec`, or None.
-        implementations: By name; `"xla"` is among them and serves everything.
+        implementations: By name; `"xla"` is among them and serves everything. For an input without
+            a batch axis, a backward pass returns a gradient for each row.
         separable: The axes, besides the batch, along which devices can each take a part. A part is
             a call of its own, with the same options.
-        screen: Takes the inputs, and gives them with harmless values in place of offsets and the
-            like that have no meaning, and the rows that had such, or None. The `"xla"` version runs
-            on those, and the rows become NaN. A kernel does this itself.
+        axes: For inputs that the function reshapes, or does not have.
+        outputs: The axes of each output, if the function reshapes them.
+        suffix: Tells apart the primitives of one op.
     """
 
     def __init__(
         self,
-        name: str,
+        function: Callable[..., Any],
+        inputs: str,
         *,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        differentiable: int,
         specs: Callable[..., Sequence[Spec | None]],
         implementations: Mapping[str, Passes],
         separable: str = "",
-        screen: Callable[..., tuple[Sequence[Any], Array | None]] = lambda *xs: (xs, None),
+        axes: Mapping[str, str] | None = None,
+        outputs: Sequence[str] | None = None,
+        suffix: str = "",
     ) -> None:
-        self.name, self.inputs, self.outputs = name, tuple(inputs), tuple(outputs)
-        self.differentiable, self.specs = differentiable, specs
-        self.implementations, self.screen = implementations, screen
+        self.declaration = declaration = DECLARATIONS[function.__name__]
+        self.name, self.input_names = declaration.name + suffix, inputs.split()
+        self.specs, self.implementations = specs, implementations
+        operands = [declaration.operands.get(name) for name in self.input_names]
+        self.roles = [x and x.role for x in operands]
+        has_pool = Role.SLOTS in self.roles
+        self.inputs = tuple(
+            (axes or {}).get(name) or _own_axes(x.axes, x.role, has_pool)  # type: ignore[union-attr]
+            for name, x in zip(self.input_names, operands, strict=True)
+        )
+        if outputs is None:
+            outputs = [_own_axes(x, Role.TOKENS, has_pool) for x in declaration.result_axes]
+            if Role.STATE in self.roles:
+                outputs[-1] = self.inputs[self.roles.index(Role.STATE)]
+        self.outputs = tuple(outputs)
+        self.differentiable = 0 if has_pool else sum(x.has_gradient for x in self.roles if x)
         # Rows that write to one pool have to be on one device.
         self.separable = {*separable.split(), *["b", "mapped"] * all(map(_is_batched, outputs))}
         self.forward = Pass(self, backward=False)
@@ -81,6 +108,18 @@ class Op:
 
     def __call__(self, *inputs: Any, implementation: str | None, **options: Any) -> tuple[Any, ...]:
         return _apply(Call(self, implementation, tuple(options.items())), *inputs)
+
+    def screen(self, inputs: Sequence[Any]) -> tuple[list[Any], Array | None]:
+        """The inputs with harmless indices in place of refused ones, and the rows that had such.
+
+        The `"xla"` version runs on those, and the rows become NaN. A kernel does this itself.
+        """
+        screened, refused = list(inputs), None
+        for index, (role, x) in enumerate(zip(self.roles, inputs, strict=True)):
+            if x is not None and role in _REFUSERS:
+                refused = _REFUSERS[role](x, inputs[0].shape[1])
+                screened[index] = jnp.where(refused[:, None], jnp.zeros_like(x), x)
+        return screened, refused
 
 
 class Pass(Primitive):
@@ -122,7 +161,7 @@ class Pass(Primitive):
             name = "xla"  # There is nothing to launch a kernel on.
         refused = None
         if name == "xla":
-            screened, refused = op.screen(*inputs)
+            screened, refused = op.screen(inputs)
             arguments = [*screened, *arguments[len(inputs) :]]
         else:
             options["card"] = card or H100
@@ -130,7 +169,11 @@ class Pass(Primitive):
         if self.is_backward:
             results = (passes.backward or partial(_differentiate_rows, op))(*arguments, **options)
         else:
-            if passes.recycles is not None and spare and spare[passes.recycles]:
+            if (
+                passes.recycles is not None
+                and spare
+                and spare[op.input_names.index(passes.recycles)]
+            ):
                 options["state_is_spare"] = True
             results = passes.forward(*arguments, **options)
 
@@ -241,8 +284,17 @@ class Pass(Primitive):
     def _refuse_derivative(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError(
             f"{self.op.name} has first derivatives in reverse mode only. For anything else, use "
-            f"q7x2_jax.reference.{self.op.name}."
+            f"q7x2_jax.reference.{self.op.declaration.name}."
         )
+
+
+def _own_axes(axes: Sequence[str], role: Role, has_pool: bool) -> str:
+    if role in (Role.OFFSETS, Role.SLOTS, Role.MASK):
+        return {Role.OFFSETS: "b offsets", Role.SLOTS: "b n", Role.MASK: "b t"}[role]
+    names = ["h" if x in ("Hk", "Hv") else "b ..." if x[0] == "*" else x.lower() for x in axes]
+    if role is Role.STATE:
+        names[0] = "p" if has_pool else "b n"
+    return " ".join(names)
 
 
 def _is_batched(axes: str) -> bool:

@@ -1,6 +1,5 @@
 """Reads users' grids, configs and profiles within a size limit. Each error names the file."""
 
-import codecs
 import json
 import reprlib
 from pathlib import Path
@@ -8,14 +7,8 @@ from typing import Any
 
 LARGEST_FILE = 8 * 2**20
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# All that we read is ASCII. Notes in a legacy code page pass through as bytes.
+_ON_ERROR = "surrogateescape"
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -27,9 +20,9 @@ def read_text(path: Path, limit: int = LARGEST_FILE) -> tuple[str, str]:
         raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
     if data.startswith(_WORKBOOKS):
         raise ValueError(f"{path} is a workbook or an archive, not text. Save it as CSV or JSON")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding, _on_error(encoding))
+        text = data.decode(encoding, _ON_ERROR)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not whole {encoding.upper()} text: {error.reason}") from None
     if "\0" in text:
@@ -65,12 +58,7 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def encode(text: str, encoding: str) -> bytes:
-    return text.encode(encoding, _on_error(encoding))
-
-
-def _on_error(encoding: str) -> str:
-    # All that we read is ASCII. Notes in a legacy code page pass through as bytes.
-    return "surrogateescape" if encoding.startswith("utf-8") else "strict"
+    return text.encode(encoding, _ON_ERROR)
 
 
 def has_content(path: Path) -> bool:

@@ -4,7 +4,6 @@ Values that are traced or on a GPU cannot raise an error. The rows that they con
 all their results are NaN. The `refused_by` functions take JAX arrays and torch tensors alike.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,12 +36,3 @@ def refused_by_mask(mask: Any) -> Any:
 def nan_where(refused: Array, x: Array) -> Array:
     """`x`, with NaN where `refused`, which has its leading axes."""
     return jnp.where(refused.reshape(refused.shape + (1,) * (x.ndim - refused.ndim)), jnp.nan, x)
-
-
-def screen_offsets(position: int, *inputs: Any) -> tuple[Sequence[Any], Array | None]:
-    """An `Op`'s `screen`, for tokens as its first input and offsets at `position`."""
-    if inputs[position] is None:
-        return inputs, None
-    refused = refused_by_offsets(inputs[position], inputs[0].shape[1])
-    offsets = jnp.where(refused[:, None], 0, inputs[position])
-    return [*inputs[:position], offsets, *inputs[position + 1 :]], refused

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from q7x2_jax._core.checks import as_int32
+from q7x2_jax._core.checks import as_int32, check_mask
 from q7x2_jax._core.refusals import nan_where, refused_by_mask, refused_by_offsets
-from q7x2_jax._ops.padding_mask.op import check_mask
 from q7x2_jax.parallel._peers import Peers
 
 

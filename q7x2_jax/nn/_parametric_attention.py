@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from q7x2_jax._ops.parametric_attention.op import check_layer, parametric_attention
+from q7x2_jax._core.layer import check_attention_layer
+from q7x2_jax._ops.parametric_attention.op import parametric_attention
 
 
 class ParametricAttention(nnx.Module):
@@ -32,7 +33,7 @@ class ParametricAttention(nnx.Module):
     def __init__(
         self, width: int, *, key_transform: Callable[[Array], Array] | None = None, rngs: nnx.Rngs
     ) -> None:
-        check_layer(width, key_transform)
+        check_attention_layer(width, key_transform)
         self.width = int(width)
         self.key_transform = key_transform
         self.query = nnx.Param(jax.random.uniform(rngs.params(), (width,), jnp.float32, -0.1, 0.1))

@@ -8,7 +8,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from q7x2_jax._core.checks import check_flag
-from q7x2_jax._ops.patch_embed.op import Precision, check_layer, check_precision, patch_embed
+from q7x2_jax._core.layer import Precision, check_patch_layer, check_precision
+from q7x2_jax._ops.patch_embed.op import patch_embed
 
 
 class PatchEmbed(nnx.Module):
@@ -46,7 +47,9 @@ class PatchEmbed(nnx.Module):
         precision: Precision = "tf32",
         rngs: nnx.Rngs,
     ) -> None:
-        self.patch_size = check_layer(patch_size, (2, 3), in_chans=in_chans, embed_dim=embed_dim)
+        self.patch_size = check_patch_layer(
+            patch_size, (2, 3), in_chans=in_chans, embed_dim=embed_dim
+        )
         if isinstance(norm, type) or not (norm is None or callable(norm)):
             raise TypeError(f"norm must be a module or a function of the result, got {norm!r}")
         check_flag("flatten", flatten)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from q7x2_jax._core.checks import as_arrays, by_row
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._ops.conv.op import conv, describe
+from q7x2_jax._ops.conv.op import conv
 from q7x2_jax.parallel._part import Part, describe_part, where
 from q7x2_jax.parallel._peers import AxisName, Peers
 
@@ -47,7 +47,7 @@ def causal_conv1d(
     peers = Peers.along(axis_name)
     options: dict[str, Any] = {"activation": activation, "implementation": implementation}
     _, final = describe_part(
-        *(describe, peers, x, weight, bias),
+        *("causal_conv1d", peers, x, weight, bias),
         initial_state=initial_state,
         output_final_state=output_final_state,
         cu_seqlens=cu_seqlens,

@@ -1,6 +1,5 @@
 """Where the sequences lie on one device's part of the rows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from q7x2_jax._core.checks import Sizes, Spec, by_row, dtype_of
+from q7x2_jax._core.declaration import DECLARATIONS
 from q7x2_jax._core.refusals import refused_by_offsets
 from q7x2_jax.parallel._peers import Peers
 
@@ -113,15 +113,13 @@ def zeros(like: Array, width: int) -> Array:
     return jnp.broadcast_to(jnp.zeros_like(like[..., :1]), (*like.shape[:-1], width))
 
 
-def describe_part(
-    describe: Callable[..., Any], peers: Peers, *arrays: Any, cu_seqlens: Any, **arguments: Any
-) -> Any:
+def describe_part(name: str, peers: Peers, *arrays: Any, cu_seqlens: Any, **arguments: Any) -> Any:
     """An op's `describe`, with the offsets checked against the length of whole rows."""
     unread = None
     if cu_seqlens is not None:
         dtype = dtype_of("cu_seqlens", cu_seqlens)
         unread = Spec(cu_seqlens.shape, dtype)
-    results = describe(*arrays, cu_seqlens=unread, **arguments)
+    results = DECLARATIONS[name].describe(*arrays, cu_seqlens=unread, **arguments)
     batch, length = arrays[0].shape[:2]
     Sizes(B=batch, T=peers.count * length).packing(cu_seqlens)
     return results

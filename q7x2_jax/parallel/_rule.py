@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from q7x2_jax._core.checks import as_arrays, by_row
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.sharding import sharded_like, vary_alike
-from q7x2_jax._ops.delta_rule.chunked import chunk_rule, describe
+from q7x2_jax._ops.delta_rule.chunked import chunk_rule
 from q7x2_jax._ops.delta_rule.shared import rescaled, split_scale
 from q7x2_jax.parallel._part import Part, describe_part, where, zeros
 from q7x2_jax.parallel._peers import AxisName, Peers
@@ -53,7 +53,7 @@ def chunk_gated_delta_rule(
     q, k, v, g, beta, initial_state = as_arrays(q, k, v, g, beta, initial_state)
     peers = Peers.along(axis_name)
     _, final = describe_part(
-        *(describe, peers, q, k, v),
+        *("chunk_gated_delta_rule", peers, q, k, v),
         g=g,
         beta=beta,
         scale=scale,

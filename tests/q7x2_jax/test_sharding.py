@@ -10,6 +10,7 @@ from jax import P
 
 import q7x2_jax
 from q7x2_jax._core.checks import Spec
+from q7x2_jax._core.declaration import DECLARATIONS
 from q7x2_jax._ops.conv import op as conv
 from q7x2_jax._ops.gating import op as gating
 from tests.support import HAS_GPU, TRITON_CALL, assert_close, is_float, normal
@@ -55,13 +56,13 @@ def sample(name, index):
         named = {"implementation": implementation} if "implementation" in options else {}
         return op(**arrays, **options | named)
 
-    def describe(*_, **__):
-        return jax.tree.map(lambda x: Spec(x.shape, x.dtype), jax.eval_shape(function, arrays))
-
-    pool = next((key for key in ("initial_state", "state") if key in arrays), None)
-    pool = pool if "state_indices" in arrays else None
-    shapes = [x if x is None else Spec(x.shape, x.dtype) for x in given]
-    inputs, outputs = roles(Definition("q7x2::", op, describe, pool=pool), shapes, options.values())
+    shapes, declared = (
+        [x if x is None else Spec(x.shape, x.dtype) for x in given],
+        DECLARATIONS[name.lstrip("_")],
+    )
+    inputs, outputs = roles(
+        Definition(name, op, declared.describe, declared), shapes, options.values()
+    )
     kept = {role for own in inputs for role in own}
     specs = {
         key: P(*map(MESH_AXES.get, own))

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from q7x2_jax._core.checks import Spec
+from q7x2_jax._core.declaration import Declaration, Role
 from torch_bridge._core.signature import Signature
-from torch_bridge._general.buckets import Buckets
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,24 +23,29 @@ class Definition:
         describe: Takes the function's arguments, with a `Spec` for each array. It checks them, and
             returns a `Spec` in place of each result. Sizes may be torch's symbolic ones. Indices
             and masks on a CPU come as NumPy arrays, so that their values can be checked.
-        has_kernels: Whether the function consists of kernel launches on an NVIDIA GPU.
-        differentiable: Whether it takes floats, and so has a backward pass.
-        activations: The tensors that `torch.autocast` casts to its dtype.
-        buckets: How calls of different lengths come to share what XLA compiles.
-        pool: The state that is updated in place whenever `state_indices` is given. The function
-            returns it last.
-        invalid_integer: What stands for NaN in an integer result, if anything can.
+        declaration: A built-in op's. Nothing is known of a user's op but its signature.
     """
 
     name: str
     function: Callable[..., Any]
     describe: Callable[..., Any]
-    has_kernels: bool = True
-    differentiable: bool = True
-    activations: tuple[str, ...] = ()
-    buckets: Buckets | None = None
-    pool: str | None = None
-    invalid_integer: int | None = None
+    declaration: Declaration | None = None
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.declaration is not None and self.declaration.has_kernels
+
+    @cached_property
+    def roles(self) -> list[Role]:
+        """The role of each tensor."""
+        if self.declaration is None:
+            return [Role.PARAMETER] * len(self.signature.tensors)
+        return [x.role for x in self.declaration.operands.values()]
+
+    @cached_property
+    def pool(self) -> str | None:
+        """The state that is updated in place whenever slots are given. It is the last result."""
+        return self.signature.tensor_names[self.pool_position] if Role.SLOTS in self.roles else None
 
     @cached_property
     def signature(self) -> Signature:
@@ -48,11 +53,11 @@ class Definition:
 
     @cached_property
     def pool_position(self) -> int:
-        return self.signature.tensor_names.index(self.pool or "")
+        return self.roles.index(Role.STATE)
 
     @cached_property
     def indices_position(self) -> int:
-        return self.signature.tensor_names.index("state_indices")
+        return self.roles.index(Role.SLOTS)
 
     def updates_pool(self, tensors: Sequence[Any]) -> bool:
         return self.pool is not None and tensors[self.indices_position] is not None

@@ -1,12 +1,11 @@
 """Runs an op on DTensors: each rank takes its own shards, and nothing else moves if they fit.
 
-The axes in a built-in op's annotations say which dimensions go together. Any other sharding is
+A built-in op's declared axes say which dimensions go together. Any other sharding is
 gathered first, and so is every argument of a user's op, whose maths is unknown.
 """
 
 import math
 import sys
-import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,28 +87,22 @@ def roles(
     definition: Definition, arrays: Sequence[Spec | None], options: Sequence[Any]
 ) -> tuple[list[Roles], list[Roles]]:
     """The roles of the tensors' and the results' dimensions, if every result has them."""
-    if not definition.name.startswith("q7x2::"):
+    if (declaration := definition.declaration) is None:
         return [[None] * len(x.shape) if x else [] for x in arrays], []
-    signature = definition.signature
-    described = signature.call(definition.describe, arrays, static(options))
-    returns = signature.python.return_annotation
-    if isinstance(described, Spec):
-        outputs = [_read(returns, described)]
-    else:
-        outputs = list(map(_read, typing.get_args(returns), described))
+    described = definition.signature.call(definition.describe, arrays, static(options))
+    made = [described] if isinstance(described, Spec) else described
+    outputs = list(map(_read, declaration.result_axes, made))
     kept = set.intersection(*(set(x) for x in outputs if x))
     if definition.updates_pool(arrays):
         kept.discard("batch")  # Any row may write to any slot.
-    annotations = [signature.python.parameters[name].annotation for name in signature.tensor_names]
-    inputs = [[x if x in kept else None for x in own] for own in map(_read, annotations, arrays)]
+    axes = [x.axes for x in declaration.operands.values()]
+    inputs = [[x if x in kept else None for x in own] for own in map(_read, axes, arrays)]
     return inputs, outputs
 
 
-def _read(annotation: Any, array: Spec | None) -> Roles:
+def _read(axes: Sequence[str], array: Spec | None) -> Roles:
     if array is None:
         return []
-    members = (annotation, *typing.get_args(annotation))
-    axes = next((x.dim_str for x in members if hasattr(x, "dim_str")), "").split()
     found: Roles = []
     for axis in axes:
         count, name = len(array.shape) - len(axes) + 1 if axis[0] == "*" else 1, axis.lstrip("*#")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from q7x2_jax._core.declaration import Role
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import spec
 from torch_bridge._core.runtime import start_jax
@@ -54,17 +55,17 @@ def _run_generally(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     for name, tensor in zip(job.names, inputs, strict=True):
         if tensor is not None:
             check_storage(name, tensor)
-    arrays = list(map(_readable, job.names, inputs)) if job.wanted is None else []
+    arrays = list(map(_readable, job.definition.roles, inputs)) if job.wanted is None else []
     if any(isinstance(x, np.ndarray) for x in arrays):
         job.definition.results(arrays, job.options)
     return _general.run(job, tensors)
 
 
-def _readable(name: str, tensor: Tensor | None) -> Any:
+def _readable(role: Role, tensor: Tensor | None) -> Any:
     """The values of indices and masks, where reading them needs no wait. Otherwise the spec."""
     if tensor is None or not tensor.is_cpu:
         return spec(tensor)
-    if name == "attention_mask" and tensor.is_floating_point():
+    if role is Role.MASK and tensor.is_floating_point():
         return tensor.detach().float().numpy()
     return spec(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor.numpy()
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from q7x2_jax._core.declaration import Role
 from torch_bridge._core import torch_internals as internals
 from torch_bridge._core.compile_cache import note_call
 from torch_bridge._core.definition import Definition, Job, static
@@ -20,6 +21,9 @@ from torch_bridge._core.dtensor import any_dtensor, call_on_shards
 from torch_bridge._core.dtypes import spec, torch_dtype
 from torch_bridge._core.execution import common_device, is_real, route
 from torch_bridge._core.gradient import register_gradient
+
+PRIVATE_OPS: dict[str, tuple[Definition, bool]] = {}
+"""By a private op's name, its definition and whether it is the backward pass."""
 
 _libraries: dict[str, torch.library.Library] = {}
 
@@ -38,6 +42,7 @@ def register(definition: Definition) -> Callable[..., Any]:
     def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
         name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         library.impl(name, run, "CompositeExplicitAutograd")
+        PRIVATE_OPS[f"{namespace}::{name}"] = definition, run is run_backward
         torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
         return getattr(getattr(torch.ops, namespace), name).default
 
@@ -64,7 +69,7 @@ def register(definition: Definition) -> Callable[..., Any]:
     arguments = signature.private_arguments()
     forward = define(f"{stem}_forward({arguments}) -> Tensor[]", run_forward, fake_forward)
     eager = in_pool = None
-    if definition.differentiable:
+    if any(role.has_gradient for role in definition.roles):
         arguments = f"Tensor?[] _cotangents, bool[] _wanted, {arguments}"
         backward = define(f"{stem}_backward({arguments}) -> Tensor[]", run_backward, fake_backward)
         eager = register_gradient(definition, library, forward, backward)
@@ -133,9 +138,8 @@ def _call(
 
 
 def _autocast(definition: Definition, tensors: list[Any]) -> None:
-    for index, name in enumerate(definition.signature.tensor_names):
-        tensor = tensors[index]
-        if name in definition.activations and tensor is not None and not tensor.is_meta:
+    for index, (role, tensor) in enumerate(zip(definition.roles, tensors, strict=True)):
+        if role is Role.ACTIVATION and tensor is not None and not tensor.is_meta:
             eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
             if eligible and torch.is_autocast_enabled(tensor.device.type):
                 tensors[index] = tensor.to(torch.get_autocast_dtype(tensor.device.type))

@@ -1,68 +1,48 @@
 """Pads calls to a few sizes, since XLA compiles for exact shapes.
 
-Each tensor of an op has a `Kind`, and a gradient or cotangent has the kind of its tensor. So one
+Each tensor of an op has a `Role`, and a gradient or cotangent has the role of its tensor. So one
 padding serves the forward and the backward pass.
 """
 
-import enum
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from q7x2_jax._core.declaration import Declaration, Role
 from q7x2_jax._core.refusals import refused_by_lengths, refused_by_mask, refused_by_offsets
 
-
-class Kind(enum.Enum):
-    TOKENS = enum.auto()  # Leading axes that count tokens.
-    NORMALIZED = enum.auto()  # Tokens whose padding must not be 0, which eps = 0 would make NaN.
-    STATES = enum.auto()  # A row for each sequence.
-    OFFSETS = enum.auto()
-    LENGTHS = enum.auto()  # Of the sequences that lie end to end on the first axis.
-    POSITIONS = enum.auto()  # Rows of a `TABLE`, which broadcast to the tokens.
-    TABLE = enum.auto()
-    SLOTS = enum.auto()  # An index into a pool for each sequence, negative for none.
-    MASK = enum.auto()  # `[B, ..., S]`, of which the last columns belong to the tokens.
-    IDS = enum.auto()  # `[B, T]` segment ids, in which trailing 0s are padding.
-    FIXED = enum.auto()
+_TOKENS = Role.TOKENS, Role.ACTIVATION
 
 
 class Padding(Protocol):
     """The padding of one call."""
 
-    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None: ...
+    def pad(self, role: Role, tensor: Tensor | None) -> Tensor | None: ...
 
-    def crop(self, kind: Kind, tensor: Tensor) -> Tensor: ...
+    def crop(self, role: Role, tensor: Tensor) -> Tensor: ...
 
 
-@dataclass(frozen=True)
-class Buckets:
-    """The kinds of an op's tensors by name (`FIXED` if left out), and of its results.
+def padding_for(declaration: Declaration, tensors: Sequence[Tensor | None]) -> Padding:
+    roles = [x.role for x in declaration.operands.values()]
+    first, by_role = tensors[0], dict(zip(roles, tensors, strict=False))
+    assert first is not None
+    if Role.OFFSETS in by_role:
+        return _Packed(first, by_role[Role.OFFSETS], has_pool=by_role.get(Role.SLOTS) is not None)
+    if Role.LENGTHS in by_role:
+        return _Ragged(first, by_role[Role.LENGTHS])
+    if Role.TABLE in by_role:
+        return _Positioned(first.shape[: declaration.token_axes], by_role[Role.TABLE])
+    return _Stacked(first.shape[: declaration.token_axes])
 
-    Attributes:
-        token_axes: How many leading axes of the first tensor count tokens. A negative number
-            counts the axes that do not, and None stands for all.
-    """
 
-    inputs: Mapping[str, Kind]
-    results: Sequence[Kind]
-    token_axes: int | None = 2
-
-    def padding(self, tensors: Mapping[str, Tensor | None]) -> Padding:
-        first = next(iter(tensors.values()))
-        assert first is not None
-        if Kind.OFFSETS in self.inputs.values():
-            return _Packed(
-                first, tensors["cu_seqlens"], has_pool=tensors.get("state_indices") is not None
-            )
-        if Kind.LENGTHS in self.inputs.values():
-            return _Ragged(first, tensors["lengths"])
-        if Kind.TABLE in self.inputs.values():
-            return _Positioned(first.shape[: self.token_axes], tensors["cos_sin_cache"])
-        return _Stacked(first.shape[: self.token_axes])
+def result_roles(declaration: Declaration) -> list[Role]:
+    """A result has a row for each sequence, or else for each token."""
+    return [
+        Role.STATE if x[0] in ("sequences", "N") else Role.TOKENS for x in declaration.result_axes
+    ]
 
 
 def _round_up(size: int, *, smallest: int, factor: int) -> int:
@@ -87,21 +67,21 @@ class _Stacked:
         self.ones = (1,) * (len(leading) - 1)
         self.refused: Tensor | None = None
 
-    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
-        if tensor is None or kind is Kind.FIXED:
+    def pad(self, role: Role, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or role is Role.PARAMETER:
             return tensor
-        if kind is Kind.MASK:
+        if role is Role.MASK:
             mask = tensor.flatten(1)  # The rows become one, so the op cannot refuse just one.
             self.refused, tensor = refused_by_mask(mask), mask[:, -self.leading[1] :] != 0
-        if kind is Kind.IDS:
+        if role is Role.IDS:
             tensor = _extend(tensor.T, _round_up(tensor.shape[1], smallest=256, factor=4)).T
         rest = tensor.shape[len(self.leading) :]
-        fill = {Kind.SLOTS: -1, Kind.NORMALIZED: 1}.get(kind, 0)
+        fill = {Role.SLOTS: -1, Role.NORMALIZED: 1}.get(role, 0)
         padded = _extend(tensor.reshape(self.rows, *rest), self.size, fill)
         return padded.view(*self.ones, self.size, *rest)
 
-    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
-        if kind is Kind.FIXED:
+    def crop(self, role: Role, tensor: Tensor) -> Tensor:
+        if role is Role.PARAMETER:
             return tensor
         rows = tensor.flatten(0, len(self.ones))[: self.rows]
         rows = rows.reshape((*self.leading, *rows.shape[1:]))
@@ -121,16 +101,16 @@ class _Positioned(_Stacked):
         self.table_rows = len(table)
         self.table_size = max(self.table_rows, self.size)
 
-    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
-        if tensor is not None and kind is Kind.TABLE:
+    def pad(self, role: Role, tensor: Tensor | None) -> Tensor | None:
+        if tensor is not None and role is Role.TABLE:
             return tensor if len(tensor) == self.table_size else _extend(tensor, self.table_size)
-        if tensor is not None and kind is Kind.POSITIONS:
+        if tensor is not None and role is Role.POSITIONS:
             tensor = tensor.long()  # One that is past the table must not find its padding.
             tensor = tensor.where(tensor < self.table_rows, -1).expand(self.leading)
-        return super().pad(kind, tensor)
+        return super().pad(role, tensor)
 
-    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
-        return tensor[: self.table_rows] if kind is Kind.TABLE else super().crop(kind, tensor)
+    def crop(self, role: Role, tensor: Tensor) -> Tensor:
+        return tensor[: self.table_rows] if role is Role.TABLE else super().crop(role, tensor)
 
 
 class _Ragged:
@@ -140,20 +120,20 @@ class _Ragged:
         assert lengths is not None
         self.rows, self.count = len(first), len(lengths)
 
-    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
-        if tensor is None or kind is Kind.FIXED:
+    def pad(self, role: Role, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or role is Role.PARAMETER:
             return tensor
-        if kind is Kind.TOKENS:
+        if role in _TOKENS:
             return _extend(tensor, _round_up(self.rows, smallest=256, factor=2))
-        if kind is Kind.LENGTHS:  # Lengths that are too long must not reach into the padding.
+        if role is Role.LENGTHS:  # Lengths that are too long must not reach into the padding.
             tensor = tensor.long()
             tensor = torch.where(refused_by_lengths(tensor[None], self.rows), -1, tensor)
         return _extend(tensor, _round_up(self.count, smallest=16, factor=4))
 
-    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
-        if kind is Kind.FIXED:
+    def crop(self, role: Role, tensor: Tensor) -> Tensor:
+        if role is Role.PARAMETER:
             return tensor
-        return tensor[: self.rows if kind is Kind.TOKENS else self.count]
+        return tensor[: self.rows if role in _TOKENS else self.count]
 
 
 class _Packed:
@@ -186,21 +166,21 @@ class _Packed:
         smallest, factor = (64, 2) if self.count == 1 else (256, 4)
         self.size = _round_up(batch * length, smallest=smallest, factor=factor)
 
-    def pad(self, kind: Kind, tensor: Tensor | None) -> Tensor | None:
-        if kind is Kind.OFFSETS:
+    def pad(self, role: Role, tensor: Tensor | None) -> Tensor | None:
+        if role is Role.OFFSETS:
             repeats = self.offsets[-1:].expand(self.count + 1 - len(self.offsets))
             return torch.cat([self.offsets, repeats])
-        if tensor is None or kind is Kind.FIXED:
+        if tensor is None or role is Role.PARAMETER:
             return tensor
-        if kind is Kind.TOKENS:
+        if role in _TOKENS:
             return _extend(self._cleared(tensor).flatten(0, 1), self.size)[None]
-        padded = tensor.new_full((self.count, *tensor.shape[1:]), -(kind is Kind.SLOTS))
+        padded = tensor.new_full((self.count, *tensor.shape[1:]), -(role is Role.SLOTS))
         return padded.index_copy_(0, self.places, tensor)
 
-    def crop(self, kind: Kind, tensor: Tensor) -> Tensor:
-        if kind is Kind.FIXED:  # The gradient of a weight, which all rows share.
+    def crop(self, role: Role, tensor: Tensor) -> Tensor:
+        if role is Role.PARAMETER:  # The gradient of a weight, which all rows share.
             return self._nan_if_refused(tensor[None], rows=1)[0]
-        if kind is Kind.TOKENS:
+        if role in _TOKENS:
             tokens = tensor[0, : self.batch * self.length].unflatten(0, (self.batch, self.length))
             return self._nan_if_refused(self._cleared(tokens), self.batch)
         states = tensor[self.places]

@@ -9,12 +9,13 @@ import jax
 import torch
 from torch import Tensor
 
+from q7x2_jax._core.declaration import Role
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import narrow
 from torch_bridge._core.slots import Slots
 from torch_bridge._core.torch_internals import assert_on_device
 from torch_bridge._exchange import dense, hold_until_done, lend, release_finished
-from torch_bridge._general.buckets import Kind
+from torch_bridge._general.buckets import padding_for, result_roles
 
 _EXACT_SHAPES = 4
 """A job runs its first few shapes as they are, so that fixed shapes never pay for padding."""
@@ -54,21 +55,19 @@ def _run_on_pool(job: Job, tensors: list[Any]) -> list[Tensor]:
 
 
 def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
-    buckets = job.definition.buckets
-    if buckets is None or _runs_exact(job, tensors):
+    declaration, roles = job.definition.declaration, job.definition.roles
+    if declaration is None or _runs_exact(job, tensors):
         return _run_exact(job, tensors)
-    kinds = [buckets.inputs.get(name, Kind.FIXED) for name in job.names]
-    padding = buckets.padding(dict(zip(job.names, tensors, strict=False)))
-    padded: list[Any] = list(map(padding.pad, (*kinds, *buckets.results), tensors))
+    padding, made = padding_for(declaration, tensors), result_roles(declaration)
+    padded: list[Any] = list(map(padding.pad, (*roles, *made), tensors))
     if job.definition.updates_pool(tensors):  # The slots' rows have moved.
         at = job.definition.indices_position
         rows = torch.arange(len(padded[at]), device=padded[at].device)
         padded[at] = torch.where((padded[at] < 0) | (padded[at] == _PAST), padded[at], rows)
-    result_kinds = buckets.results
     if job.wanted is not None:
-        result_kinds = [kind for kind, want in zip(kinds, job.wanted, strict=True) if want]
+        made = [role for role, want in zip(roles, job.wanted, strict=True) if want]
     borrowed = _execute(job, padded)
-    return _keep(list(map(padding.crop, result_kinds, borrowed)), borrowed)
+    return _keep(list(map(padding.crop, made, borrowed)), borrowed)
 
 
 def _runs_exact(job: Job, tensors: Sequence[Tensor | None]) -> bool:
@@ -121,7 +120,7 @@ def _unless_saturated(job: Job, name: str, fits: Tensor, results: list[Tensor]) 
     spoiled = []
     for x in results:
         has_nan = x.is_floating_point() or x.is_complex()
-        mark = torch.nan if has_nan else job.definition.invalid_integer
+        mark = torch.nan if has_nan else -1 if Role.IDS in job.definition.roles else None
         if mark is None:
             assert_on_device(fits, f"{name} holds a value that does not fit JAX's 32-bit mode")
         spoiled.append(x if mark is None else torch.where(fits, x, mark))

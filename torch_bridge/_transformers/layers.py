@@ -8,7 +8,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 
 from q7x2_jax._core.layer import ACTIVATIONS, unless_mosaic
 from torch_bridge import _ops as ops
-from torch_bridge._mixer import delta_rule, heads
+from torch_bridge._mixer import delta_rule, rule_inputs
 from torch_bridge._transformers.cache import LayerCache
 from torch_bridge._transformers.layout import Layout
 
@@ -74,16 +74,9 @@ class Layer:
         x = layout.padding.remove(hidden_states)
 
         qkv, z, b, a = self._project(x)
-        q, k, v = self._convolve(qkv, cache, layout, others)
-        del qkv
-        scale = 2.0 if getattr(self, "allow_neg_eigval", False) else 1.0
-        beta, g = ops.gdn_gates(
-            b, a, self.A_log, self.dt_bias, beta_scale=scale, implementation=others
-        )
-        if layout.starts is not None:
-            g = g.masked_fill(layout.starts[..., None], -torch.inf)
-        q, k, v = heads(q, self.head_k_dim), heads(k, self.head_k_dim), heads(v, self.head_v_dim)
-        out = _recur((q, k, v, g, beta), cache, layout.offsets, implementation)
+        qkv = self._convolve(qkv, cache, layout, others)
+        tokens = rule_inputs(self, qkv, b, a, implementation, layout.starts)
+        out = _recur(tokens, cache, layout.offsets, implementation)
         norm, output = self._norm_and_output()
         out = norm(out.flatten(0, 2), z.reshape(-1, self.head_v_dim))
         return layout.padding.restore(output(out.view(z.shape)))
@@ -100,7 +93,10 @@ class Layer:
     ) -> list[Tensor]:
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         parts = self.key_dim, self.key_dim, self.value_dim
-        options = {"cu_seqlens": layout.conv_offsets, "implementation": implementation}
+        options: dict[str, Any] = {
+            "cu_seqlens": layout.conv_offsets,
+            "implementation": implementation,
+        }
         if len(qkv) == 3 and cache is None:  # Only a cache needs them side by side.
             biases = [None] * 3 if bias is None else bias.split(parts)
             inputs = zip(qkv, weight.split(parts), biases, strict=True)
@@ -117,7 +113,7 @@ class Layer:
             output_final_state=in_place,
             **options,
         )
-        if cache is not None and in_place:
+        if cache is not None and last is not None:
             cache.set_past_tokens(last)
         elif cache is not None:
             # transformers overwrites the past in place.

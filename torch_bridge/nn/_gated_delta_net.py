@@ -11,7 +11,7 @@ from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import check_options, mask_with_offsets_error, unless_mosaic
 from torch_bridge import _ops as ops
 from torch_bridge._masks import Padding
-from torch_bridge._mixer import delta_rule, heads
+from torch_bridge._mixer import delta_rule, heads, rule_inputs
 
 
 class GatedDeltaNetCache(NamedTuple):
@@ -146,24 +146,15 @@ class GatedDeltaNet(nn.Module):
         if cache is not None:
             past, state = self._checked(cache, x, offsets)
         others = unless_mosaic(self.implementation)
-        q, k, v, past = self.conv1d(self.in_proj_qkv(x), past, offsets, others)
-        beta, g = ops.gdn_gates(
-            self.in_proj_b(x),
-            self.in_proj_a(x),
-            self.A_log,
-            self.dt_bias,
-            beta_scale=2.0 if self.allow_neg_eigval else 1.0,
-            implementation=others,
-        )
-        q, k, v = heads(q, self.head_k_dim), heads(k, self.head_k_dim), heads(v, self.head_v_dim)
+        *qkv, past = self.conv1d(self.in_proj_qkv(x), past, offsets, others)
         out, state = delta_rule(
-            *(q, k, v, g, beta),
+            *rule_inputs(self, qkv, self.in_proj_b(x), self.in_proj_a(x), self.implementation),
             state=state,
             keep_state=cache is not None,
             offsets=offsets,
             implementation=self.implementation,
         )
-        del q, k, v  # Without gradients, the gate can take their memory.
+        del qkv  # Without gradients, the gate can take their memory.
         out = self.norm(out, heads(self.in_proj_z(x), self.head_v_dim), others)
         y = padding.restore(self.out_proj(out.flatten(2)))
         return y, None if cache is None else GatedDeltaNetCache(past, state)
@@ -223,7 +214,7 @@ class _Convolution(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
 
     def forward(
-        self, x: Tensor, past: Tensor | None, offsets: Tensor | None, implementation: str | None
+        self, x: Tensor, past: Tensor | None, offsets: Tensor | None, implementation: Any
     ) -> Any:
         return ops.causal_conv1d_split(
             x,
@@ -248,8 +239,8 @@ class _GatedNorm(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
 
-    def forward(self, x: Tensor, z: Tensor, implementation: str | None) -> Tensor:
-        options = {"eps": self.eps, "activation": self.activation}
+    def forward(self, x: Tensor, z: Tensor, implementation: Any) -> Tensor:
+        options: dict[str, Any] = {"eps": self.eps, "activation": self.activation}
         return ops.gated_rmsnorm(x, z, self.weight, implementation=implementation, **options)
 
     def extra_repr(self) -> str:

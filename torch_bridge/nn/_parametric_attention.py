@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from q7x2_jax._ops.parametric_attention.op import check_layer
+from q7x2_jax._core.layer import check_attention_layer
 from torch_bridge._ops import parametric_attention
 
 
@@ -35,7 +35,7 @@ class ParametricAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_layer(width, key_transform)
+        check_attention_layer(width, key_transform)
         self.width = int(width)
         self.key_transform = key_transform
         self.query = nn.Parameter(torch.empty(self.width, device=device, dtype=dtype))

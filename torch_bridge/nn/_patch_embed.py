@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from q7x2_jax._core.checks import check_flag
-from q7x2_jax._ops.patch_embed.op import Precision, check_layer, check_precision
+from q7x2_jax._core.layer import Precision, check_patch_layer, check_precision
 from torch_bridge._ops import patch_embed
 
 
@@ -43,7 +43,7 @@ class OasisPatchEmbed(nn.Module):
     ) -> None:
         super().__init__()
         image = {"img_height": img_height, "img_width": img_width}
-        height, width = check_layer(
+        height, width = check_patch_layer(
             patch_size, (2,), in_chans=in_chans, embed_dim=embed_dim, **image
         )
         if isinstance(norm_layer, nn.Module) or not (norm_layer is None or callable(norm_layer)):

@@ -62,7 +62,7 @@ store_p = Primitive("q7x2_store")  # Takes a ref, the index, the value and perha
 barrier_p = Primitive("q7x2_barrier")
 for _primitive in store_p, barrier_p:
     _primitive.multiple_results = True
-    _primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.KERNEL_EFFECT}))
+    _primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.kernel_effect()}))
 
 
 def _addresses(writer: Writer, ref: Pointer, index: Sequence[Value], sizes: _Sizes) -> Value:

@@ -16,8 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, memref
 
+from pallas_kernels.mosaic import compat
 from pallas_kernels.mosaic.tiles import SCALAR
-from pallas_kernels.runtime import compat
+from pallas_kernels.runtime.compat import kernel_lowering
 from pallas_kernels.runtime.launch import Kernel, Ref, Role, mosaic_call
 from pallas_kernels.runtime.lowering.memory import ALIGNMENT
 from pallas_kernels.runtime.standalone.operand import Operand
@@ -59,7 +60,7 @@ def mosaic_module(
         return mosaic_call(plain, body, arrays, examples, _MOST_PROGRAMS)
 
     specs = [jax.ShapeDtypeStruct((1,), jnp.int32)] * count + [x.example() for x in inputs]
-    with compat.kernel_lowering(), compat.lower_to_mosaic(call, specs) as module:
+    with kernel_lowering(), compat.lower_to_mosaic(call, specs) as module:
         (function,) = (
             x
             for x in module.body.operations

@@ -14,7 +14,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.nn import functions
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
@@ -87,6 +86,8 @@ def _switch(original: Callable[..., Any], stand_in: Any, /, *args: Any, **kwargs
 
 @contextlib.contextmanager
 def attention_as_one_op() -> Iterator[None]:
+    from jax._src.nn import functions
+
     if _estimating.value:
         yield
         return

@@ -10,7 +10,6 @@ import numpy as np
 from jax.extend.core import Literal
 
 from q7x2_jax._core.cost import lax as _lax
-from q7x2_jax._core.cost import own_ops as _ops
 from q7x2_jax._core.cost import profile_file as _profile_file
 from q7x2_jax._core.cost.attention import attention_as_one_op
 from q7x2_jax._core.cost.profile import Profile
@@ -29,7 +28,9 @@ from q7x2_jax._core.cost.program import (
 )
 from q7x2_jax._core.cost.report import Report
 from q7x2_jax._core.cost.schedule import schedule
-from q7x2_jax._core.cost.work import Work, nbytes, size
+from q7x2_jax._core.cost.work import Use, Work, nbytes, size
+from q7x2_jax._core.declaration import DECLARATIONS
+from q7x2_jax._core.primitive import Pass
 
 _MARKERS = {f"q7x2_{name}": name for name in (BEGIN, END, COPY, BIND, RECORD)}
 _NAMES = {"dot_general": "matmul", "ragged_dot_general": "ragged_matmul"}
@@ -130,13 +131,15 @@ class _Reader:
         name, params = eqn.primitive.name, eqn.params
         if name in _MARKERS:
             return self.marker(_MARKERS[name], params, inputs, place)
-        if name.startswith("q7x2_"):
-            return self.own_op(name.removeprefix("q7x2_"), eqn, inputs, place)
+        if isinstance(eqn.primitive, Pass):
+            op = eqn.primitive.op
+            return self.own_op(op.declaration.name, op.input_names, eqn, inputs, place)
         if name in _CALLS:
             body = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
             body = getattr(body, "jaxpr", body)
-            if name == "custom_jvp_call" and body.debug_info.func_name == "round_tf32":
-                return self.own_op("round_tf32", eqn, inputs, place)  # It has no primitive.
+            if name == "custom_jvp_call" and (own := body.debug_info.func_name) in DECLARATIONS:
+                # An op in plain JAX has no primitive, and is known by its derivative's name.
+                return self.own_op(own, list(DECLARATIONS[own].operands), eqn, inputs, place)
             if name == "shard_map":
                 self.program.notes.add("A shard_map is charged for one of its devices.")
                 inputs = self.views(inputs, body.invars)
@@ -196,19 +199,24 @@ class _Reader:
         )
         return [result]
 
-    def own_op(self, name: str, eqn: Any, inputs: list[Value], place: _Place) -> Sequence[Value]:
-        call = eqn.params.get("call")
+    def own_op(
+        self, name: str, names: Sequence[str], eqn: Any, inputs: list[Value], place: _Place
+    ) -> Sequence[Value]:
+        call, cost = eqn.params.get("call"), DECLARATIONS[name].cost
         operands, results = [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars]
-        supply, backward = iter(operands), name.endswith("_backward")
+        supply, backward = iter(operands), call is not None and eqn.primitive.is_backward
         present = [True] * len(operands) if call is None else call.present
-        use = _ops.Use(
-            name.removesuffix("_backward"),
-            backward,
-            [next(supply) if here else None for here in present],
+        use = Use(
+            {
+                key: next(supply) if here else None
+                for key, here in zip(names, present, strict=False)
+            },
+            list(supply),
             operands[: len(results)] if backward else results,
             {} if call is None else dict(call.options),
         )
-        outputs = self.task(use.public_name, eqn, inputs, _ops.work_of(use), Fusion.NEVER, place)
+        name += "_backward" * backward
+        outputs = self.task(name, eqn, inputs, cost and cost(use), Fusion.NEVER, place)
         if backward:  # A parameter's gradient comes by row, and its sum counts as part of the op.
             triples = zip(outputs, results, operands, strict=False)
             self.row_gradients.update(out.buffer for out, dx, x in triples if dx.ndim > x.ndim)

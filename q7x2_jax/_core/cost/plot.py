@@ -1,21 +1,19 @@
 """Draws an estimate's timeline."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from q7x2_jax._core.extras import needs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from q7x2_jax._core.cost.report import Event
-
 _COLOURS = ("C0", "C1", "C2", "C3", "C4", "C5", "C6", "C8", "C9")
 _MOST_OUTLINED = 200  # More outlines than this would hide the bars.
 
 
-def timeline(groups: Mapping[str, Sequence["Event"]], title: str) -> "Figure":
-    """The first groups get a colour each, and the rest share grey."""
+def timeline(groups: Mapping[str, Sequence[Any]], title: str) -> "Figure":
+    """Draws groups of `Event`s. The first groups get a colour each, and the rest share grey."""
     with needs("matplotlib", "Report.plot"):
         from matplotlib import pyplot
         from matplotlib.patches import Patch

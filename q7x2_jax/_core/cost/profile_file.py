@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from q7x2_jax._core.cost.profile import LARGEST_SHARES, Efficiency, Profile
+from q7x2_jax._core.declaration import DECLARATIONS
 from q7x2_jax._core.reading import read_json
 
 FORMAT = 1
@@ -17,26 +18,6 @@ _LARGEST_FILE = 4 << 20
 _UNITS = ("bfloat16", "float32", "float16", "tf32", "float64", "float8", "int8")
 _REQUIRED = ("format", "name", "launch_us", "memory_gb_per_s", "tflops")
 _OPTIONAL = ("source", "kinds", "kinds_from", "calibration")
-_WITH_BACKWARD = {  # And their variants.
-    "apply_padding_mask": (),
-    "attention": (),
-    "causal_conv1d": ("/decode",),
-    "chunk_gated_delta_rule": ("/float32", "/other_heads"),
-    "fused_gdn_gating": ("/gates",),
-    "gated_rmsnorm": (),
-    "parametric_attention": (),
-    "parametric_attention_pool": (),
-    "patch_embed": (),
-    "recurrent_gated_delta_rule": (),
-    "round_tf32": (),
-    "split_qkv_rmsnorm_rope": (),
-}
-_KINDS = ["elementwise", "matmul", "convolution"] + [
-    name + direction + variant
-    for name, variants in _WITH_BACKWARD.items()
-    for direction in ("", "_backward")
-    for variant in ("", *variants)
-]
 _UNSAFE_TO_PRINT = ("Cc", "Cs", "Zl", "Zp")  # Control codes, undecodable bytes and line breaks.
 # Within these, no time overflows.
 _SMALLEST, _LARGEST = 1e-12, 1e12
@@ -99,10 +80,20 @@ def _with_kinds_of(name: Any, profile: Profile) -> Profile:
     return replace(profile, source=source, kinds={**lent, **profile.kinds})
 
 
+def _kinds() -> list[str]:
+    variants = {name: x.cost_variants for name, x in DECLARATIONS.items()} | {"attention": ()}
+    return ["elementwise", "matmul", "convolution"] + [
+        name + direction + variant
+        for name, own in variants.items()
+        for direction in ("", "_backward")
+        for variant in ("", *(f"/{x}" for x in own))
+    ]
+
+
 def _efficiency(kind: str, data: Any, launch_us: float) -> Efficiency:
     where = f"kinds[{kind!r:.60}]"
     # A kind that is like none of these may be a later release's.
-    if kind not in _KINDS and (near := get_close_matches(kind[:80].lower(), _KINDS, 1, 0.8)):
+    if kind not in _kinds() and (near := get_close_matches(kind[:80].lower(), _kinds(), 1, 0.8)):
         raise ValueError(f"{where} names no kind of op. Did you mean {near[0]!r}?")
     _check_keys(where, data, (), Efficiency._fields)
     given = {name: _number(f"{where}.{name}", x) for name, x in data.items()}

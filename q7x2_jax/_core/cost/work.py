@@ -1,7 +1,7 @@
 """What an op asks of a device, and the formulas for the ops that every framework has."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,40 @@ class Work(NamedTuple):
     bytes: int
     unit: str = "float32"
     steps: int = 0
+
+
+class Use(NamedTuple):
+    """One pass of a q7x2 op, as its cost formula sees it.
+
+    Attributes:
+        arrays: The primitive's inputs by name, with None for one that is absent.
+        cotangents: Of its outputs. Only a backward pass has any.
+        results: Its outputs, or in a backward pass the gradients.
+        options: The primitive's static options.
+    """
+
+    arrays: Mapping[str, Any]
+    cotangents: Sequence[Any]
+    results: Sequence[Any]
+    options: Mapping[str, Any]
+
+    @property
+    def backward(self) -> bool:
+        return bool(self.cotangents)
+
+    def work(self, kind: str, flops: int, unread: int = 0, **rest: Any) -> Work:
+        """Takes the forward pass's flops. A backward pass does about three times as many."""
+        moved = nbytes(*self.arrays.values(), *self.cotangents, *self.results) - unread
+        kind, slash, variant = kind.partition("/")
+        kind += "_backward" * self.backward + slash + variant
+        return Work(kind, flops * (3 if self.backward else 1), moved, **rest)
+
+    def unread_rows(self, table: str, indices: str) -> int:
+        """The bytes of the rows of a table or pool that no index points to."""
+        if self.arrays.get(indices) is None:
+            return 0
+        rows, used = self.arrays[table].shape[0], size(self.arrays[indices])
+        return nbytes(self.arrays[table]) * max(rows - used, 0) // max(rows, 1)
 
 
 def size(x: Any) -> int:

@@ -11,19 +11,55 @@ from pallas_kernels.conv.forward import forward
 from q7x2_jax._core.checks import (
     Sizes,
     Spec,
-    as_arrays,
     as_int32,
     by_row,
-    check_choice,
-    check_flag,
+    by_sequence,
     sequences_in_row,
 )
-from q7x2_jax._core.dispatch import Implementation, Passes, check_implementation
+from q7x2_jax._core.cost.work import Use, Work, size
+from q7x2_jax._core.declaration import Role, declare
+from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
-from q7x2_jax._core.refusals import screen_offsets
 from q7x2_jax._ops.conv import xla
 
 
+def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
+    state = Spec((sizes["sequences"], _memory(sizes), sizes["C"]), call.x.dtype)
+    return Spec(call.x.shape, call.x.dtype), state if call.output_final_state else None
+
+
+def _split_results(sizes: Sizes, call: Any) -> tuple[Spec | None, ...]:
+    if len(call.parts) != 3 or sum(call.parts) != sizes["C"]:
+        raise ValueError(
+            f"parts must be three sizes that add up to C={sizes['C']}, got {call.parts}"
+        )
+    y, state = _results(sizes, call)
+    return *(Spec((*y.shape[:2], width), y.dtype) for width in call.parts), state
+
+
+def _update_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec]:
+    _memory(sizes)
+    dtype = call.x.dtype if call.state_indices is None else call.state.dtype
+    return Spec(call.x.shape, call.x.dtype), Spec(call.state.shape, dtype)
+
+
+def _memory(sizes: Sizes) -> int:
+    """The number of tokens in a state."""
+    if not 2 <= sizes["W"] <= 8:
+        raise ValueError(f"weight must have from 2 to 8 taps, got W={sizes['W']}")
+    return sizes["W"] - 1
+
+
+def _cost(use: Use) -> Work:
+    x, taps = use.arrays["x"], use.arrays["weight"].shape[-1]
+    kind = "causal_conv1d/decode" if x.shape[-2] == 1 else "causal_conv1d"
+    return use.work(kind, size(x) * (2 * taps + 4), 2 * use.unread_rows("state", "state_indices"))
+
+
+_ROLES = {Role.ACTIVATION: "x", Role.STATE: "initial_state", Role.OFFSETS: "cu_seqlens"}
+
+
+@declare(_results, _ROLES, cost=_cost, cost_variants=("decode",))
 def causal_conv1d(
     x: Float[Array, "B T C"],
     weight: Float[Array, "C W"],
@@ -57,20 +93,12 @@ def causal_conv1d(
         >>> q7x2_jax.causal_conv1d(x, weight, activation=None)[0].ravel().tolist()
         [0.0, 1.0, 12.0, 23.0]
     """
-    x, weight, bias, initial_state = as_arrays(x, weight, bias, initial_state)
-    options: dict[str, Any] = {"activation": activation, "implementation": implementation}
-    _, final = describe(
-        x,
-        weight,
-        bias,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        **options,
-    )
-    return _run(conv, (x, weight, bias), initial_state, cu_seqlens, final, x.shape[2:], **options)
+    options = {"activation": activation, "implementation": implementation}
+    inputs = x, weight, bias, initial_state, cu_seqlens
+    return _run(conv, *inputs, parts=x.shape[2:], final_state=bool(output_final_state), **options)
 
 
+@declare(_split_results, _ROLES, is_private=True)
 def causal_conv1d_split(
     x: Float[Array, "B T C"],
     weight: Float[Array, "C W"],
@@ -89,20 +117,19 @@ def causal_conv1d_split(
     Float[Array, "sequences W-1 C"] | None,
 ]:
     """`causal_conv1d`, with the output written as three arrays of `parts` channels. Private."""
-    options: dict[str, Any] = {"activation": activation, "implementation": implementation}
-    *_, final = describe_split(
-        x,
-        weight,
-        bias,
-        parts=parts,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        **options,
+    options = {"activation": activation, "implementation": implementation}
+    inputs = x, weight, bias, initial_state, cu_seqlens
+    return _run(
+        split_conv, *inputs, parts=tuple(parts), final_state=bool(output_final_state), **options
     )
-    return _run(split_conv, (x, weight, bias), initial_state, cu_seqlens, final, parts, **options)
 
 
+@declare(
+    _update_results,
+    {Role.ACTIVATION: "x", Role.STATE: "state", Role.SLOTS: "state_indices"},
+    cost=_cost,
+    token_axes=1,
+)
 def causal_conv1d_update(
     x: Float[Array, "B T C"],
     state: Float[Array, "B W-1 C"],
@@ -135,79 +162,21 @@ def causal_conv1d_update(
         >>> y.item(), state.item()
         (7.0, 4.0)
     """
-    x, state, weight, bias = as_arrays(x, state, weight, bias)
     options: dict[str, Any] = {"activation": activation, "implementation": implementation}
-    _, final = describe_update(x, state, weight, bias, state_indices=state_indices, **options)
+    options |= {"parts": x.shape[2:], "final_state": True}
     if state_indices is None:
-        return _run(conv_update, (x, weight, bias), state, None, final, x.shape[2:], **options)
-    inputs = x, weight, bias, state, *by_row(x.shape[0], None, as_int32(state_indices))
-    return conv_in_pool(*inputs, parts=x.shape[2:], final_state=True, **options)
+        return _run(conv_update, x, weight, bias, state, None, **options)
+    return conv_in_pool(
+        x, weight, bias, state, *by_row(len(x), None, as_int32(state_indices)), **options
+    )
 
 
 def _run(
-    op: Op, inputs: Any, state: Any, cu_seqlens: Any, final: Spec | None, parts: Any, **options: Any
+    op: Op, x: Any, weight: Any, bias: Any, state: Any, cu_seqlens: Any, **options: Any
 ) -> Any:
-    offsets, state = by_row(inputs[0].shape[0], cu_seqlens, state)
-    *outputs, state = op(
-        *inputs, state, offsets, parts=tuple(parts), final_state=final is not None, **options
-    )
-    return *outputs, None if final is None else state.reshape(final.shape)
-
-
-def describe(
-    x: Any,
-    weight: Any,
-    bias: Any,
-    *,
-    initial_state: Any,
-    output_final_state: bool,
-    **arguments: Any,
-) -> tuple[Spec, Spec | None]:
-    """Checks the arguments of `causal_conv1d`, and gives its results' shapes."""
-    sizes = _check(x, weight, bias, **arguments)
-    check_flag("output_final_state", output_final_state)
-    if initial_state is not None:
-        sizes.floats("initial_state", initial_state, "sequences W-1 C")
-    state = Spec(sizes.shape("sequences W-1 C"), x.dtype)
-    return Spec(x.shape, x.dtype), state if output_final_state else None
-
-
-def describe_split(x: Any, *arrays: Any, parts: Any, **arguments: Any) -> tuple[Spec | None, ...]:
-    """Checks the arguments of `causal_conv1d_split`, and gives its results' shapes."""
-    _, state = describe(x, *arrays, **arguments)
-    if len(parts) != 3 or sum(parts) != x.shape[2]:
-        raise ValueError(f"parts must be three sizes that add up to C={x.shape[2]}, got {parts}")
-    return *(Spec((*x.shape[:2], size), x.dtype) for size in parts), state
-
-
-def describe_update(
-    x: Any, state: Any, weight: Any, bias: Any, *, state_indices: Any, **arguments: Any
-) -> tuple[Spec, Spec]:
-    """Checks the arguments of `causal_conv1d_update`, and gives its results' shapes."""
-    sizes = _check(x, weight, bias, cu_seqlens=None, **arguments)
-    if state_indices is None:
-        sizes.floats("state", state, "B W-1 C")
-    else:
-        sizes.pool("state", state, "W-1 C", state_indices)
-    dtype = x.dtype if state_indices is None else state.dtype
-    return Spec(x.shape, x.dtype), Spec(state.shape, dtype)
-
-
-def _check(
-    x: Any, weight: Any, bias: Any, *, cu_seqlens: Any, activation: Any, implementation: Any
-) -> Sizes:
-    sizes = Sizes()
-    sizes.floats("x", x, "B T C")
-    sizes.floats("weight", weight, "C W")
-    if not 2 <= sizes["W"] <= 8:
-        raise ValueError(f"weight must have from 2 to 8 taps, got W={sizes['W']}")
-    sizes["W-1"] = sizes["W"] - 1
-    if bias is not None:
-        sizes.floats("bias", bias, "C")
-    sizes.packing(cu_seqlens)
-    check_choice("activation", activation, ("silu", None))
-    check_implementation(implementation)
-    return sizes
+    offsets, state = by_row(x.shape[0], cu_seqlens, state)
+    *outputs, state = op(x, weight, bias, state, offsets, **options)
+    return *outputs, by_sequence(state)
 
 
 def _specs(
@@ -244,28 +213,25 @@ def _passes(*functions: Callable[..., Any]) -> Passes:
     return Passes(*bound)
 
 
-def _conv_op(name: str, parts: int) -> Op:
-    return Op(
-        name,
-        inputs=("b t c", "c w", "c", "b n past c", "b offsets"),
-        outputs=(*["b t c"] * parts, "b n past c"),
-        differentiable=4,
-        separable="c",
-        specs=_specs,
-        screen=partial(screen_offsets, 4),
-        implementations={"xla": _passes(xla.forward), "triton": _passes(forward, backward)},
-    )
-
-
-conv = _conv_op("causal_conv1d", 1)
-conv_update = _conv_op("causal_conv1d_update", 1)
-split_conv = _conv_op("causal_conv1d_split", 3)
-conv_in_pool = Op(
-    "causal_conv1d_update_in_pool",
-    inputs=("b t c", "c w", "c", "p past c", "b offsets", "b n"),
-    outputs=("b t c", "p past c"),
-    differentiable=0,
+_op = partial(
+    Op,
     separable="c",
+    axes={"cu_seqlens": "b offsets"},
+    specs=_specs,
+    implementations={"xla": _passes(xla.forward), "triton": _passes(forward, backward)},
+)
+conv = _op(causal_conv1d, "x weight bias initial_state cu_seqlens")
+split_conv = _op(
+    causal_conv1d,
+    "x weight bias initial_state cu_seqlens",
+    outputs=(*["b t c"] * 3, "b n w-1 c"),
+    suffix="_split",
+)
+conv_update = _op(causal_conv1d_update, "x weight bias state cu_seqlens")
+conv_in_pool = _op(
+    causal_conv1d_update,
+    "x weight bias state cu_seqlens state_indices",
     specs=lambda x, weight, bias, pool, *_, **__: [Spec(y.shape, y.dtype) for y in (x, pool)],
     implementations={"xla": _passes(xla.forward_in_pool), "triton": _passes(forward)},
+    suffix="_in_pool",
 )

@@ -6,28 +6,36 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.delta_rule.hopper import passes as hopper
 from pallas_kernels.delta_rule.triton import passes as triton
 from q7x2_jax._core.checks import (
+    Sizes,
     Spec,
-    as_arrays,
     by_row,
+    by_sequence,
     check_choice,
 )
+from q7x2_jax._core.declaration import declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
-from q7x2_jax._core.refusals import screen_offsets
+from q7x2_jax._ops.delta_rule import cost
 from q7x2_jax._ops.delta_rule import xla_chunked as xla
 from q7x2_jax._ops.delta_rule.shared import (
-    TOKEN_AXES,
-    check_rule,
+    INPUTS,
+    ROLES,
     rescaled,
+    rule_results,
     rule_specs,
     split_scale,
     triton_obstacle,
 )
 
 
+def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
+    check_choice("chunk_size", call.chunk_size, (16, 32, 64))
+    return rule_results(sizes, call)
+
+
+@declare(_results, ROLES, cost=cost.chunked, cost_variants=("float32", "other_heads"))
 def chunk_gated_delta_rule(
     q: Float[Array, "B T Hk K"],
     k: Float[Array, "B T Hk K"],
@@ -80,21 +88,6 @@ def chunk_gated_delta_rule(
         >>> o.shape, state.shape
         ((1, 100, 4, 64), (1, 4, 32, 64))
     """
-    q, k, v, g, beta, initial_state = as_arrays(q, k, v, g, beta, initial_state)
-    _, final = describe(
-        q,
-        k,
-        v,
-        g=g,
-        beta=beta,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        normalize_qk=normalize_qk,
-        chunk_size=chunk_size,
-        implementation=implementation,
-    )
     offsets, state = by_row(v.shape[0], cu_seqlens, initial_state)
     static_scale, rescale = split_scale(scale, k.shape[3])
     out, state = chunk_rule(
@@ -103,21 +96,15 @@ def chunk_gated_delta_rule(
         scale=static_scale,
         normalize=bool(normalize_qk),
         chunk=int(chunk_size),
-        final_state=final is not None,
+        final_state=bool(output_final_state),
     )
-    return rescaled(out, rescale), None if final is None else state.reshape(final.shape)
+    return rescaled(out, rescale), by_sequence(state)
 
 
-def describe(
-    q: Any, k: Any, v: Any, *, chunk_size: int, initial_state: Any, **arguments: Any
-) -> tuple[Spec, Spec | None]:
-    """Checks the arguments of `chunk_gated_delta_rule`, and gives its results' shapes."""
-    sizes = check_rule(q, k, v, **arguments)
-    check_choice("chunk_size", chunk_size, (16, 32, 64))
-    if initial_state is not None:
-        sizes.floats("initial_state", initial_state, "sequences Hv K V")
-    state = Spec(sizes.shape("sequences Hv K V"), jnp.float32)
-    return Spec(v.shape, v.dtype), state if arguments["output_final_state"] else None
+def _on_hopper(direction: str, *arrays: Any, **options: Any) -> Any:
+    from pallas_kernels.delta_rule.hopper import passes  # It uses private interfaces of JAX.
+
+    return getattr(passes, direction)(*arrays, **options)
 
 
 def _mosaic_obstacle(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> str | None:
@@ -130,16 +117,15 @@ def _mosaic_obstacle(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> str | None:
 
 
 chunk_rule = Op(
-    "chunk_gated_delta_rule",
-    inputs=(*TOKEN_AXES, "b n h k v", "b offsets"),
-    outputs=("b t h v", "b n h k v"),
-    differentiable=6,
+    chunk_gated_delta_rule,
+    INPUTS,
     separable="h",
     specs=rule_specs,
-    screen=partial(screen_offsets, 6),
     implementations={
         "xla": Passes(xla.forward, xla.backward),
         "triton": Passes(triton.forward, triton.backward, triton_obstacle),
-        "mosaic": Passes(hopper.forward, hopper.backward, _mosaic_obstacle),
+        "mosaic": Passes(
+            partial(_on_hopper, "forward"), partial(_on_hopper, "backward"), _mosaic_obstacle
+        ),
     },
 )

@@ -3,27 +3,40 @@
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta_rule.triton import passes as triton_chunks
 from pallas_kernels.delta_rule.triton import recurrent as triton
-from q7x2_jax._core.checks import Spec, as_arrays, as_int32, by_row
+from q7x2_jax._core.checks import (
+    Sizes,
+    Spec,
+    as_int32,
+    by_row,
+    by_sequence,
+)
+from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
-from q7x2_jax._core.refusals import screen_offsets
+from q7x2_jax._ops.delta_rule import cost
 from q7x2_jax._ops.delta_rule import xla_chunked as xla_chunks
 from q7x2_jax._ops.delta_rule import xla_recurrent as xla
 from q7x2_jax._ops.delta_rule.shared import (
-    TOKEN_AXES,
-    check_rule,
+    INPUTS,
+    ROLES,
     rescaled,
+    rule_results,
     rule_specs,
     split_scale,
     triton_obstacle,
 )
 
 
+def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
+    (out, state), pool = rule_results(sizes, call), call.initial_state
+    return out, state if call.state_indices is None else Spec(pool.shape, pool.dtype)
+
+
+@declare(_results, ROLES | {Role.SLOTS: "state_indices"}, cost=cost.recurrent)
 def recurrent_gated_delta_rule(
     q: Float[Array, "B T Hk K"],
     k: Float[Array, "B T Hk K"],
@@ -61,21 +74,6 @@ def recurrent_gated_delta_rule(
         >>> pool.any(axis=(1, 2, 3)).tolist()
         [False, False, False, True, False]
     """
-    q, k, v, g, beta, initial_state = as_arrays(q, k, v, g, beta, initial_state)
-    _, final = describe(
-        q,
-        k,
-        v,
-        g=g,
-        beta=beta,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        normalize_qk=normalize_qk,
-        state_indices=state_indices,
-        implementation=implementation,
-    )
     if state_indices is None:
         offsets, state = by_row(v.shape[0], cu_seqlens, initial_state)
         op, rest = recurrent_rule, [state, offsets]
@@ -88,25 +86,9 @@ def recurrent_gated_delta_rule(
         implementation=implementation,
         scale=static_scale,
         normalize=bool(normalize_qk),
-        final_state=final is not None,
+        final_state=bool(output_final_state) or state_indices is not None,
     )
-    return rescaled(out, rescale), None if final is None else state.reshape(final.shape)
-
-
-def describe(
-    q: Any, k: Any, v: Any, *, initial_state: Any, state_indices: Any, **arguments: Any
-) -> tuple[Spec, Spec | None]:
-    """Checks the arguments of `recurrent_gated_delta_rule`, and gives its results' shapes."""
-    sizes, out = check_rule(q, k, v, **arguments), Spec(v.shape, v.dtype)
-    if state_indices is not None:
-        if initial_state is None:
-            raise ValueError("state_indices needs a pool as initial_state, got None")
-        sizes.pool("initial_state", initial_state, "Hv K V", state_indices)
-        return out, Spec(initial_state.shape, initial_state.dtype)
-    if initial_state is not None:
-        sizes.floats("initial_state", initial_state, "sequences Hv K V")
-    state = Spec(sizes.shape("sequences Hv K V"), jnp.float32)
-    return out, state if arguments["output_final_state"] else None
+    return rescaled(out, rescale), by_sequence(state) if state_indices is None else state
 
 
 def _pool_specs(
@@ -117,29 +99,27 @@ def _pool_specs(
 
 # Both forms are one function, so the chunked form's backward pass serves here too.
 recurrent_rule = Op(
-    "recurrent_gated_delta_rule",
-    inputs=(*TOKEN_AXES, "b n h k v", "b offsets"),
-    outputs=("b t h v", "b n h k v"),
-    differentiable=6,
+    recurrent_gated_delta_rule,
+    INPUTS,
     separable="h",
     specs=rule_specs,
-    screen=partial(screen_offsets, 6),
     implementations={
         "xla": Passes(xla.forward, partial(xla_chunks.backward, chunk=64)),
         "triton": Passes(
-            triton.forward, partial(triton_chunks.backward, chunk=64), triton_obstacle, recycles=5
+            triton.forward,
+            partial(triton_chunks.backward, chunk=64),
+            triton_obstacle,
+            recycles="initial_state",
         ),
     },
 )
 
 recurrent_rule_in_pool = Op(
-    "recurrent_gated_delta_rule_in_pool",
-    inputs=(*TOKEN_AXES, "p h k v", "b offsets", "b n"),
-    outputs=("b t h v", "p h k v"),
-    differentiable=0,
+    recurrent_gated_delta_rule,
+    f"{INPUTS} state_indices",
+    suffix="_in_pool",
     separable="h",
     specs=_pool_specs,
-    screen=partial(screen_offsets, 6),
     implementations={
         "xla": Passes(xla.forward_in_pool),
         "triton": Passes(triton.forward, obstacle=triton_obstacle),

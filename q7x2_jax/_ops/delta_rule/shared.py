@@ -7,50 +7,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from q7x2_jax._core.checks import Sizes, Spec, check_flag, sequences_in_row
-from q7x2_jax._core.dispatch import check_implementation
+from q7x2_jax._core.checks import (
+    Sizes,
+    Spec,
+    check_groups,
+    sequences_in_row,
+)
+from q7x2_jax._core.declaration import Role
 
-TOKEN_AXES = ("b t h k", "b t h k", "b t h v", "b t h", "b t h")
+ROLES = {
+    Role.ACTIVATION: "q k v",
+    Role.TOKENS: "g beta",
+    Role.STATE: "initial_state",
+    Role.OFFSETS: "cu_seqlens",
+}
+INPUTS = "q k v g beta initial_state cu_seqlens"
 _LARGEST_KEY = 256
 
 
-def check_rule(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    g: Any,
-    beta: Any,
-    scale: Any,
-    output_final_state: bool,
-    cu_seqlens: Any,
-    normalize_qk: bool,
-    implementation: str | None,
-) -> Sizes:
-    """Checks the arguments that all forms of the rule share."""
-    sizes = Sizes()
-    sizes.floats("q", q, "B T Hk K")
-    sizes.floats("k", k, "B T Hk K", like=q)
-    sizes.floats("v", v, "B T Hv V", like=q)
-    sizes.floats("g", g, "B T Hv")
-    sizes.floats("beta", beta, "B T Hv")
+def rule_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
     check_groups(sizes, "v")
     if sizes["K"] == 0:
         raise ValueError("q and k must have a head size of at least 1, got 0")
-    sizes.packing(cu_seqlens)
+    scale = call.scale
     if not (scale is None or isinstance(scale, numbers.Real) or getattr(scale, "shape", 0) == ()):
         raise TypeError(f"scale must be a number, got {scale!r}")
-    check_flag("output_final_state", output_final_state)
-    check_flag("normalize_qk", normalize_qk)
-    check_implementation(implementation)
-    return sizes
-
-
-def check_groups(sizes: Sizes, name: str) -> None:
-    if sizes["Hk"] == 0 or sizes["Hv"] % sizes["Hk"] != 0:
-        raise ValueError(
-            f"{name}'s heads must be a multiple of k's, got Hv={sizes['Hv']} and Hk={sizes['Hk']}"
-        )
+    state = Spec(sizes.shape("sequences Hv K V"), jnp.float32)
+    return Spec(call.v.shape, call.v.dtype), state if call.output_final_state else None
 
 
 def rescaled(out: Any, factor: Any) -> Any:

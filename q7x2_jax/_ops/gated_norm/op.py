@@ -8,12 +8,28 @@ from typing import Any, Literal
 from jaxtyping import Array, Float
 
 from pallas_kernels import gated_norm as triton
-from q7x2_jax._core.checks import Sizes, Spec, as_arrays, check_choice, check_epsilon, dtype_of
-from q7x2_jax._core.dispatch import Implementation, Passes, check_implementation
+from q7x2_jax._core.checks import (
+    Sizes,
+    Spec,
+    check_epsilon,
+)
+from q7x2_jax._core.cost.work import Use, Work, size
+from q7x2_jax._core.declaration import Role, declare
+from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.gated_norm import xla
 
 
+def _results(sizes: Sizes, call: Any) -> Spec:
+    check_epsilon(call.eps)
+    return Spec(call.x.shape, call.x.dtype)
+
+
+def _cost(use: Use) -> Work:
+    return use.work("gated_rmsnorm", 8 * size(use.arrays["x"]))
+
+
+@declare(_results, {Role.NORMALIZED: "x", Role.TOKENS: "z"}, cost=_cost, token_axes=-1)
 def gated_rmsnorm(
     x: Float[Array, "*rows D"],
     z: Float[Array, "*rows D"],
@@ -38,8 +54,6 @@ def gated_rmsnorm(
         >>> q7x2_jax.gated_rmsnorm(jnp.full(2, 8.0), jnp.zeros(2), eps=0, activation="sigmoid")
         Array([0.5, 0.5], dtype=float32)
     """
-    x, z, weight = as_arrays(x, z, weight)
-    describe(x, z, weight, eps=eps, activation=activation, implementation=implementation)
     # The first axis is the batch only if there is another for its rows.
     shape = (1,) * (3 - x.ndim) + x.shape
     (y,) = gated_norm(
@@ -51,22 +65,6 @@ def gated_rmsnorm(
         activation=activation,
     )
     return y.reshape(x.shape)
-
-
-def describe(
-    x: Any, z: Any, weight: Any, *, eps: Any, activation: Any, implementation: Any
-) -> Spec:
-    """Checks the arguments of `gated_rmsnorm`, and gives its result's shape."""
-    dtype_of("x", x)
-    sizes, axes = Sizes(), " ".join([*(f"n{i}" for i in range(len(x.shape) - 1)), "D"])
-    sizes.floats("x", x, axes)
-    sizes.floats("z", z, axes)
-    if weight is not None:
-        sizes.floats("weight", weight, "D")
-    check_epsilon(eps)
-    check_choice("activation", activation, ("silu", "sigmoid"))
-    check_implementation(implementation)
-    return Spec(x.shape, x.dtype)
 
 
 def _obstacle(x: Any, *_: Any, **__: Any) -> str | None:
@@ -86,10 +84,8 @@ def _on_flat_rows(kernel: Callable[..., Any], *arrays: Any, **options: Any) -> l
 
 
 gated_norm = Op(
-    "gated_rmsnorm",
-    inputs=("b ... d", "b ... d", "d"),
-    outputs=("b ... d",),
-    differentiable=3,
+    gated_rmsnorm,
+    "x z weight",
     separable="...",
     specs=lambda x, *_, **__: [Spec(x.shape, x.dtype)],
     implementations={

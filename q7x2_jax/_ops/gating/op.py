@@ -6,13 +6,37 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels import gating as triton
-from q7x2_jax._core.checks import Sizes, Spec, as_arrays
-from q7x2_jax._core.dispatch import Implementation, Passes, check_implementation
+from q7x2_jax._core.checks import (
+    Sizes,
+    Spec,
+    check_groups,
+)
+from q7x2_jax._core.cost.work import Use, Work, size
+from q7x2_jax._core.declaration import Role, declare
+from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
-from q7x2_jax._ops.delta_rule.shared import check_groups
 from q7x2_jax._ops.gating import xla
 
 
+def _specs(q: Any, k: Any, b: Any, *_: Any, beta_dtype: Any, **__: Any) -> tuple[Spec | None, ...]:
+    repeated = None if q is None else Spec((*b.shape, q.shape[3]), q.dtype)
+    return repeated, repeated, Spec(b.shape, beta_dtype), Spec(b.shape, jnp.float32)
+
+
+def _results(sizes: Sizes, call: Any) -> tuple[Spec | None, ...]:
+    sizes.floats("k", call.k, "B T Hk K", like=call.q)
+    check_groups(sizes, "b")
+    return _specs(call.q, call.k, call.b, beta_dtype=call.b.dtype)
+
+
+def _cost(use: Use) -> Work:
+    q, b = use.arrays["q"], use.arrays["b"]
+    if q is None:
+        return use.work("fused_gdn_gating/gates", 10 * size(b))
+    return use.work("fused_gdn_gating", 6 * size(q) + 10 * size(b))
+
+
+@declare(_results, {Role.TOKENS: "q k b a"}, cost=_cost, cost_variants=("gates",))
 def fused_gdn_gating(
     q: Float[Array, "B T Hk K"],
     k: Float[Array, "B T Hk K"],
@@ -54,21 +78,15 @@ def fused_gdn_gating(
         >>> q.shape, beta[0, 0].tolist()
         ((1, 5, 4, 16), [0.5, 0.5, 0.5, 0.5])
     """
-    q, k, b, a, a_log, dt_bias = as_arrays(q, k, b, a, a_log, dt_bias)
-    describe(q, k, b=b, a=a, a_log=a_log, dt_bias=dt_bias, implementation=implementation)
-    return gating(
-        q,
-        k,
-        b,
-        a,
-        a_log,
-        dt_bias,
-        implementation=implementation,
-        beta_scale=1.0,
-        beta_dtype=b.dtype,
-    )
+    options = {"beta_scale": 1.0, "beta_dtype": b.dtype}
+    return gating(q, k, b, a, a_log, dt_bias, implementation=implementation, **options)
 
 
+@declare(
+    lambda _, call: _specs(None, None, call.b, beta_dtype=jnp.float32)[2:],
+    {Role.TOKENS: "b a"},
+    is_private=True,
+)
 def gdn_gates(
     b: Float[Array, "B T Hv"],
     a: Float[Array, "B T Hv"],
@@ -79,42 +97,8 @@ def gdn_gates(
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "B T Hv"], Float[Array, "B T Hv"]]:
     """`beta_scale·sigmoid(b)` and g, both in float32, as the layers take them. Private."""
-    describe_gates(b, a, a_log, dt_bias, implementation=implementation)
     options = {"beta_scale": float(beta_scale), "beta_dtype": jnp.dtype(jnp.float32)}
     return gating(None, None, b, a, a_log, dt_bias, implementation=implementation, **options)[2:]
-
-
-def describe(q: Any, k: Any, *, implementation: Any, **gates: Any) -> tuple[Spec | None, ...]:
-    """Checks the arguments of `fused_gdn_gating`, and gives its results' shapes."""
-    sizes = Sizes()
-    sizes.floats("q", q, "B T Hk K")
-    sizes.floats("k", k, "B T Hk K", like=q)
-    _check_gates(sizes, implementation, **gates)
-    check_groups(sizes, "b")
-    return _specs(q, k, gates["b"], beta_dtype=gates["b"].dtype)
-
-
-def describe_gates(
-    b: Any, a: Any, a_log: Any, dt_bias: Any, *, implementation: Any, **_: Any
-) -> Any:
-    """Checks the arguments of `gdn_gates`, and gives its results' shapes."""
-    _check_gates(Sizes(), implementation, b, a, a_log, dt_bias)
-    return _specs(None, None, b, beta_dtype=jnp.float32)[2:]
-
-
-def _check_gates(
-    sizes: Sizes, implementation: Any, b: Any, a: Any, a_log: Any, dt_bias: Any
-) -> None:
-    sizes.floats("b", b, "B T Hv")
-    sizes.floats("a", a, "B T Hv")
-    sizes.floats("a_log", a_log, "Hv")
-    sizes.floats("dt_bias", dt_bias, "Hv")
-    check_implementation(implementation)
-
-
-def _specs(q: Any, k: Any, b: Any, *_: Any, beta_dtype: Any, **__: Any) -> tuple[Spec | None, ...]:
-    repeated = None if q is None else Spec((*b.shape, q.shape[3]), q.dtype)
-    return repeated, repeated, Spec(b.shape, beta_dtype), Spec(b.shape, jnp.float32)
 
 
 def _obstacle(q: Any, k: Any, b: Any, *_: Any, **__: Any) -> str | None:
@@ -124,10 +108,8 @@ def _obstacle(q: Any, k: Any, b: Any, *_: Any, **__: Any) -> str | None:
 
 
 gating = Op(
-    "fused_gdn_gating",
-    inputs=("b t h k", "b t h k", "b t h", "b t h", "h", "h"),
-    outputs=("b t h k", "b t h k", "b t h", "b t h"),
-    differentiable=6,
+    fused_gdn_gating,
+    "q k b a a_log dt_bias",
     separable="t h",
     specs=_specs,
     implementations={

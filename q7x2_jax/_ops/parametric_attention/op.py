@@ -4,7 +4,6 @@ import numbers
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -13,18 +12,35 @@ from pallas_kernels.parametric_attention.settings import LARGEST_WIDTH
 from q7x2_jax._core.checks import (
     Sizes,
     Spec,
-    as_arrays,
     as_int32,
-    check_count,
     host_values,
     static_hint,
 )
-from q7x2_jax._core.dispatch import Implementation, Passes, check_implementation
+from q7x2_jax._core.cost.work import size
+from q7x2_jax._core.declaration import Role, declare
+from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
-from q7x2_jax._core.refusals import refused_by_lengths
 from q7x2_jax._ops.parametric_attention import xla
 
 
+def _results(sizes: Sizes, call: Any) -> Spec:
+    if call.keys is None:
+        sizes.match("query", call.query, "D")
+    _check_lengths(host_values(call.lengths), sizes["T"])
+    if (clip := call.logit_clip) is not None:
+        if not isinstance(clip, numbers.Real):
+            raise TypeError(f"logit_clip must be a number or None, got {clip!r}{static_hint(clip)}")
+        if not float(clip) > 0:
+            raise ValueError(f"logit_clip must be above 0, got {clip}")
+    return Spec(call.x.shape, call.x.dtype)
+
+
+_ROLES = {Role.TOKENS: "x keys", Role.LENGTHS: "lengths"}
+
+
+@declare(
+    _results, _ROLES, cost=lambda use: use.work("parametric_attention", 3 * size(use.arrays["x"]))
+)
 def parametric_attention(
     x: Float[Array, "T D"],
     query: Float[Array, " Dk"],
@@ -54,6 +70,11 @@ def parametric_attention(
     return _run(attention, x, query, lengths, keys, logit_clip, implementation)
 
 
+@declare(
+    lambda sizes, call: _results(sizes, call)._replace(shape=sizes.shape("N D")),
+    _ROLES,
+    cost=lambda use: use.work("parametric_attention_pool", 4 * size(use.arrays["x"])),
+)
 def parametric_attention_pool(
     x: Float[Array, "T D"],
     query: Float[Array, " Dk"],
@@ -79,48 +100,12 @@ def parametric_attention_pool(
 def _run(
     op: Op, x: Any, query: Any, lengths: Any, keys: Any, logit_clip: Any, implementation: Any
 ) -> Array:
-    x, query, keys = as_arrays(x, query, keys)
-    describe(x, query, lengths, keys=keys, logit_clip=logit_clip, implementation=implementation)
     x, keys, lengths = (
         a if a is None else a.reshape(1, *a.shape) for a in (x, keys, as_int32(lengths))
     )
     clip = None if logit_clip is None else float(logit_clip)
     (y,) = op(x, keys, query, lengths, implementation=implementation, logit_clip=clip)
     return y.reshape(y.shape[1:])
-
-
-def describe(
-    x: Any, query: Any, lengths: Any, *, keys: Any, logit_clip: Any, implementation: Any
-) -> Spec:
-    """Checks the arguments of `parametric_attention`, and gives its result's shape."""
-    sizes = Sizes()
-    sizes.floats("x", x, "T D")
-    if keys is not None:
-        sizes.floats("keys", keys, "T Dk")
-    sizes.floats("query", query, "D" if keys is None else "Dk")
-    sizes.integers("lengths", lengths, "N")
-    _check_lengths(host_values(lengths), sizes["T"])
-    if logit_clip is not None:
-        if not isinstance(logit_clip, numbers.Real):
-            hint = static_hint(logit_clip)
-            raise TypeError(f"logit_clip must be a number or None, got {logit_clip!r}{hint}")
-        if not float(logit_clip) > 0:
-            raise ValueError(f"logit_clip must be above 0, got {logit_clip}")
-    check_implementation(implementation)
-    return Spec(x.shape, x.dtype)
-
-
-def describe_pool(x: Any, query: Any, lengths: Any, **rest: Any) -> Spec:
-    """Checks the arguments of `parametric_attention_pool`, and gives its result's shape."""
-    describe(x, query, lengths, **rest)
-    return Spec((lengths.shape[0], x.shape[1]), x.dtype)
-
-
-def check_layer(width: Any, key_transform: Any) -> None:
-    """Checks the arguments that the Flax and the torch layer share."""
-    check_count("width", width)
-    if not (key_transform is None or callable(key_transform)):
-        raise TypeError(f"key_transform must be callable, got {type(key_transform).__name__}")
 
 
 def _check_lengths(lengths: np.ndarray | None, rows: int) -> None:
@@ -138,22 +123,16 @@ def _obstacle(x: Any, keys: Any, query: Any, *_: Any, **__: Any) -> str | None:
     return None
 
 
-def _screen(x: Any, keys: Any, query: Any, lengths: Any) -> tuple[tuple[Any, ...], Array]:
-    refused = refused_by_lengths(lengths, x.shape[1])
-    return (x, keys, query, jnp.where(refused[:, None], 0, lengths)), refused
-
-
-def _op(name: str, *, pooled: bool) -> Op:
+def _op(function: Any, *, pooled: bool) -> Op:
     def specs(x: Any, keys: Any, query: Any, lengths: Any, **_: Any) -> list[Spec]:
         return [Spec((*lengths.shape, x.shape[2]) if pooled else x.shape, x.dtype)]
 
     return Op(
-        name,
-        inputs=("b t d", "b t k", "k", "b n"),
+        function,
+        "x keys query lengths",
+        axes={"x": "b t d", "keys": "b t dk", "lengths": "b n"},
         outputs=("b n d" if pooled else "b t d",),
-        differentiable=3,
         specs=specs,
-        screen=_screen,
         implementations={
             "xla": Passes(partial(xla.forward, pooled=pooled)),
             "triton": Passes(
@@ -165,5 +144,5 @@ def _op(name: str, *, pooled: bool) -> Op:
     )
 
 
-attention = _op("parametric_attention", pooled=False)
-pool = _op("parametric_attention_pool", pooled=True)
+attention = _op(parametric_attention, pooled=False)
+pool = _op(parametric_attention_pool, pooled=True)

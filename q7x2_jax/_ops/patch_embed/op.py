@@ -11,23 +11,42 @@ from pallas_kernels import patch_embed as triton
 from q7x2_jax._core.checks import (
     Sizes,
     Spec,
-    as_arrays,
-    check_choice,
-    check_count,
-    check_flag,
-    dtype_of,
 )
-from q7x2_jax._core.dispatch import Implementation, Passes, check_implementation
+from q7x2_jax._core.cost.work import Use, Work, product_unit, size
+from q7x2_jax._core.declaration import Role, declare
+from q7x2_jax._core.dispatch import Implementation, Passes
+from q7x2_jax._core.layer import Precision
 from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.patch_embed import xla
 
-Precision = Literal["tf32", "tf32x3", "float32"]
-
-_AXES = {4: ("B C H W", "E C ph pw"), 5: ("B C T H W", "E C pt ph pw")}
 _USUAL_DEVICES = 8
 _LARGEST_INDEX = 2**31 - 2**10  # With room for a tile that overhangs.
 
 
+def _results(sizes: Sizes, call: Any) -> Spec:
+    x, patch = call.x, list(call.weight.shape[2:])
+    if len(x.shape) not in (4, 5):
+        raise ValueError(f"x must have shape [B, C, H, W] or [B, C, T, H, W], got {list(x.shape)}")
+    sizes.match("weight", call.weight, "E C ph pw" if len(x.shape) == 4 else "E C pt ph pw")
+    if 0 in patch:
+        raise ValueError(f"weight's patch must not be empty, got {patch}")
+    grid = _grid(x, call.weight)
+    return Spec((sizes["B"], *([math.prod(grid)] if call.flatten else grid), sizes["E"]), x.dtype)
+
+
+def _cost(use: Use) -> Work:
+    (embedded, *_), unit = (
+        use.cotangents or use.results,
+        product_unit(use.arrays["x"].dtype, tf32=False),
+    )
+    flops = 2 * size(embedded) * math.prod(use.arrays["weight"].shape[1:])
+    work = use.work(
+        "patch_embed", flops, unit=use.options["precision"] if unit == "float32" else unit
+    )
+    return work._replace(flops=2 * flops) if use.backward else work
+
+
+@declare(_results, {Role.ACTIVATION: "x"}, cost=_cost, token_axes=1)
 def patch_embed(
     x: Float[Array, "B C *image"],
     weight: Float[Array, "E C *patch"],
@@ -54,11 +73,8 @@ def patch_embed(
         >>> q7x2_jax.patch_embed(jnp.ones((2, 3, 32, 50)), jnp.ones((8, 3, 16, 16))).shape
         (2, 6, 8)
     """
-    x, weight, bias = as_arrays(x, weight, bias)
-    spec = describe(
-        x, weight, bias, precision=precision, flatten=flatten, implementation=implementation
-    )
-    if 0 in spec.shape[1:-1]:
+    grid = _grid(x, weight)
+    if 0 in grid:
         x = x[..., :0]  # No patch is whole, so there is nothing to launch a kernel on.
     if x.ndim == 4:
         x, weight = jnp.expand_dims(x, 2), jnp.expand_dims(weight, 2)
@@ -71,9 +87,18 @@ def patch_embed(
         precision=precision if x.dtype == jnp.float32 else "tf32",
     )
     # Explicit sharding follows a reshape that merges axes or one that splits them, not both.
-    return y.reshape(len(x), *y.shape[2:]).reshape(spec.shape)
+    return y.reshape(len(x), *y.shape[2:]).reshape(
+        len(x), *([math.prod(grid)] if flatten else grid), len(weight)
+    )
 
 
+@declare(
+    lambda _, call: Spec(call.x.shape, call.x.dtype),
+    {Role.TOKENS: "x"},
+    cost=lambda use: use.work("round_tf32", size(use.arrays["x"])),
+    token_axes=None,
+    has_kernels=False,
+)
 def round_tf32(
     x: Float[Array, "*shape"], *, ties: Literal["even", "away"] = "even"
 ) -> Float[Array, "*shape"]:
@@ -88,52 +113,7 @@ def round_tf32(
         >>> q7x2_jax.round_tf32(tie).item(), q7x2_jax.round_tf32(tie, ties="away").item()
         (2048.0, 2050.0)
     """
-    (x,) = as_arrays(x)
-    describe_rounding(x, ties=ties)
     return xla.round_tf32(jnp.asarray(x), ties) if x.dtype == jnp.float32 else jnp.asarray(x)
-
-
-def describe(
-    x: Any, weight: Any, bias: Any, *, precision: Any, flatten: Any, implementation: Any
-) -> Spec:
-    """Checks the arguments of `patch_embed`, and gives its result's shape."""
-    dtype_of("x", x)
-    if len(x.shape) not in _AXES:
-        raise ValueError(f"x must have shape [B, C, H, W] or [B, C, T, H, W], got {list(x.shape)}")
-    sizes, (image_axes, weight_axes) = Sizes(), _AXES[len(x.shape)]
-    sizes.floats("x", x, image_axes)
-    sizes.floats("weight", weight, weight_axes)
-    if any(part == 0 for part in weight.shape[2:]):
-        raise ValueError(f"weight's patch must not be empty, got {list(weight.shape[2:])}")
-    if bias is not None:
-        sizes.floats("bias", bias, "E")
-    check_precision(precision)
-    check_flag("flatten", flatten)
-    check_implementation(implementation)
-    grid = _grid(x, weight)
-    return Spec((sizes["B"], *([math.prod(grid)] if flatten else grid), sizes["E"]), x.dtype)
-
-
-def describe_rounding(x: Any, *, ties: Any) -> Spec:
-    """Checks the arguments of `round_tf32`, and gives its result's shape."""
-    Sizes().floats("x", Spec((), dtype_of("x", x)), "")
-    check_choice("ties", ties, ("even", "away"))
-    return Spec(x.shape, x.dtype)
-
-
-def check_precision(precision: Any) -> None:
-    check_choice("precision", precision, ("tf32", "tf32x3", "float32"))
-
-
-def check_layer(patch_size: Any, ranks: tuple[int, ...], **sizes: Any) -> tuple[int, ...]:
-    """Checks the sizes that the Flax and the torch layer share, and gives the patch's."""
-    patch = tuple(patch_size) if isinstance(patch_size, tuple | list) else (patch_size,) * 2
-    if len(patch) not in ranks:
-        counts = " or ".join(map(str, ranks))
-        raise ValueError(f"patch_size must be one int or {counts} of them, got {patch_size!r}")
-    for name, size in (*(("patch_size", part) for part in patch), *sizes.items()):
-        check_count(name, size)
-    return tuple(map(int, patch))
 
 
 def _groups(x: Any) -> int:
@@ -172,10 +152,10 @@ def _obstacle(x: Any, weight: Any, *_: Any, **__: Any) -> str | None:
 
 
 embedding = Op(
-    "patch_embed",
-    inputs=("b images channels frames height width", "embed channels pt ph pw", "embed"),
-    outputs=("b images patches embed",),
-    differentiable=3,
+    patch_embed,
+    "x weight bias",
+    axes={"x": "b images c frames height width", "weight": "e c pt ph pw"},
+    outputs=("b images patches e",),
     specs=_specs,
     implementations={
         "xla": Passes(xla.forward),

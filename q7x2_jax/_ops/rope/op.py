@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -12,20 +11,61 @@ from pallas_kernels import rope as triton
 from q7x2_jax._core.checks import (
     Sizes,
     Spec,
-    as_arrays,
     as_int32,
     check_count,
     check_epsilon,
-    check_flag,
     check_number,
     dtype_of,
     host_values,
 )
-from q7x2_jax._core.dispatch import Implementation, Passes, check_implementation
+from q7x2_jax._core.cost.work import Use, Work, size
+from q7x2_jax._core.declaration import Role, declare
+from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
+from q7x2_jax._core.rope_table import cache_table
 from q7x2_jax._ops.rope import xla
 
 
+def _results(sizes: Sizes, call: Any) -> tuple[Spec, ...]:
+    check_count("num_q_heads", call.num_q_heads)
+    check_count("num_kv_heads", call.num_kv_heads)
+    *tokens, width = call.qkv.shape
+    heads = call.num_q_heads + 2 * call.num_kv_heads
+    if width == 0 or width % heads != 0:
+        raise ValueError(
+            f"qkv's width must be a positive multiple of num_q_heads + 2·num_kv_heads = {heads}, "
+            f"got {width}"
+        )
+    sizes["D"] = width // heads
+    if sizes["P"] == 0:
+        raise ValueError("cos_sin_cache must have at least one row, got none")
+    if sizes["R"] % 2 != 0 or sizes["R"] > sizes["D"]:
+        raise ValueError(
+            "cos_sin_cache's width, the rotary size, must be even and at most the head size, "
+            f"D={sizes['D']}, got {sizes['R']}"
+        )
+    _check_positions(call.positions, tuple(tokens), sizes["P"])
+    for name in ("q_weight", "k_weight", "q_bias", "k_bias"):
+        if (parameter := getattr(call, name)) is not None:
+            sizes.match(name, parameter, "D")
+            if getattr(call, weight := name.replace("bias", "weight")) is None:
+                raise ValueError(f"{name} needs {weight}: without a weight there is no norm")
+    check_epsilon(call.eps)
+    check_number("weight_offset", call.weight_offset)
+    return _specs(call.qkv, num_q_heads=call.num_q_heads, num_kv_heads=call.num_kv_heads)
+
+
+def _cost(use: Use) -> Work:
+    unread = use.unread_rows("cos_sin_cache", "positions")
+    return use.work("split_qkv_rmsnorm_rope", 7 * size(use.arrays["qkv"]), unread)
+
+
+@declare(
+    _results,
+    {Role.NORMALIZED: "qkv", Role.TABLE: "cos_sin_cache", Role.POSITIONS: "positions"},
+    cost=_cost,
+    token_axes=-1,
+)
 def split_qkv_rmsnorm_rope(
     qkv: Float[Array, "*tokens (Hq+2*Hkv)*D"],
     cos_sin_cache: Float[Array, "P R"],
@@ -75,27 +115,12 @@ def split_qkv_rmsnorm_rope(
         >>> q.shape, k.shape, v.shape
         ((5, 64), (5, 32), (5, 32))
     """
-    qkv, cos_sin_cache = as_arrays(qkv, cos_sin_cache)
-    q_weight, k_weight, q_bias, k_bias = as_arrays(q_weight, k_weight, q_bias, k_bias)
-    parameters = {"q_weight": q_weight, "k_weight": k_weight, "q_bias": q_bias, "k_bias": k_bias}
-    specs = describe(
-        qkv,
-        cos_sin_cache,
-        positions,
-        num_q_heads=num_q_heads,
-        num_kv_heads=num_kv_heads,
-        eps=eps,
-        weight_offset=weight_offset,
-        interleaved=interleaved,
-        implementation=implementation,
-        **parameters,
-    )
     # The first axis is the batch only if there is another for its tokens.
     batch, tokens = (qkv.shape[0], qkv.shape[1:-1]) if qkv.ndim > 2 else (1, qkv.shape[:-1])
     shape = batch, math.prod(tokens)
     results = rope(
         qkv.reshape(*shape, qkv.shape[-1]),
-        *parameters.values(),
+        *(q_weight, k_weight, q_bias, k_bias),
         cos_sin_cache,
         jnp.broadcast_to(as_int32(positions), qkv.shape[:-1]).reshape(shape),
         implementation=implementation,
@@ -105,7 +130,7 @@ def split_qkv_rmsnorm_rope(
         weight_offset=float(weight_offset),
         interleaved=bool(interleaved),
     )
-    q, k, v = (x.reshape(spec.shape) for x, spec in zip(results, specs, strict=True))
+    q, k, v = (x.reshape(*qkv.shape[:-1], x.shape[2]) for x in results)
     return q, k, v
 
 
@@ -127,73 +152,6 @@ def rope_cache(
     """
     Sizes().floats("dtype", Spec((), jnp.dtype(dtype)), "")
     return cache_table(jnp, max_positions, rotary_dim, base).astype(dtype)
-
-
-def cache_table(xp: Any, max_positions: Any, rotary_dim: Any, base: Any) -> Any:
-    """`rope_cache` in float32, as an array of NumPy's or of JAX's."""
-    check_count("max_positions", max_positions)
-    check_count("rotary_dim", rotary_dim, least=0)
-    if rotary_dim % 2:
-        raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
-    check_number("base", base)
-    if base <= 0:
-        raise ValueError(f"base must be above 0, got {base}")
-    # A frequency's last bit shows at far positions, so no device's own `pow` decides it.
-    exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
-    frequencies = 1 / (float(base) ** exponents.astype(np.float64)).astype(np.float32)
-    angles = xp.outer(xp.arange(max_positions).astype(np.float32), frequencies)
-    return xp.concatenate([xp.cos(angles), xp.sin(angles)], axis=1)
-
-
-def describe(
-    qkv: Any,
-    cos_sin_cache: Any,
-    positions: Any,
-    *,
-    num_q_heads: Any,
-    num_kv_heads: Any,
-    eps: Any,
-    weight_offset: Any,
-    interleaved: Any,
-    implementation: Any,
-    **parameters: Any,
-) -> tuple[Spec, ...]:
-    """Checks the arguments of `split_qkv_rmsnorm_rope`, and gives its results' shapes."""
-    sizes = Sizes()
-    dtype_of("qkv", qkv)
-    sizes.floats("qkv", qkv, " ".join([*(f"n{i}" for i in range(len(qkv.shape) - 1)), "width"]))
-    check_count("num_q_heads", num_q_heads)
-    check_count("num_kv_heads", num_kv_heads)
-    heads = num_q_heads + 2 * num_kv_heads
-    if sizes["width"] == 0 or sizes["width"] % heads != 0:
-        raise ValueError(
-            f"qkv's width must be a positive multiple of num_q_heads + 2·num_kv_heads = {heads}, "
-            f"got {sizes['width']}"
-        )
-    sizes["D"] = sizes["width"] // heads
-    _check_cache(sizes, cos_sin_cache)
-    _check_positions(positions, tuple(qkv.shape[:-1]), sizes["P"])
-    for name, parameter in parameters.items():
-        if parameter is not None:
-            sizes.floats(name, parameter, "D")
-            if parameters[weight := name.replace("bias", "weight")] is None:
-                raise ValueError(f"{name} needs {weight}: without a weight there is no norm")
-    check_epsilon(eps)
-    check_number("weight_offset", weight_offset)
-    check_flag("interleaved", interleaved)
-    check_implementation(implementation)
-    return _specs(qkv, num_q_heads=num_q_heads, num_kv_heads=num_kv_heads)
-
-
-def _check_cache(sizes: Sizes, cache: Any) -> None:
-    sizes.floats("cos_sin_cache", cache, "P R")
-    if sizes["P"] == 0:
-        raise ValueError("cos_sin_cache must have at least one row, got none")
-    if sizes["R"] % 2 != 0 or sizes["R"] > sizes["D"]:
-        raise ValueError(
-            "cos_sin_cache's width, the rotary size, must be even and at most the head size, "
-            f"D={sizes['D']}, got {sizes['R']}"
-        )
 
 
 def _check_positions(positions: Any, tokens: tuple[Any, ...], rows: Any) -> None:
@@ -229,10 +187,10 @@ def _obstacle(qkv: Any, *_: Any, num_q_heads: int, num_kv_heads: int, **__: Any)
 
 
 rope = Op(
-    "split_qkv_rmsnorm_rope",
-    inputs=("b t qkv", "d", "d", "d", "d", "p r", "b t"),
+    split_qkv_rmsnorm_rope,
+    "qkv q_weight k_weight q_bias k_bias cos_sin_cache positions",
+    axes={"qkv": "b t qkv", "positions": "b t"},
     outputs=("b t q", "b t kv", "b t kv"),
-    differentiable=5,
     separable="t",
     specs=_specs,
     implementations={

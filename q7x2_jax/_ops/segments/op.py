@@ -8,9 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from q7x2_jax._core.checks import Sizes, Spec, check_count, host_values
+from q7x2_jax._core.checks import Sizes, Spec, check_count
+from q7x2_jax._core.declaration import Role, declare
 
 
+def _results(sizes: Sizes, call: Any) -> Spec:
+    check_count("max_segments", call.max_segments, least=0)
+    ids = call.segment_ids
+    # An eager call waits for a GPU, since an error is more helpful than NaN.
+    is_concrete = isinstance(ids, jax.Array) and not isinstance(ids, jax.core.Tracer)
+    if isinstance(ids, np.ndarray) or (is_concrete and ids.is_fully_addressable):
+        most = _starts(np, np.asarray(ids))[0].sum(axis=1).max(initial=0)
+        if most > call.max_segments:
+            raise ValueError(
+                f"segment_ids has a row of {most} sequences, and max_segments is "
+                f"{call.max_segments}"
+            )
+    return Spec((sizes["B"], int(call.max_segments) + 1), jnp.int32)
+
+
+@declare(_results, {Role.IDS: "segment_ids"}, token_axes=1, has_kernels=False)
 def cu_seqlens_from_segment_ids(
     segment_ids: Int[Array, "B T"], max_segments: int
 ) -> Int[Array, "B max_segments+1"]:
@@ -27,12 +44,6 @@ def cu_seqlens_from_segment_ids(
         >>> q7x2_jax.cu_seqlens_from_segment_ids(jnp.array([[0, 7, 7, 3, 3, 3, 0]]), 3).tolist()
         [[1, 3, 6, 6]]
     """
-    if isinstance(segment_ids, jax.Array) and not isinstance(segment_ids, jax.core.Tracer):
-        # An eager call waits for a GPU, since an error is more helpful than NaN.
-        readable = segment_ids.is_fully_addressable
-        describe(np.asarray(segment_ids) if readable else segment_ids, max_segments)
-    else:
-        describe(segment_ids, max_segments)
     find = partial(_offsets, max_segments=max_segments)
     if (
         isinstance(segment_ids, jax.Array)
@@ -54,19 +65,6 @@ def _offsets(segment_ids: Any, max_segments: int) -> Array:
     offsets = jax.vmap(jnp.searchsorted, (0, None))(numbers, wanted)
     fits = jnp.sum(starts, axis=1, keepdims=True) <= max_segments
     return jnp.where(fits, jnp.minimum(offsets, end), -1).astype(jnp.int32)
-
-
-def describe(segment_ids: Any, max_segments: Any) -> Spec:
-    """Checks the arguments of `cu_seqlens_from_segment_ids`, and gives its result's shape."""
-    Sizes().integers("segment_ids", segment_ids, "B T")
-    check_count("max_segments", max_segments, least=0)
-    if (ids := host_values(segment_ids)) is not None:
-        most = _starts(np, ids)[0].sum(axis=1).max(initial=0)
-        if most > max_segments:
-            raise ValueError(
-                f"segment_ids has a row of {most} sequences, and max_segments is {max_segments}"
-            )
-    return Spec((segment_ids.shape[0], int(max_segments) + 1), jnp.int32)
 
 
 def _starts(xp: Any, ids: Any) -> tuple[Any, Any]:

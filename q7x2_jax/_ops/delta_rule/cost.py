@@ -1,0 +1,36 @@
+"""The work of the gated delta rule."""
+
+import math
+
+from q7x2_jax._core.cost.work import Use, Work, size
+
+# A sequence of more chunks than this either is cut into pieces that run side by side, or has
+# enough neighbours to hide its latency.
+_LONGEST_SCAN = 32
+
+
+def chunked(use: Use) -> Work:
+    k, v, g = (use.arrays[name] for name in "kvg")
+    keys, values, chunk = k.shape[-1], v.shape[-1], use.options.get("chunk", 64)
+    # For each token: three products with the state, and four with the other tokens of its chunk.
+    flops = 2 * size(g) * (3 * keys * values + 2 * chunk * (keys + values))
+    steps = min(math.ceil(_sequence_length(use) / chunk), _LONGEST_SCAN)
+    if k.dtype.itemsize > 2:
+        return use.work("chunk_gated_delta_rule/float32", flops, unit="tf32x3", steps=steps)
+    variant = "" if (keys, values) == (128, 128) else "/other_heads"
+    return use.work(f"chunk_gated_delta_rule{variant}", flops, unit="bfloat16", steps=steps)
+
+
+def recurrent(use: Use) -> Work:
+    if use.backward:
+        return chunked(use)
+    flops = 7 * size(use.arrays["v"]) * use.arrays["k"].shape[-1]
+    idle = 2 * use.unread_rows("initial_state", "state_indices")
+    return use.work("recurrent_gated_delta_rule", flops, idle, steps=_sequence_length(use))
+
+
+def _sequence_length(use: Use) -> int:
+    """The mean, since offsets are data."""
+    offsets = use.arrays["cu_seqlens"]
+    count = 1 if offsets is None else max(offsets.shape[-1] - 1, 1)
+    return math.ceil(use.arrays["v"].shape[-3] / count)
