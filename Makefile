@@ -9,7 +9,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(C
 # pip compiles no module, so Python has to keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark notebooks stubs compile-test install-test
+.PHONY: demo test lint benchmark notebooks stubs version-test compile-test install-test
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,18 @@ ifneq ($(GPU),)  # These need the card to themselves, so JAX must give back what
 	$(BIN)/python -m pytest -m large tests/torch_bridge
 	XLA_PYTHON_CLIENT_ALLOCATOR=platform $(BIN)/python -m pytest -m large --ignore tests/torch_bridge
 endif
+
+# The tests that lean on what JAX, torch, Flax and transformers change between versions.
+VERSION_TESTS := tests/test_structure.py tests/equivalence tests/pallas_kernels/test_compile.py \
+	tests/pallas_kernels/test_interpreter.py tests/pallas_kernels/test_lowering.py \
+	tests/pallas_kernels/test_mosaic.py tests/q7x2_jax/cost/test_jax_estimate.py \
+	$(addprefix tests/q7x2_jax/test_,nn_parameters.py nn_sharding.py primitive.py sharding.py) \
+	$(addprefix tests/torch_bridge/test_,distributed.py estimate.py exchange.py jax_op.py ops.py) \
+	tests/torch_bridge/test_process.py::test_the_compile_cache_on_disk_follows_an_ops_defaults
+
+version-test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not large and not cards" \
+		$(VERSION_TESTS)
 
 compile-test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m cards tests/pallas_kernels

@@ -10,7 +10,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import NoneType, SimpleNamespace
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -65,6 +65,7 @@ class Declaration:
         result_axes: The axes of each result.
         results: Takes the axes' sizes and the call's arguments, as attributes. It makes the checks
             that axes and roles do not imply, and returns a `Spec` in place of each result.
+        after: By an array's name, a check of the same form that must precede the later arrays'.
         cost: The work of one pass, for the cost model.
         cost_variants: What the formula may add to the op's kind, after a slash.
         token_axes: How many leading axes of the first array count independent tokens. A negative
@@ -77,6 +78,7 @@ class Declaration:
     operands: Mapping[str, Operand]
     result_axes: tuple[tuple[str, ...], ...]
     results: Callable[[Sizes, Any], Any]
+    after: Mapping[str, Callable[[Sizes, Any], Any]] = field(default_factory=dict)
     cost: Callable[[Use], Work] | None = None
     cost_variants: tuple[str, ...] = ()
     token_axes: int | None = 2
@@ -121,6 +123,8 @@ class Declaration:
                 check_mask(x, sizes["B"], sizes["T"])
             elif not role.is_index and role is not Role.STATE:
                 sizes.floats(name, x, " ".join(axes))
+            if name in self.after:
+                self.after[name](sizes, SimpleNamespace(**given))
         if state := self.with_role(Role.STATE):
             offsets, slots = (
                 given.get(self.with_role(x) or "") for x in (Role.OFFSETS, Role.SLOTS)

@@ -141,7 +141,7 @@ def test_a_very_long_sequence_keeps_float32s_accuracy():
         ({"lengths": np.ones(2)}, TypeError, "lengths must have an integer dtype"),
         ({"lengths": [1, 2]}, TypeError, "lengths must be an array, got list"),
         ({"query": np.ones(3)}, ValueError, r"query must have shape \[D=80\]"),
-        ({"keys": np.ones((299, 80))}, ValueError, r"keys must have shape \[T=300, Dk\]"),
+        ({"keys": np.ones((299, 80))}, ValueError, r"keys must have shape \[T=300, Dk=80\]"),
         ({"logit_clip": 0}, ValueError, "logit_clip must be above 0"),
     ],
 )

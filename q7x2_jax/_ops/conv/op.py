@@ -24,7 +24,7 @@ from q7x2_jax._ops.conv import xla
 
 
 def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
-    state = Spec((sizes["sequences"], _memory(sizes), sizes["C"]), call.x.dtype)
+    state = Spec((sizes["sequences"], sizes["W"] - 1, sizes["C"]), call.x.dtype)
     return Spec(call.x.shape, call.x.dtype), state if call.output_final_state else None
 
 
@@ -38,16 +38,13 @@ def _split_results(sizes: Sizes, call: Any) -> tuple[Spec | None, ...]:
 
 
 def _update_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec]:
-    _memory(sizes)
     dtype = call.x.dtype if call.state_indices is None else call.state.dtype
     return Spec(call.x.shape, call.x.dtype), Spec(call.state.shape, dtype)
 
 
-def _memory(sizes: Sizes) -> int:
-    """The number of tokens in a state."""
+def _check_taps(sizes: Sizes, _: Any) -> None:
     if not 2 <= sizes["W"] <= 8:
         raise ValueError(f"weight must have from 2 to 8 taps, got W={sizes['W']}")
-    return sizes["W"] - 1
 
 
 def _cost(use: Use) -> Work:
@@ -56,10 +53,11 @@ def _cost(use: Use) -> Work:
     return use.work(kind, size(x) * (2 * taps + 4), 2 * use.unread_rows("state", "state_indices"))
 
 
+_declare = partial(declare, after={"weight": _check_taps})
 _ROLES = {Role.ACTIVATION: "x", Role.STATE: "initial_state", Role.OFFSETS: "cu_seqlens"}
 
 
-@declare(_results, _ROLES, cost=_cost, cost_variants=("decode",))
+@_declare(_results, _ROLES, cost=_cost, cost_variants=("decode",))
 def causal_conv1d(
     x: Float[Array, "B T C"],
     weight: Float[Array, "C W"],
@@ -98,7 +96,7 @@ def causal_conv1d(
     return _run(conv, *inputs, parts=x.shape[2:], final_state=bool(output_final_state), **options)
 
 
-@declare(_split_results, _ROLES, is_private=True)
+@_declare(_split_results, _ROLES, is_private=True)
 def causal_conv1d_split(
     x: Float[Array, "B T C"],
     weight: Float[Array, "C W"],
@@ -124,7 +122,7 @@ def causal_conv1d_split(
     )
 
 
-@declare(
+@_declare(
     _update_results,
     {Role.ACTIVATION: "x", Role.STATE: "state", Role.SLOTS: "state_indices"},
     cost=_cost,

@@ -23,11 +23,14 @@ _USUAL_DEVICES = 8
 _LARGEST_INDEX = 2**31 - 2**10  # With room for a tile that overhangs.
 
 
+def _check_ranks(sizes: Sizes, call: Any) -> None:
+    if len(shape := call.x.shape) not in (4, 5):
+        raise ValueError(f"x must have shape [B, C, H, W] or [B, C, T, H, W], got {list(shape)}")
+    sizes.floats("weight", call.weight, "E C ph pw" if len(shape) == 4 else "E C pt ph pw")
+
+
 def _results(sizes: Sizes, call: Any) -> Spec:
     x, patch = call.x, list(call.weight.shape[2:])
-    if len(x.shape) not in (4, 5):
-        raise ValueError(f"x must have shape [B, C, H, W] or [B, C, T, H, W], got {list(x.shape)}")
-    sizes.match("weight", call.weight, "E C ph pw" if len(x.shape) == 4 else "E C pt ph pw")
     if 0 in patch:
         raise ValueError(f"weight's patch must not be empty, got {patch}")
     grid = _grid(x, call.weight)
@@ -46,7 +49,7 @@ def _cost(use: Use) -> Work:
     return work._replace(flops=2 * flops) if use.backward else work
 
 
-@declare(_results, {Role.ACTIVATION: "x"}, cost=_cost, token_axes=1)
+@declare(_results, {Role.ACTIVATION: "x"}, after={"x": _check_ranks}, cost=_cost, token_axes=1)
 def patch_embed(
     x: Float[Array, "B C *image"],
     weight: Float[Array, "E C *patch"],

@@ -26,17 +26,19 @@ from q7x2_jax._core.rope_table import cache_table
 from q7x2_jax._ops.rope import xla
 
 
-def _results(sizes: Sizes, call: Any) -> tuple[Spec, ...]:
+def _find_head_size(sizes: Sizes, call: Any) -> None:
     check_count("num_q_heads", call.num_q_heads)
     check_count("num_kv_heads", call.num_kv_heads)
-    *tokens, width = call.qkv.shape
-    heads = call.num_q_heads + 2 * call.num_kv_heads
+    width, heads = call.qkv.shape[-1], call.num_q_heads + 2 * call.num_kv_heads
     if width == 0 or width % heads != 0:
         raise ValueError(
             f"qkv's width must be a positive multiple of num_q_heads + 2·num_kv_heads = {heads}, "
             f"got {width}"
         )
     sizes["D"] = width // heads
+
+
+def _results(sizes: Sizes, call: Any) -> tuple[Spec, ...]:
     if sizes["P"] == 0:
         raise ValueError("cos_sin_cache must have at least one row, got none")
     if sizes["R"] % 2 != 0 or sizes["R"] > sizes["D"]:
@@ -44,12 +46,10 @@ def _results(sizes: Sizes, call: Any) -> tuple[Spec, ...]:
             "cos_sin_cache's width, the rotary size, must be even and at most the head size, "
             f"D={sizes['D']}, got {sizes['R']}"
         )
-    _check_positions(call.positions, tuple(tokens), sizes["P"])
-    for name in ("q_weight", "k_weight", "q_bias", "k_bias"):
-        if (parameter := getattr(call, name)) is not None:
-            sizes.match(name, parameter, "D")
-            if getattr(call, weight := name.replace("bias", "weight")) is None:
-                raise ValueError(f"{name} needs {weight}: without a weight there is no norm")
+    _check_positions(call.positions, tuple(call.qkv.shape[:-1]), sizes["P"])
+    for x in "qk":
+        if getattr(call, f"{x}_bias") is not None and getattr(call, f"{x}_weight") is None:
+            raise ValueError(f"{x}_bias needs {x}_weight: without a weight there is no norm")
     check_epsilon(call.eps)
     check_number("weight_offset", call.weight_offset)
     return _specs(call.qkv, num_q_heads=call.num_q_heads, num_kv_heads=call.num_kv_heads)
@@ -63,6 +63,7 @@ def _cost(use: Use) -> Work:
 @declare(
     _results,
     {Role.NORMALIZED: "qkv", Role.TABLE: "cos_sin_cache", Role.POSITIONS: "positions"},
+    after={"qkv": _find_head_size},
     cost=_cost,
     token_axes=-1,
 )

@@ -8,7 +8,8 @@ import pytest
 from jax import lax
 
 import q7x2_jax
-from q7x2_jax._core.cost import own_ops as _ops
+from q7x2_jax._core.cost.work import Use
+from q7x2_jax._core.declaration import DECLARATIONS
 from q7x2_jax.cost import estimate
 from tests.support.devices import names, write_profile
 
@@ -212,11 +213,11 @@ def test_a_pool_and_a_rope_cache_cost_only_the_rows_in_use():
 def test_patch_embed_is_a_product_on_the_unit_of_its_precision(precision):
     f32 = partial(array, dtype=jnp.dtype("float32"))
     x, weight, out = f32(2, 3, 32, 32), f32(64, 3, 16, 16), f32(2, 4, 64)
-    use = _ops.Use("patch_embed", False, [x, weight, None], [out], {"precision": precision})
-    work = _ops.work_of(use)
+    use = Use({"x": x, "weight": weight, "bias": None}, [], [out], {"precision": precision})
+    work = DECLARATIONS["patch_embed"].cost(use)
     assert (work.flops, work.unit) == (2 * 8 * 64 * 768, precision)
-    back = use._replace(backward=True, arguments=[x, weight, None, out], results=[x, weight])
-    assert _ops.work_of(back).flops == 2 * work.flops
+    back = use._replace(cotangents=[out], results=[x, weight])
+    assert DECLARATIONS["patch_embed"].cost(back).flops == 2 * work.flops
 
 
 def test_through_jit_scan_checkpoint_and_grad():
