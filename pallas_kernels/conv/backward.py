@@ -16,7 +16,14 @@ from pallas_kernels.common.activations import activate
 from pallas_kernels.common.row_tiles import row_sums
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, store
-from pallas_kernels.conv.walk import Filter, Place, Settings, at_own_place, choose_settings, history
+from pallas_kernels.conv.walk import (
+    ConvBlock,
+    Filter,
+    Settings,
+    at_own_place,
+    choose_settings,
+    history,
+)
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -79,7 +86,7 @@ def _causal_conv_backward(
     memory, unroll = inputs.weight.shape[1] - 1, settings.unroll
     zero = jnp.zeros(settings.width)
 
-    def work(place: Place) -> None:
+    def work(place: ConvBlock) -> None:
         channels, dy_ref = place.channels, d_parts[place.part]
         convolve = Filter.read(inputs.weight, inputs.bias, channels)
         blank = rows.nan_if_refused(place.row, zero)

@@ -8,7 +8,14 @@ from pallas_kernels.common.activations import activate
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
 from pallas_kernels.common.slots import Slot, Slots
 from pallas_kernels.common.tiles import Span, ceil_div, load, store
-from pallas_kernels.conv.walk import Filter, Place, Settings, at_own_place, choose_settings, history
+from pallas_kernels.conv.walk import (
+    ConvBlock,
+    Filter,
+    Settings,
+    at_own_place,
+    choose_settings,
+    history,
+)
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -57,7 +64,7 @@ def _causal_conv(
     x_ref, weight_ref, bias_ref = inputs
     memory, unroll = weight_ref.shape[1] - 1, settings.unroll
 
-    def work(place: Place) -> None:
+    def work(place: ConvBlock) -> None:
         y_ref, channels = outputs[place.part], place.channels
         convolve = Filter.read(weight_ref, bias_ref, channels)
 

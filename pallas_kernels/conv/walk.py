@@ -39,7 +39,7 @@ def choose_settings(
     return settings, min(max(ceil_div(length, stretches * unroll) * unroll, 16), longest)
 
 
-class Place(NamedTuple):
+class ConvBlock(NamedTuple):
     """A program's work: a stretch of a row, for a block of channels."""
 
     part: int
@@ -51,7 +51,7 @@ class Place(NamedTuple):
 
 
 def at_own_place(
-    settings: Settings, rows: sequences.Rows, stretch_size: Index, work: Callable[[Place], None]
+    settings: Settings, rows: sequences.Rows, stretch_size: Index, work: Callable[[ConvBlock], None]
 ) -> None:
     stretches = ceil_div(rows.length, stretch_size)
     number, stretch, row = program_index(sum(settings.blocks), stretches)
@@ -64,7 +64,7 @@ def at_own_place(
         def _() -> None:
             columns = block(number - first_blocks[part], settings.width, settings.parts[part])
             channels = columns._replace(start=first_channels[part] + columns.start)
-            work(Place(part, channels, columns, stretch, stretches, row))
+            work(ConvBlock(part, channels, columns, stretch, stretches, row))
 
     for part in range(len(settings.parts)):
         work_on(part)

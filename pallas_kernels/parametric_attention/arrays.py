@@ -10,7 +10,7 @@ from pallas_kernels.common.tiles import Span
 from pallas_kernels.runtime.launch import Index, Ref
 
 
-class Inputs(NamedTuple):
+class AttentionInputs(NamedTuple):
     x: Ref
     keys: Ref | None
     query: Ref

@@ -5,9 +5,9 @@ from jax import Array
 from pallas_kernels.common.row_tiles import row_sums
 from pallas_kernels.common.sequences import flatten, unflatten
 from pallas_kernels.parametric_attention import settings, spread
-from pallas_kernels.parametric_attention.arrays import Inputs
+from pallas_kernels.parametric_attention.arrays import AttentionInputs
 from pallas_kernels.parametric_attention.offsets import find_sequences
-from pallas_kernels.parametric_attention.summary import Value, summarize
+from pallas_kernels.parametric_attention.summary import Summed, summarize
 from pallas_kernels.runtime.card import Card
 
 
@@ -24,13 +24,13 @@ def forward(
     batch, length, width = x.shape
     width = max(width, len(query))
     rows, (x, keys) = find_sequences(lengths, length), flatten(x, keys)
-    inputs = Inputs(x, keys, query, None)
+    inputs = AttentionInputs(x, keys, query, None)
     if pooled:
         tiling = settings.pool_tiling(width, 1 + (keys is not None), backward=False)
-        summary = summarize(inputs, rows, Value.X, logit_clip, tiling, card)
+        summary = summarize(inputs, rows, Summed.X, logit_clip, tiling, card)
         return unflatten(batch, summary.sums.values)
     tiling = settings.tiling(width, 1)
-    summary = summarize(inputs, rows, Value.NOTHING, logit_clip, tiling, card)
+    summary = summarize(inputs, rows, Summed.NOTHING, logit_clip, tiling, card)
     return unflatten(batch, spread.finish(inputs, rows, summary, pooled, tiling).rows)
 
 
@@ -51,7 +51,10 @@ def backward(
     if pooled:
         tiling = settings.pool_tiling(width, arrays, backward=True)
     rows, (x, keys, dy) = find_sequences(lengths, length), flatten(x, keys, dy)
-    inputs, value = Inputs(x, keys, query, dy), Value.SEQUENCE_DOT if pooled else Value.ROW_DOT
+    inputs, value = (
+        AttentionInputs(x, keys, query, dy),
+        Summed.SEQUENCE_DOT if pooled else Summed.ROW_DOT,
+    )
     summary = summarize(inputs, rows, value, logit_clip, tiling, card)
     dx, d_keys, d_query = spread.finish(inputs, rows, summary, pooled, tiling)
     return *unflatten(batch, dx, d_keys), row_sums(d_query, batch)

@@ -17,7 +17,13 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.row_tiles import whole_row
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, pick, program_index, store
-from pallas_kernels.parametric_attention.arrays import Inputs, Results, RowTerms, Summary, Sums
+from pallas_kernels.parametric_attention.arrays import (
+    AttentionInputs,
+    Results,
+    RowTerms,
+    Summary,
+    Sums,
+)
 from pallas_kernels.parametric_attention.settings import Tiling
 from pallas_kernels.runtime.launch import InPlace, launch
 
@@ -28,7 +34,9 @@ class Settings:
     pooled: bool
 
 
-def finish(inputs: Inputs, rows: Rows, summary: Summary, pooled: bool, tiling: Tiling) -> Results:
+def finish(
+    inputs: AttentionInputs, rows: Rows, summary: Summary, pooled: bool, tiling: Tiling
+) -> Results:
     *_, summary = launch(
         _spread_cuts,
         Settings(tiling.spread_height, pooled),
@@ -42,7 +50,7 @@ def finish(inputs: Inputs, rows: Rows, summary: Summary, pooled: bool, tiling: T
     return summary.results
 
 
-def _spread_cuts(settings: Settings, rows: Rows, inputs: Inputs, summary: Any) -> None:
+def _spread_cuts(settings: Settings, rows: Rows, inputs: AttentionInputs, summary: Any) -> None:
     stretches, whole, terms, owners, out = summary
     here, (stretch, element) = pl.program_id(0), program_index(stretches.number)
     low, high = stretches.extent(rows, element, stretch)
@@ -72,7 +80,7 @@ def _spread_cuts(settings: Settings, rows: Rows, inputs: Inputs, summary: Any) -
 
 def spread(
     settings: Settings,
-    inputs: Inputs,
+    inputs: AttentionInputs,
     terms: RowTerms,
     out: Results,
     part: Sequence,

@@ -33,8 +33,8 @@ from pallas_kernels.common.tiles import (
 )
 from pallas_kernels.parametric_attention import spread
 from pallas_kernels.parametric_attention.arrays import (
+    AttentionInputs,
     Cuts,
-    Inputs,
     Results,
     RowTerms,
     Stretches,
@@ -51,7 +51,7 @@ _EMPTIES = 64  # The most sequences that one program looks through for empty one
 _JOIN_HEIGHT, _JOIN_WIDTH = 64, 32
 
 
-class Value(enum.Enum):
+class Summed(enum.Enum):
     """What is averaged over each sequence."""
 
     NOTHING = enum.auto()
@@ -63,21 +63,26 @@ class Value(enum.Enum):
 @dataclass(frozen=True)
 class _Settings:
     height: int
-    value: Value
+    value: Summed
     logit_clip: float | None
 
 
 def summarize(
-    inputs: Inputs, rows: Rows, value: Value, logit_clip: float | None, tiling: Tiling, card: Card
+    inputs: AttentionInputs,
+    rows: Rows,
+    value: Summed,
+    logit_clip: float | None,
+    tiling: Tiling,
+    card: Card,
 ) -> Summary:
     """The pool if x itself is averaged, or else all that `spread.finish` needs."""
     tokens, width = inputs.x.shape
     batch, height = tokens // rows.length, tiling.summary_height
     share = ceil_div(tokens, tiling.stretches * card.multiprocessors)
     size = ceil_div(max(share, _SHORTEST_STRETCH), height) * height
-    number = max(ceil_div(rows.length, size), ceil_div(rows.count, _EMPTIES) * (value is Value.X))
+    number = max(ceil_div(rows.length, size), ceil_div(rows.count, _EMPTIES) * (value is Summed.X))
     stretches, programs = Stretches(size, number), batch * number
-    width = {Value.NOTHING: 0, Value.X: width}.get(value, 1)
+    width = {Summed.NOTHING: 0, Summed.X: width}.get(value, 1)
 
     def sums(count: int, dtype: Any = jnp.float32) -> Sums:
         scalars = Output((count,), jnp.float32)
@@ -98,10 +103,10 @@ def summarize(
         Cuts(sums(programs), sums(programs)),
         Summary(
             stretches,
-            sums(batch * rows.count, inputs.x.dtype if value is Value.X else jnp.float32),
-            None if value is Value.X else RowTerms(floats, floats if width else None),
+            sums(batch * rows.count, inputs.x.dtype if value is Summed.X else jnp.float32),
+            None if value is Summed.X else RowTerms(floats, floats if width else None),
             Cuts(owners, owners),
-            None if value is Value.X else results,
+            None if value is Summed.X else results,
         ),
         programs=programs,
         warps=tiling.summary_warps,
@@ -119,7 +124,9 @@ def summarize(
     return summary._replace(sums=whole)
 
 
-def _summarize(settings: _Settings, rows: Rows, inputs: Inputs, cuts: Cuts, summary: Any) -> None:
+def _summarize(
+    settings: _Settings, rows: Rows, inputs: AttentionInputs, cuts: Cuts, summary: Any
+) -> None:
     stretches, whole, terms, owners, out = summary
     here, (stretch, element) = pl.program_id(0), program_index(stretches.number)
     low, high = stretches.extent(rows, element, stretch)
@@ -160,7 +167,7 @@ def _summarize(settings: _Settings, rows: Rows, inputs: Inputs, cuts: Cuts, summ
         else:
             sync_threads()  # For the terms.
             part = sequence._replace(end=pick(begins & ends, end, sequence.start))
-            how = spread.Settings(settings.height, settings.value is Value.SEQUENCE_DOT)
+            how = spread.Settings(settings.height, settings.value is Summed.SEQUENCE_DOT)
             d_query = spread.spread(how, inputs, terms, out, part, done, d_query)
         return end, sequence, d_query
 
@@ -176,7 +183,7 @@ def _summarize(settings: _Settings, rows: Rows, inputs: Inputs, cuts: Cuts, summ
     ):
         number = sequence.number - element * rows.count
         store(ref, here, value=pick((low < high) & is_cut, number, -1))
-    if settings.value is Value.X:
+    if settings.value is Summed.X:
         blank = rows.nan_if_refused(element, jnp.zeros(columns.size))
         rows.for_each_empty(
             element,
@@ -187,25 +194,25 @@ def _summarize(settings: _Settings, rows: Rows, inputs: Inputs, cuts: Cuts, summ
 
 
 def _read_rows(
-    settings: _Settings, inputs: Inputs, query: Array, sequence: Sequence, tile: Span
+    settings: _Settings, inputs: AttentionInputs, query: Array, sequence: Sequence, tile: Span
 ) -> tuple[Array, Any]:
     """A tile's logits, and its values as a matrix."""
     columns = whole_row(inputs.x.shape[1])
-    needs_x = inputs.keys is None or settings.value is not Value.NOTHING
+    needs_x = inputs.keys is None or settings.value is not Summed.NOTHING
     values: Any = load_float(inputs.x, tile, columns) if needs_x else None
     keys = values
     if inputs.keys is not None:
         keys = load_float(inputs.keys, tile, inputs.key_columns)
     dy = None  # Read before any sum, whose barrier would hold the load back.
     if inputs.dy is not None:
-        dy_rows = tile if settings.value is Value.ROW_DOT else sequence.number
+        dy_rows = tile if settings.value is Summed.ROW_DOT else sequence.number
         dy = load_float(inputs.dy, dy_rows, columns)
     logits = jnp.sum(keys * query[None, :], axis=1)
     if (clip := settings.logit_clip) is not None:  # `jnp.clip` would drop a NaN.
         logits = jnp.where(logits > clip, clip, jnp.where(logits < -clip, -clip, logits))
     if dy is not None:
         values = jnp.sum(values * dy, axis=1, keepdims=True)
-    return logits, None if settings.value is Value.NOTHING else values
+    return logits, None if settings.value is Summed.NOTHING else values
 
 
 def _join_stretches(rows: Rows, stretches: Stretches, cuts: Cuts, owners: Ref, whole: Sums) -> None:

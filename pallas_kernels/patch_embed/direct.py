@@ -37,7 +37,7 @@ class Problem:
         return Span(first, height, count - first), block(column, self.tiling.columns, self.width)
 
 
-class Inputs(NamedTuple):
+class PatchInputs(NamedTuple):
     """Arrays or refs: the images' lines, W, and the bias or None."""
 
     x: Any
@@ -45,12 +45,12 @@ class Inputs(NamedTuple):
     bias: Any
 
 
-def forward(problem: Problem, count: int, inputs: Inputs) -> Array:
+def forward(problem: Problem, count: int, inputs: PatchInputs) -> Array:
     return launch_tiles(_patch_embed, problem, count, inputs)
 
 
 def launch_tiles(
-    kernel: Callable[..., None], problem: Problem, count: int, inputs: Inputs, *more: Any
+    kernel: Callable[..., None], problem: Problem, count: int, inputs: PatchInputs, *more: Any
 ) -> Array:
     """Gives y, from a program for each of its tiles."""
     *_, y = launch(
@@ -67,12 +67,12 @@ def launch_tiles(
     return y
 
 
-def _patch_embed(problem: Problem, count: Index, inputs: Inputs, y_ref: Ref) -> None:
+def _patch_embed(problem: Problem, count: Index, inputs: PatchInputs, y_ref: Ref) -> None:
     rows, columns = problem.own_tile(count)
     store(y_ref, rows, columns, value=embed(problem, inputs, rows, columns, problem.tiling.depth))
 
 
-def embed(problem: Problem, inputs: Inputs, rows: Span, columns: Span, depth: int) -> Array:
+def embed(problem: Problem, inputs: PatchInputs, rows: Span, columns: Span, depth: int) -> Array:
     """A tile of y, in float32."""
     patches, bias = problem.patches, load_bias(inputs.bias, columns)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.patch_embed import direct, gradients, halves, settings, staged
-from pallas_kernels.patch_embed.direct import Inputs, Problem
+from pallas_kernels.patch_embed.direct import PatchInputs, Problem
 from pallas_kernels.patch_embed.gradients import Parts
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.products import Precision, is_native
@@ -26,7 +26,7 @@ def forward(
     y = (staged if tiling.staged else direct).forward(
         Problem(patches, width, kept, tiling.within(width, patches.depth)),
         count,
-        Inputs(patches.lines(x), weight.reshape(width, -1), bias),
+        PatchInputs(patches.lines(x), weight.reshape(width, -1), bias),
     )
     return (y.reshape(*x.shape[:2], -1, width),)
 

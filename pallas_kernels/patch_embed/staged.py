@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.tf32 import from_bits, to_bits
 from pallas_kernels.common.tiles import Span, block, ceil_div, load, program_index, store
-from pallas_kernels.patch_embed.direct import Inputs, Problem, embed, launch_tiles, load_bias
+from pallas_kernels.patch_embed.direct import PatchInputs, Problem, embed, launch_tiles, load_bias
 from pallas_kernels.patch_embed.patches import Patches
 from pallas_kernels.patch_embed.products import Precision, accumulate, dot
 from pallas_kernels.patch_embed.settings import REPAIR, staging_tile
@@ -40,7 +40,7 @@ class _Staged(NamedTuple):
     scale: Any
 
 
-def forward(problem: Problem, count: int, inputs: Inputs) -> Array:
+def forward(problem: Problem, count: int, inputs: PatchInputs) -> Array:
     tiling, depth = problem.tiling, problem.patches.depth
     height, _ = staging_tile(depth)
 
@@ -110,7 +110,7 @@ def _scale_exponent(tiles: list[Array]) -> tuple[Array, Array]:
 
 
 def _embed_staged(
-    problem: Problem, count: Index, inputs: Inputs, staged: tuple[_Staged, _Staged], y_ref: Ref
+    problem: Problem, count: Index, inputs: PatchInputs, staged: tuple[_Staged, _Staged], y_ref: Ref
 ) -> None:
     (x, weight), (rows, columns) = staged, problem.own_tile(count)
     depth, padded = problem.tiling.depth, x.high.shape[1]
@@ -142,7 +142,7 @@ def _all_fit(scale: Array, span: Span) -> Array:
 
 def _repair(
     problem: Problem,
-    inputs: Inputs,
+    inputs: PatchInputs,
     scale_ref: Ref,
     weight_fits: Array,
     rows: Span,

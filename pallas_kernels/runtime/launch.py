@@ -50,7 +50,7 @@ class InPlace:
     array: Any
 
 
-class Role(enum.Enum):
+class LeafKind(enum.Enum):
     INPUT = enum.auto()
     OUTPUT = enum.auto()
     IN_PLACE = enum.auto()
@@ -63,7 +63,7 @@ class Kernel:
 
     function: Callable[..., None]
     arguments: Any  # The tree structure of the arguments.
-    leaves: tuple[Any, ...]  # For each leaf its `Role`, or the leaf itself if it is static.
+    leaves: tuple[Any, ...]  # For each leaf its `LeafKind`, or the leaf itself if it is static.
     warps: int
     stages: int
     mosaic: bool
@@ -75,16 +75,16 @@ class Kernel:
     @property
     def in_place(self) -> int:
         """How many of a launch's last operands are also its last results."""
-        return self.leaves.count(Role.IN_PLACE)
+        return self.leaves.count(LeafKind.IN_PLACE)
 
     def run(self, inputs: Sequence[Ref], outputs: Sequence[Ref], sizes: Sequence[Index]) -> None:
         supply = {
-            Role.INPUT: iter(inputs),
-            Role.OUTPUT: iter(outputs),
-            Role.IN_PLACE: iter(outputs[len(outputs) - self.in_place :]),
-            Role.SIZE: iter(sizes),
+            LeafKind.INPUT: iter(inputs),
+            LeafKind.OUTPUT: iter(outputs),
+            LeafKind.IN_PLACE: iter(outputs[len(outputs) - self.in_place :]),
+            LeafKind.SIZE: iter(sizes),
         }
-        leaves = (next(supply[x]) if isinstance(x, Role) else x for x in self.leaves)
+        leaves = (next(supply[x]) if isinstance(x, LeafKind) else x for x in self.leaves)
         self.function(*self.arguments.unflatten(leaves))
 
 
@@ -116,17 +116,17 @@ def launch(
     leaves, tree = jax.tree.flatten(arguments)
     roles = tuple(map(_role, leaves))
 
-    def having(wanted: Role) -> tuple[Any, ...]:
+    def having(wanted: LeafKind) -> tuple[Any, ...]:
         return tuple(leaf for leaf, role in zip(leaves, roles, strict=True) if role is wanted)
 
-    updated = [x.array for x in having(Role.IN_PLACE)]
-    fresh = having(Role.OUTPUT)
+    updated = [x.array for x in having(LeafKind.IN_PLACE)]
+    fresh = having(LeafKind.OUTPUT)
     results = launch_p.bind(
-        *having(Role.INPUT),
+        *having(LeafKind.INPUT),
         *updated,
         kernel=Kernel(function, tree, roles, warps, stages, mosaic),
         outputs=(*fresh, *map(Output.like, updated)),
-        sizes=having(Role.SIZE),
+        sizes=having(LeafKind.SIZE),
         programs=programs,
     )
     supply = {Output: iter(results), InPlace: iter(results[len(fresh) :])}
@@ -135,12 +135,12 @@ def launch(
 
 def _role(leaf: object) -> object:
     if isinstance(leaf, Output):
-        return Role.OUTPUT
+        return LeafKind.OUTPUT
     if isinstance(leaf, InPlace):
-        return Role.IN_PLACE
+        return LeafKind.IN_PLACE
     if isinstance(leaf, jax.Array):
-        return Role.INPUT
-    return Role.SIZE if type(leaf) is int else leaf
+        return LeafKind.INPUT
+    return LeafKind.SIZE if type(leaf) is int else leaf
 
 
 _Body = Callable[[Sequence[Ref], Sequence[Ref]], None]

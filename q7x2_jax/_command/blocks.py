@@ -18,7 +18,7 @@ from q7x2_jax.shapes._heads import Attention, LatentAttention, LinearAttention
 Arrays = dict[str, Array]
 
 
-class Step(NamedTuple):
+class ModelStep(NamedTuple):
     """Each of `batch` sequences has `past` tokens in its cache, and gets `length` more."""
 
     batch: int
@@ -54,7 +54,7 @@ def rows_at(table: Array, indices: Array) -> Array:
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _rope_tables(step: Step, rotary_dim: int) -> dict[str, ShapeDtypeStruct]:
+def _rope_tables(step: ModelStep, rotary_dim: int) -> dict[str, ShapeDtypeStruct]:
     positions = ShapeDtypeStruct((step.batch, step.length), jnp.int32)
     return {"angles": _f32(step.past + step.length, rotary_dim), "positions": positions}
 
@@ -64,7 +64,7 @@ def _append(cache: Array, new: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(cache, new, cache.shape[1] - new.shape[1], axis=1)
 
 
-def attention(stack: Stack, heads: Attention, step: Step, window: int | None) -> Block:
+def attention(stack: Stack, heads: Attention, step: ModelStep, window: int | None) -> Block:
     size, tokens = heads.head_dim, step.past + step.length
     width = heads.q_heads * size
     weights = {
@@ -98,7 +98,7 @@ def attention(stack: Stack, heads: Attention, step: Step, window: int | None) ->
     return Block(run, weights, {"keys": kept, "values": kept}, _rope_tables(step, heads.rotary_dim))
 
 
-def latent_attention(stack: Stack, heads: LatentAttention, step: Step) -> Block:
+def latent_attention(stack: Stack, heads: LatentAttention, step: ModelStep) -> Block:
     """Prefill expands the latent into keys and values. Decoding attends to the latent itself."""
     rank, plain, rotary = heads.kv_rank, heads.plain_dim, heads.rotary_dim
     weights = {
@@ -145,7 +145,7 @@ def _pad(x: Array, size: int) -> Array:
     return x if x.shape[3] == size else jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[3])])
 
 
-def linear_attention(stack: Stack, heads: LinearAttention, step: Step) -> Block:
+def linear_attention(stack: Stack, heads: LinearAttention, step: ModelStep) -> Block:
     keys, values = heads.k_heads * heads.k_dim, heads.v_heads * heads.v_dim
     weights = {
         "qkv": bf16(stack.hidden, heads.channels),

@@ -10,7 +10,7 @@ from jax import Array
 
 from q7x2_jax import markers
 from q7x2_jax._command import blocks
-from q7x2_jax._command.blocks import Arrays, Block, Step, bf16, rms_norm, rows_at
+from q7x2_jax._command.blocks import Arrays, Block, ModelStep, bf16, rms_norm, rows_at
 from q7x2_jax._command.stack import LINEAR, SLIDING, SPARSE, Layer, Stack
 from q7x2_jax.shapes._heads import LatentAttention
 
@@ -18,7 +18,7 @@ from q7x2_jax.shapes._heads import LatentAttention
 class Decoder:
     """`decoder(decoder.arrays)` is one step. It traces one layer of each kind, and copies it."""
 
-    def __init__(self, stack: Stack, step: Step) -> None:
+    def __init__(self, stack: Stack, step: ModelStep) -> None:
         kinds = list(dict.fromkeys(stack.layers))
         self._regions = [kinds.index(layer) for layer in stack.layers]
         self._blocks = [_blocks(stack, kind, step) for kind in kinds]
@@ -61,7 +61,7 @@ def _layer(x: Array, halves: Iterable[Block], arrays: Iterable[Arrays]) -> tuple
     return x, caches
 
 
-def _blocks(stack: Stack, layer: Layer, step: Step) -> tuple[Block, Block]:
+def _blocks(stack: Stack, layer: Layer, step: ModelStep) -> tuple[Block, Block]:
     if layer.mixer == LINEAR and stack.linear:
         mixer = blocks.linear_attention(stack, stack.linear, step)
     elif isinstance(stack.attention, LatentAttention):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from q7x2_jax import cost
-from q7x2_jax._command.blocks import Step
+from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax._command.stack import Stack, read_stack
 from q7x2_jax._command.terminal import count, say, show
@@ -37,7 +37,10 @@ def estimate_model(
         if any(trace.resolve() == Path(x).resolve() for x in (model.name, device)):
             raise ValueError(f"{trace} is an input. Give the trace a file of its own")
     stack = read_stack(model, tp)
-    decoders = Decoder(stack, Step(batch, tokens, 0)), Decoder(stack, Step(batch, 1, tokens))
+    decoders = (
+        Decoder(stack, ModelStep(batch, tokens, 0)),
+        Decoder(stack, ModelStep(batch, 1, tokens)),
+    )
     prefill, decode = (cost.estimate(x, x.arrays, device=device) for x in decoders)
 
     kinds = Counter(f"{layer.mixer} + {layer.feed_forward}" for layer in stack.layers)

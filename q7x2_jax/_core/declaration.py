@@ -47,7 +47,7 @@ class Role(enum.Enum):
         return not self.is_index and self is not Role.TABLE
 
 
-class Operand(NamedTuple):
+class ArrayArgument(NamedTuple):
     """An array argument. An axis such as `*rows` stands for any number of axes."""
 
     axes: tuple[str, ...]
@@ -75,7 +75,7 @@ class Declaration:
     """
 
     function: Callable[..., Any]
-    operands: Mapping[str, Operand]
+    operands: Mapping[str, ArrayArgument]
     result_axes: tuple[tuple[str, ...], ...]
     results: Callable[[Sizes, Any], Any]
     after: Mapping[str, Callable[[Sizes, Any], Any]] = field(default_factory=dict)
@@ -165,7 +165,7 @@ def declare(
 
         signature = inspect.signature(function)
         operands = {
-            name: Operand(axes, role_of.get(name, Role.PARAMETER), x.default is None)
+            name: ArrayArgument(axes, role_of.get(name, Role.PARAMETER), x.default is None)
             for name, x in signature.parameters.items()
             if (axes := _axes(x.annotation)) is not None
         }

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from q7x2_jax._command.blocks import Step
+from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax._command.estimate import CHECKED_FAMILIES
 from q7x2_jax._command.stack import LINEAR, SLIDING, read_stack
@@ -35,7 +35,7 @@ def test_the_decoder_has_the_matrices_of_the_model(family, tmp_path):
     matrices = [x for name, x in model.named_parameters() if x.ndim > 1 and "indexer" not in name]
 
     stack = read_stack(find_model(tmp_path), 1)
-    decoder = Decoder(stack, Step(1, 1, 0))
+    decoder = Decoder(stack, ModelStep(1, 1, 0))
     blocks = [block for region in decoder._regions for block in decoder._blocks[region]]
     ours = [x for block in blocks for x in block.weights.values() if x.ndim > 1]
     ours += [decoder.arrays["head"]] * (1 if stack.tied_embeddings else 2)

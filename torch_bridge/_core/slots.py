@@ -8,7 +8,7 @@ from torch import Tensor
 _BITS = {2: torch.int16, 4: torch.int32}
 
 
-class Slots(NamedTuple):
+class NamedSlots(NamedTuple):
     """A slot for each sequence of a call.
 
     Attributes:
@@ -20,7 +20,7 @@ class Slots(NamedTuple):
     is_usable: Tensor
 
     @classmethod
-    def named_by(cls, state_indices: Tensor, pool: Tensor) -> "Slots":
+    def named_by(cls, state_indices: Tensor, pool: Tensor) -> "NamedSlots":
         indices = state_indices.long()
         is_alone = (indices[:, None] == indices).sum(1) == 1
         is_usable = is_alone & (indices >= 0) & (indices < len(pool))

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Kernel, Role, launch_p
+from pallas_kernels.runtime.launch import Kernel, LeafKind, launch_p
 from pallas_kernels.runtime.standalone import Operand, mosaic_module, triton_ir
 from q7x2_jax._core.dispatch import warn_once
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import jax_dtype, torch_dtype
 from torch_bridge._core.runtime import start_jax
-from torch_bridge._core.slots import Slots
+from torch_bridge._core.slots import NamedSlots
 from torch_bridge._core.torch_internals import raw_stream
 from torch_bridge._direct.binary import Binary
 from torch_bridge._direct.driver import Context, Function, Launcher, is_old
 from torch_bridge._direct.mosaic_compiler import compile_module, plugin_path
-from torch_bridge._direct.steps import Program, Step, Value, buffers_of, flatten
+from torch_bridge._direct.steps import BufferView, PlanStep, StepList, buffers_of, flatten
 from torch_bridge._direct.triton_compiler import compile_ir
 from torch_bridge._exchange import dense
 
@@ -85,7 +85,7 @@ def _make_plan(
 
 
 @lru_cache(maxsize=64)  # A backward pass is first looked at during its forward pass.
-def program_of(job: Job, specs: tuple[Any, ...], card: Card) -> Program:
+def program_of(job: Job, specs: tuple[Any, ...], card: Card) -> StepList:
     with jax.enable_x64(False):
         return flatten(job, specs, card)
 
@@ -109,7 +109,7 @@ def _ready(tensor: Tensor) -> Tensor:
 class Plan:
     """Takes a job's tensors and returns its results. A pool is updated instead of returned."""
 
-    def __init__(self, job: Job, program: Program, device: torch.device, card: Card) -> None:
+    def __init__(self, job: Job, program: StepList, device: torch.device, card: Card) -> None:
         self.job, self.program, self.device, self.card = job, program, device, card
         arguments, definition = len(program.arguments), job.definition
         pool = definition.pool_position if definition.updates_pool(program.arguments) else None
@@ -148,13 +148,13 @@ class Plan:
         if self._pool is not None and (pool := tensors[self._pool]) is not updated:
             indices = tensors[self.job.definition.indices_position]
             assert pool is not None and updated is not None and indices is not None
-            slots = Slots.named_by(indices, pool)  # The kernels worked on a dense copy.
+            slots = NamedSlots.named_by(indices, pool)  # The kernels worked on a dense copy.
             slots.write(pool, pool[slots.indices], updated[slots.indices])
         return [buffers[buffer] for buffer in self._results]
 
-    def _launch(self, step: Step, spare: set[int]) -> Action:
+    def _launch(self, step: PlanStep, spare: set[int]) -> Action:
         kernel, device = step.params["kernel"], self.device
-        if not all(isinstance(x, Value) for x in step.inputs):
+        if not all(isinstance(x, BufferView) for x in step.inputs):
             raise NotImplementedError(f"{kernel.name} takes a constant array")
         operands = (tuple(map(Operand.of, values)) for values in (step.inputs, step.outputs))
         function = _function(_binary(kernel, *operands, self.card.capability), device.index)
@@ -184,9 +184,9 @@ class Plan:
 
         return action
 
-    def _small(self, step: Step) -> Action:
+    def _small(self, step: PlanStep) -> Action:
         name, (result, *_) = step.primitive.name, step.outputs
-        if name not in _SMALL_OPS or not isinstance(source := step.inputs[0], Value):
+        if name not in _SMALL_OPS or not isinstance(source := step.inputs[0], BufferView):
             raise NotImplementedError(f"it has the operation {name} outside its kernels")
         shape = self._shapes.get(result.buffer, result.shape)
 
@@ -208,7 +208,7 @@ def _binary(
             mosaic_module(kernel, inputs, outputs),
             name=kernel.name,
             warps=kernel.warps,
-            arguments=kernel.leaves.count(Role.SIZE) + len(inputs) + len(outputs),
+            arguments=kernel.leaves.count(LeafKind.SIZE) + len(inputs) + len(outputs),
         )
     return compile_ir(
         triton_ir(kernel, inputs, outputs),

@@ -10,10 +10,10 @@ from typing import Any
 
 from q7x2_jax._core.cost.work import nbytes
 from torch_bridge._direct.plan import UNSERVED, Plan, program_of
-from torch_bridge._direct.steps import Program, Step, Value, buffers_of
+from torch_bridge._direct.steps import BufferView, PlanStep, StepList, buffers_of
 
 
-def share(forward: Program, backward: Program) -> tuple[Program, Program] | None:
+def share(forward: StepList, backward: StepList) -> tuple[StepList, StepList] | None:
     """The two programs with their common steps run once, or None if there is nothing to gain.
 
     The first gets the kept arrays as its last results, and the second as its last arguments.
@@ -42,12 +42,12 @@ def share(forward: Program, backward: Program) -> tuple[Program, Program] | None
     def move(values: Sequence[Any]) -> list[Any]:
         return [
             x._replace(buffer=places.get(x.buffer, x.buffer + len(kept)))
-            if isinstance(x, Value) and x.buffer >= first
+            if isinstance(x, BufferView) and x.buffer >= first
             else x
             for x in values
         ]
 
-    return forward._replace(results=forward.results + values), Program(
+    return forward._replace(results=forward.results + values), StepList(
         backward.arguments + [x._replace(buffer=places[buffer]) for buffer, x in kept.items()],
         [step._replace(inputs=move(step.inputs), outputs=move(step.outputs)) for step in rest],
         move(backward.results),
@@ -55,12 +55,12 @@ def share(forward: Program, backward: Program) -> tuple[Program, Program] | None
     )
 
 
-def _is_same(step: Step, other: Step, twins: dict[int, Value]) -> bool:
+def _is_same(step: PlanStep, other: PlanStep, twins: dict[int, BufferView]) -> bool:
     if step.primitive is not other.primitive or step.params != other.params:
         return False
     return all(
-        isinstance(x, Value)
-        and isinstance(y, Value)
+        isinstance(x, BufferView)
+        and isinstance(y, BufferView)
         and x.buffer in twins
         and x._replace(buffer=twins[x.buffer].buffer) == y
         for x, y in zip(step.inputs, other.inputs, strict=True)
@@ -70,7 +70,7 @@ def _is_same(step: Step, other: Step, twins: dict[int, Value]) -> bool:
 class Pair:
     """The plans of two programs from `share`."""
 
-    def __init__(self, plan: Plan, forward: Program, backward: Program) -> None:
+    def __init__(self, plan: Plan, forward: StepList, backward: StepList) -> None:
         self.results = len(plan.program.results)
         self.forward, self._backward = Plan(plan.job, forward, plan.device, plan.card), backward
 

@@ -23,7 +23,7 @@ _VIEWS = (
 )
 
 
-class Value(NamedTuple):
+class BufferView(NamedTuple):
     """A dense array in a buffer. Values that differ only in shape share one."""
 
     buffer: int
@@ -35,25 +35,25 @@ class Value(NamedTuple):
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
-class Step(NamedTuple):
+class PlanStep(NamedTuple):
     primitive: Any
     params: dict[str, Any]
-    inputs: list[Any]  # A `Value`, or a constant.
-    outputs: list[Value]
+    inputs: list[Any]  # A `BufferView`, or a constant.
+    outputs: list[BufferView]
 
 
-class Program(NamedTuple):
+class StepList(NamedTuple):
     """Steps in order. The arguments are in the buffers that have their positions as numbers."""
 
-    arguments: list[Value | None]
-    steps: list[Step]
+    arguments: list[BufferView | None]
+    steps: list[PlanStep]
     results: list[Any]
     buffers: int
 
 
-def flatten(function: Any, specs: Sequence[Any], card: Card) -> Program:
+def flatten(function: Any, specs: Sequence[Any], card: Card) -> StepList:
     """The steps that `function`'s results depend on, with q7x2's ops opened up as on `card`."""
-    steps: list[Step] = []
+    steps: list[PlanStep] = []
     count = len(specs)
 
     def inline(closed: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -80,30 +80,31 @@ def flatten(function: Any, specs: Sequence[Any], card: Card) -> Program:
             expand = partial(primitive.expand, card=card, **params)
             return inline(jax.make_jaxpr(expand)(*(x.aval for x in equation.invars)), inputs)
         outputs = [
-            Value(count + i, x.aval.shape, x.aval.dtype) for i, x in enumerate(equation.outvars)
+            BufferView(count + i, x.aval.shape, x.aval.dtype)
+            for i, x in enumerate(equation.outvars)
         ]
         if primitive.name in _VIEWS and _same_memory(inputs[0], outputs[0], params):
             return [outputs[0]._replace(buffer=inputs[0].buffer)]
         count += len(outputs)
-        steps.append(Step(primitive, params, inputs, outputs))
+        steps.append(PlanStep(primitive, params, inputs, outputs))
         return outputs
 
-    arguments = [x if x is None else Value(i, x.shape, x.dtype) for i, x in enumerate(specs)]
+    arguments = [x if x is None else BufferView(i, x.shape, x.dtype) for i, x in enumerate(specs)]
     jaxpr = jax.make_jaxpr(lambda *xs: function(*xs))(*specs)
     results = inline(jaxpr, [x for x in arguments if x is not None])
-    return Program(arguments, list(_needed(steps, results))[::-1], results, count)
+    return StepList(arguments, list(_needed(steps, results))[::-1], results, count)
 
 
-def _same_memory(source: Any, result: Value, params: dict[str, Any]) -> bool:
+def _same_memory(source: Any, result: BufferView, params: dict[str, Any]) -> bool:
     return (
-        isinstance(source, Value)
+        isinstance(source, BufferView)
         and source.dtype == result.dtype
         and math.prod(source.shape) == math.prod(result.shape)
         and (params.get("dimensions") is None or "new_sizes" not in params)
     )
 
 
-def _needed(steps: Sequence[Step], results: Sequence[Any]) -> Iterator[Step]:
+def _needed(steps: Sequence[PlanStep], results: Sequence[Any]) -> Iterator[PlanStep]:
     live = buffers_of(results)
     for step in reversed(steps):
         if live & buffers_of(step.outputs):
@@ -112,4 +113,4 @@ def _needed(steps: Sequence[Step], results: Sequence[Any]) -> Iterator[Step]:
 
 
 def buffers_of(values: Sequence[Any]) -> set[int]:
-    return {x.buffer for x in values if isinstance(x, Value)}
+    return {x.buffer for x in values if isinstance(x, BufferView)}

@@ -12,7 +12,7 @@ from torch import Tensor
 from q7x2_jax._core.declaration import Role
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import narrow
-from torch_bridge._core.slots import Slots
+from torch_bridge._core.slots import NamedSlots
 from torch_bridge._core.torch_internals import assert_on_device
 from torch_bridge._exchange import dense, hold_until_done, lend, release_finished
 from torch_bridge._general.buckets import padding_for, result_roles
@@ -44,7 +44,7 @@ def _run_on_pool(job: Job, tensors: list[Any]) -> list[Tensor]:
     pool, indices = tensors[at], tensors[indices_at].long()
     if pool.numel() == 0 or indices.numel() == 0:
         return _run_exact(job, tensors)[:-1]
-    slots = Slots.named_by(indices, pool)
+    slots = NamedSlots.named_by(indices, pool)
     before = pool[slots.indices]
     rows = torch.arange(len(indices), device=pool.device)
     tensors[at] = before

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_bridge._snapshot import snapshot
-from torch_bridge._transformers.layout import Layout
+from torch_bridge._transformers.layout import TokenLayout
 
 
 class LayerCache:
@@ -36,7 +36,7 @@ class LayerCache:
             past = functional.pad(past, (missing, 0))
         return _safe_to_save(past.transpose(1, 2))
 
-    def add_tokens(self, tokens: Tensor, layout: Layout, past: Tensor | None) -> None:
+    def add_tokens(self, tokens: Tensor, layout: TokenLayout, past: Tensor | None) -> None:
         """Appends the real ones of `[B, T, C]` inputs of the convolution to the `past` ones."""
         self._cache.update_conv_state(
             tokens.transpose(1, 2), self._index, conv_kernel_size=self._taps

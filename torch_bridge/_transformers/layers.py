@@ -10,7 +10,7 @@ from q7x2_jax._core.layer import ACTIVATIONS, unless_mosaic
 from torch_bridge import _ops as ops
 from torch_bridge._mixer import delta_rule, rule_inputs
 from torch_bridge._transformers.cache import LayerCache
-from torch_bridge._transformers.layout import Layout
+from torch_bridge._transformers.layout import TokenLayout
 
 _PACKING = "cu_seq_lens_q", "cu_seqlens", "seq_idx"
 
@@ -70,7 +70,7 @@ class Layer:
             cache = LayerCache(cache, self.layer_idx, self.conv_kernel_size, is_packed)
             if cache.is_continued:  # As for attention, positions then start no document.
                 given.pop("position_ids", None)
-        layout = Layout.of(hidden_states, attention_mask, cache is not None, given)
+        layout = TokenLayout.of(hidden_states, attention_mask, cache is not None, given)
         x = layout.padding.remove(hidden_states)
 
         qkv, z, b, a = self._project(x)
@@ -88,7 +88,7 @@ class Layer:
         self: Any,
         qkv: list[Tensor],
         cache: LayerCache | None,
-        layout: Layout,
+        layout: TokenLayout,
         implementation: str | None,
     ) -> list[Tensor]:
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias

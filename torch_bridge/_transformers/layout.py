@@ -10,7 +10,7 @@ from torch_bridge._masks import Padding
 from torch_bridge._transformers import packing
 
 
-class Layout(NamedTuple):
+class TokenLayout(NamedTuple):
     """All but `padding` describe the tokens as `padding.remove` returns them.
 
     Offsets have a shape that depends on the number of documents. Where that is not known, the rule
@@ -29,7 +29,9 @@ class Layout(NamedTuple):
     starts: Tensor | None = None
 
     @classmethod
-    def of(cls, x: Tensor, mask: Tensor | None, has_cache: bool, given: dict[str, Any]) -> "Layout":
+    def of(
+        cls, x: Tensor, mask: Tensor | None, has_cache: bool, given: dict[str, Any]
+    ) -> "TokenLayout":
         """`given` holds the call's other keywords."""
         batch, length = x.shape[:2]
         padding, positions = given.get("q7x2_padding"), None

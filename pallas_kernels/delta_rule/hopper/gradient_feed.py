@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.delta_rule.common.chunks import Chunk, States
 from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.homes import Errors
-from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Inputs, window
+from pallas_kernels.delta_rule.hopper.pipeline import HALVES, RuleInputs, window
 from pallas_kernels.mosaic.moves import Window, clear_rows, load_woven, meet, round_to_bfloat16
 from pallas_kernels.mosaic.tiles import SIDE, indices, tiles
 from pallas_kernels.runtime.launch import Index, Ref
@@ -26,7 +26,7 @@ D_OUT, D_VALUES, ERRORS = range(3)
 Gates = tuple[Array, Array, Array]  # g, β and whether the chunk is crowded, as they are stored.
 
 
-class Vector(enum.IntEnum):
+class GradientVector(enum.IntEnum):
     """Numbers for each token. Each warpgroup writes a copy, or its share of a sum."""
 
     GATE = 0
@@ -42,10 +42,10 @@ class Vector(enum.IntEnum):
     REMAINDER = 10  # Of dc.
 
 
-class Sources(NamedTuple):
+class FeedSources(NamedTuple):
     """A launch argument: what the kernel reads, but for the errors."""
 
-    inputs: Inputs  # With dO for v.
+    inputs: RuleInputs  # With dO for v.
     d_values: Ref
     states: States
     d_states: States
@@ -81,7 +81,7 @@ def workspace(dtype: Any) -> Workspace:
         tiles((3, 2), dtype),
         tiles((2, 2, 2), jnp.bfloat16),
         tiles((2,), jnp.bfloat16),
-        plgpu.SMEM((2, len(Vector), SIDE), jnp.float32),
+        plgpu.SMEM((2, len(GradientVector), SIDE), jnp.float32),
         plgpu.Barrier(num_arrivals=2, num_barriers=2),
         plgpu.Barrier(num_arrivals=6),
         plgpu.Barrier(num_arrivals=2, num_barriers=4),
@@ -92,7 +92,7 @@ class Feed(NamedTuple):
     """A warpgroup's side of the copies."""
 
     settings: Settings
-    sources: Sources
+    sources: FeedSources
     errors: Errors
     memory: Workspace
     half: Index

@@ -28,8 +28,8 @@ from pallas_kernels.delta_rule.hopper.gradient_feed import (
     ERRORS,
     Feed,
     Gates,
+    GradientVector,
     Turn,
-    Vector,
 )
 from pallas_kernels.delta_rule.triton.gradients import SMALL_BETA, Gradients
 from pallas_kernels.mosaic.moves import Window, load_tile, meet, store_tile, store_woven
@@ -50,8 +50,8 @@ from pallas_kernels.runtime.launch import Index, Ref
 
 _Carry = tuple[Array, Array, Gates]  # dQ, dK and the next gates.
 _LEAST_BETA = 2.0**-60  # dβ is found by dividing by β, so this stands in for 0.
-_SQUARES = Vector.QUERY_SQUARES, Vector.KEY_SQUARES
-_ALONG = Vector.ALONG_QUERY, Vector.ALONG_KEY
+_SQUARES = GradientVector.QUERY_SQUARES, GradientVector.KEY_SQUARES
+_ALONG = GradientVector.ALONG_QUERY, GradientVector.ALONG_KEY
 
 
 class ChunkGradients(NamedTuple):
@@ -117,16 +117,18 @@ class ChunkGradients(NamedTuple):
         row_scale = zero_vector() + is_first * query_scale - (1 - is_first) * key_scale
 
         def share_factors() -> tuple[Array, Array]:
-            self._vector(Vector.GATE)[...] = log2_gates(g)
+            self._vector(GradientVector.GATE)[...] = log2_gates(g)
             meet()
-            c, c_last = running_sums(columns(self._vector(Vector.GATE)))
-            self._vector(Vector.LOG2_DECAY)[...] = c
-            self._vector(Vector.WEIGHT)[...] = jnp.where(row_scale < 0, -beta, beta) * key_scale
+            c, c_last = running_sums(columns(self._vector(GradientVector.GATE)))
+            self._vector(GradientVector.LOG2_DECAY)[...] = c
+            self._vector(GradientVector.WEIGHT)[...] = (
+                jnp.where(row_scale < 0, -beta, beta) * key_scale
+            )
             meet()
             return c, c_last
 
         def store_matrix(*, remainder: bool) -> None:
-            vectors = map(self._vector, (Vector.LOG2_DECAY, Vector.WEIGHT))
+            vectors = map(self._vector, (GradientVector.LOG2_DECAY, GradientVector.WEIGHT))
             rows, visible = c + jnp.log2(jnp.abs(row_scale)), lower_triangle(half)
             matrix = weigh(
                 raw, visible, rows, *vectors, dtype=jnp.bfloat16, with_remainder=remainder
@@ -140,10 +142,10 @@ class ChunkGradients(NamedTuple):
 
         def find_remainder() -> None:
             store_matrix(remainder=True)
-            self._vector(Vector.REMAINDER)[...] = self._dc_of_matrices()
+            self._vector(GradientVector.REMAINDER)[...] = self._dc_of_matrices()
 
         def clear_remainder() -> None:
-            self._vector(Vector.REMAINDER)[...] = zero_vector()
+            self._vector(GradientVector.REMAINDER)[...] = zero_vector()
 
         feed.await_tokens(self._tokens)
         pairs = zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True)
@@ -171,10 +173,10 @@ class ChunkGradients(NamedTuple):
         keys = self._load_keys(1)
         written = jnp.sum(keys * z, axis=1)
         dc = reads + jnp.sum(keys * y, axis=1) - written
-        dc += load_vector(self._vector(Vector.REMAINDER))
-        self._vector(Vector.TO_EARLIER_GATES)[...] = dc + carried
-        self._vector(Vector.TO_LATER_GATES)[...] = carried
-        self._vector(Vector.WRITTEN)[...] = written
+        dc += load_vector(self._vector(GradientVector.REMAINDER))
+        self._vector(GradientVector.TO_EARLIER_GATES)[...] = dc + carried
+        self._vector(GradientVector.TO_LATER_GATES)[...] = carried
+        self._vector(GradientVector.WRITTEN)[...] = written
         dk = now(dk + y + z)
         meet(everyone=True)
         lax.cond(
@@ -207,13 +209,13 @@ class ChunkGradients(NamedTuple):
     def _write_dg(self, head: Index, g: Array) -> None:
         later, earlier = (
             columns(self._vector(which, 0)) + columns(self._vector(which, 1))
-            for which in (Vector.TO_EARLIER_GATES, Vector.TO_LATER_GATES)
+            for which in (GradientVector.TO_EARLIER_GATES, GradientVector.TO_LATER_GATES)
         )
         dg = jnp.sum(jnp.where(lower_triangle(1), earlier, later), axis=1)
         self._gates(self.out.g, head).write(jnp.where(g < FORGOTTEN, 0.0, dg), self._tokens)
 
     def _write_d_beta(self, head: Index, beta: Array, direct: Array) -> None:
-        d_beta = jnp.where(beta < SMALL_BETA, self._total(Vector.WRITTEN), direct) / beta
+        d_beta = jnp.where(beta < SMALL_BETA, self._total(GradientVector.WRITTEN), direct) / beta
         self._gates(self.out.beta, head).write(d_beta, self._tokens)
 
     @property
@@ -229,8 +231,8 @@ class ChunkGradients(NamedTuple):
     def _load_keys(self, which: int) -> Array:
         return load_tile(self._keys(which)).astype(jnp.float32)
 
-    def _vector(self, which: Vector, half: Index | None = None) -> Ref:
+    def _vector(self, which: GradientVector, half: Index | None = None) -> Ref:
         return self.feed.memory.vectors.at[self.feed.half if half is None else half, int(which)]
 
-    def _total(self, which: Vector) -> Array:
+    def _total(self, which: GradientVector) -> Array:
         return load_vector(self._vector(which, 0)) + load_vector(self._vector(which, 1))

@@ -17,8 +17,8 @@ from pallas_kernels.delta_rule.common.chunks import Chunk
 from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.gradient_feed import (
     Feed,
+    FeedSources,
     Gates,
-    Sources,
     Turn,
     Workspace,
     workspace,
@@ -35,7 +35,7 @@ _LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones
 
 
 def gradients(
-    settings: Settings, rows: Rows, card: Card, sources: Sources, errors: Errors
+    settings: Settings, rows: Rows, card: Card, sources: FeedSources, errors: Errors
 ) -> Gradients:
     inputs = sources.inputs
     lanes, chunks = (
@@ -60,7 +60,7 @@ def _delta_rule_fused_gradients(
     settings: Settings,
     rows: Rows,
     stretch_size: Index,
-    sources: Sources,
+    sources: FeedSources,
     other_errors: Ref | None,
     out: Gradients,
 ) -> None:

@@ -10,7 +10,7 @@ from pallas_kernels.delta_rule.common.chunks import States
 from pallas_kernels.delta_rule.common.settings import Settings, Split, choose_fused_split, lay_out
 from pallas_kernels.delta_rule.hopper.gradients import Sources, gradients
 from pallas_kernels.delta_rule.hopper.homes import Errors
-from pallas_kernels.delta_rule.hopper.pipeline import HEAD, Inputs
+from pallas_kernels.delta_rule.hopper.pipeline import HEAD, RuleInputs
 from pallas_kernels.delta_rule.hopper.scan import scan
 from pallas_kernels.delta_rule.triton.scan import Written, Yield
 from pallas_kernels.mosaic.tiles import SIDE
@@ -20,7 +20,7 @@ from pallas_kernels.runtime.launch import Output
 def forward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array, Array | None]:
     _, k, v, *_, offsets = arrays
     settings, rows, _ = layout = _lay_out(k, v, offsets, options)
-    batch, inputs, (state,) = v.shape[0], Inputs(*flatten(*arrays[:5])), flatten(arrays[5])
+    batch, inputs, (state,) = v.shape[0], RuleInputs(*flatten(*arrays[:5])), flatten(arrays[5])
     last = Output((batch * rows.count, settings.value_heads, HEAD, HEAD), jnp.float32)
     written = Written(Output.like(inputs.v), last if final_state else None, None)
     return unflatten(batch, *scan(Yield.OUTPUT, *layout, inputs, state, written)[:2])
@@ -29,7 +29,7 @@ def forward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array, Arr
 def backward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array | None, ...]:
     _, k, v, _, _, state, offsets, d_out, d_final = arrays
     settings, rows, _ = layout = _lay_out(k, v, offsets, options)
-    batch, inputs = v.shape[0], Inputs(*flatten(*arrays[:5]))
+    batch, inputs = v.shape[0], RuleInputs(*flatten(*arrays[:5]))
     state, d_out, d_final = flatten(state, d_out, d_final)
     tokens = d_out.shape[0]
 

@@ -34,7 +34,7 @@ class Vector(enum.IntEnum):
     IS_CROWDED = 8  # In its first element.
 
 
-class Inputs(NamedTuple):
+class RuleInputs(NamedTuple):
     """A launch argument. Without q there is no P. In reverse, v is dO."""
 
     q: Ref | None
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
     beta: Ref
 
 
-class Place(NamedTuple):
+class ChunkPlace(NamedTuple):
     """Where a chunk starts, and where its piece starts and ends."""
 
     position: Index
@@ -71,15 +71,15 @@ class Range(NamedTuple):
     def stride(self) -> int:
         return -SIDE if self.reverse else SIDE
 
-    def piece_at(self, start: Index) -> Place:
+    def piece_at(self, start: Index) -> ChunkPlace:
         """The chunk that is scanned first."""
         start = jnp.int32(start)
         end = lax.cond(start < self.stop, self.piece_end, lambda x: x, start)
         end = jnp.minimum(end, self.stop)
         skipped = jnp.maximum(end - start - 1, 0) & -SIDE if self.reverse else 0
-        return Place(start + skipped, start, end)
+        return ChunkPlace(start + skipped, start, end)
 
-    def after(self, place: Place) -> Place:
+    def after(self, place: ChunkPlace) -> ChunkPlace:
         position = place.position + self.stride
         return lax.cond(
             position >= place.start if self.reverse else position < place.end,
@@ -128,7 +128,9 @@ def barrier(ring: Ref, step: Index) -> Ref:
 
 
 def run_roles(
-    inputs: Inputs, scan: Callable[[Shared, Index], None], prepare: Callable[[Shared, Index], None]
+    inputs: RuleInputs,
+    scan: Callable[[Shared, Index], None],
+    prepare: Callable[[Shared, Index], None],
 ) -> None:
     """Runs each role in two warpgroups, which it tells apart by 0 and 1."""
     dtype, warpgroup = inputs.k.dtype, lax.axis_index("warpgroup")

@@ -13,9 +13,9 @@ from pallas_kernels.delta_rule.hopper.inverse import invert, mark_if_crowded
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
     MATRIX_SLOTS,
-    Inputs,
-    Place,
+    ChunkPlace,
     Range,
+    RuleInputs,
     Shared,
     Vector,
     barrier,
@@ -35,7 +35,7 @@ from pallas_kernels.runtime.launch import Index, Ref
 
 def prepare_range(
     settings: Settings,
-    inputs: Inputs,
+    inputs: RuleInputs,
     tokens: Range,
     head: Index,
     crowded_ref: Ref | None,
@@ -44,7 +44,7 @@ def prepare_range(
 ) -> None:
     """Takes every other chunk, and fetches the keys of the one after it."""
 
-    def fetch(step: Index, place: Place) -> None:
+    def fetch(step: Index, place: ChunkPlace) -> None:
         @pl.when(place.position < tokens.stop)
         def _() -> None:
             for is_query, ref in enumerate(x for x in (inputs.k, inputs.q) if x is not None):
@@ -55,7 +55,7 @@ def prepare_range(
                         barrier(shared.keys_arrived, step),
                     )
 
-    def body(carry: tuple[Array, Place]) -> tuple[Array, Place]:
+    def body(carry: tuple[Array, ChunkPlace]) -> tuple[Array, ChunkPlace]:
         step, place = carry
         following = tokens.after(place)
         g, beta = (
@@ -84,7 +84,7 @@ def _prepare_chunk(
     with_scores: bool,
     shared: Shared,
     step: Index,
-    place: Place,
+    place: ChunkPlace,
     g: Array,
     beta: Array,
 ) -> None:

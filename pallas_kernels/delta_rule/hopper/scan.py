@@ -14,9 +14,9 @@ from pallas_kernels.delta_rule.hopper.homes import Errors, Visit
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
     WARPS,
-    Inputs,
-    Place,
+    ChunkPlace,
     Range,
+    RuleInputs,
     Shared,
     run_roles,
 )
@@ -35,7 +35,7 @@ def scan(
     settings: Settings,
     rows: Rows,
     split: Split,
-    inputs: Inputs,
+    inputs: RuleInputs,
     given: Array | None,
     written: Written,
 ) -> Written:
@@ -59,7 +59,7 @@ def _delta_rule_fused(
     settings: Settings,
     rows: Rows,
     split: Split,
-    inputs: Inputs,
+    inputs: RuleInputs,
     starts: Starts,
     written: Written,
 ) -> None:
@@ -74,7 +74,7 @@ def _delta_rule_fused(
     def piece_end(position: Index) -> Index:
         return jnp.minimum(position + split.piece, rows.sequence_at(row, position).end)
 
-    def edges(piece: Place) -> tuple[Sequence, Array, Array]:
+    def edges(piece: ChunkPlace) -> tuple[Sequence, Array, Array]:
         """A piece's sequence, and whether its scan starts and ends at an edge of that."""
         sequence = rows.sequence_at(row, piece.start)
         opens, closes = piece.start == sequence.start, piece.end == sequence.end
@@ -102,7 +102,7 @@ def _delta_rule_fused(
                 return [zeros() for _ in HALVES]
             return scanner.read(starts.given, sequence.number, keys_first=True)
 
-        def enter(piece: Place) -> State:
+        def enter(piece: ChunkPlace) -> State:
             sequence, opens, _ = edges(piece)
             if starts.joined is None:
                 state = given(sequence)
@@ -119,7 +119,7 @@ def _delta_rule_fused(
         def save(sequence: Sequence, state: State) -> None:
             scanner.write(state, written.last, sequence.number, keys_first=True)
 
-        def leave(piece: Place, state: State) -> None:
+        def leave(piece: ChunkPlace, state: State) -> None:
             if written.last is not None:
                 sequence, _, closes = edges(piece)
                 pl.when(closes)(lambda: save(sequence, state))

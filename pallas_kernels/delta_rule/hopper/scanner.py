@@ -14,14 +14,14 @@ from pallas_kernels.delta_rule.hopper.crowded import refine
 from pallas_kernels.delta_rule.hopper.homes import Home
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
-    Inputs,
-    Place,
+    ChunkPlace,
     Range,
+    RuleInputs,
     Shared,
     barrier,
     window,
 )
-from pallas_kernels.delta_rule.hopper.steps import State, Step
+from pallas_kernels.delta_rule.hopper.steps import ScannerStep, State
 from pallas_kernels.delta_rule.triton.scan import Yield
 from pallas_kernels.mosaic.moves import (
     Window,
@@ -38,12 +38,12 @@ from pallas_kernels.runtime.launch import Index, Ref
 
 class _Walk(NamedTuple):
     first: Index  # The number of the piece's first step.
-    piece: Place
+    piece: ChunkPlace
     taken: Index  # Of the piece's steps.
     state: list[Array]
 
 
-def _steps(piece: Place) -> Index:
+def _steps(piece: ChunkPlace) -> Index:
     return ceil_div(piece.end - piece.start, SIDE)
 
 
@@ -53,20 +53,22 @@ class Scanner(NamedTuple):
     tokens: Range
     head: Index
     half: Index  # Of the value columns.
-    inputs: Inputs
+    inputs: RuleInputs
     has_values: Array | bool = True  # If not, they are 0.
     what: Yield | None = None
     home: Home | None = None  # Of what it yields.
     states_ref: Ref | None = None  # Gets the states at the boundaries inside pieces.
 
-    def run(self, enter: Callable[[Place], State], leave: Callable[[Place, State], None]) -> None:
+    def run(
+        self, enter: Callable[[ChunkPlace], State], leave: Callable[[ChunkPlace, State], None]
+    ) -> None:
         """Scans each piece from the state that `enter` gives, and hands its last one to `leave`.
 
         A plain loop runs until it meets a crowded chunk, and a careful one takes the rest of the
         piece. In one loop, the careful steps would take registers from the plain ones.
         """
 
-        def plain_steps(first: Index, piece: Place) -> _Walk:
+        def plain_steps(first: Index, piece: ChunkPlace) -> _Walk:
             def may_go_on(taken: Index) -> Array:
                 def look() -> Array:
                     self._await_prepared(first + taken)
@@ -89,7 +91,7 @@ class Scanner(NamedTuple):
 
             return lax.fori_loop(walk.taken, _steps(walk.piece), body, walk.state)
 
-        def scan_piece(carry: tuple[Array, Place]) -> tuple[Array, Place]:
+        def scan_piece(carry: tuple[Array, ChunkPlace]) -> tuple[Array, ChunkPlace]:
             first, piece = carry
             walk = plain_steps(first, piece)
             lax.cond(
@@ -157,7 +159,7 @@ class Scanner(NamedTuple):
             pl.when(walk.taken > 0)(lambda: self.keep(rounded, slot))
         pl.when(self.has_values)(lambda: self._await_values(number, place))
         values = self._values(number)
-        step = Step(self.shared, number, state, rounded, values, fetch_next, is_crowded)
+        step = ScannerStep(self.shared, number, state, rounded, values, fetch_next, is_crowded)
         if self.tokens.reverse:
             state, result = step.retreat()
         else:
@@ -175,7 +177,7 @@ class Scanner(NamedTuple):
         )
         meet_first_two()
 
-    def _await_values(self, number: Index, place: Place) -> None:
+    def _await_values(self, number: Index, place: ChunkPlace) -> None:
         plgpu.barrier_wait(self._arrival(number))
 
         @pl.when(place.tokens < SIDE)
@@ -183,7 +185,7 @@ class Scanner(NamedTuple):
             clear_rows(self._values(number), place.tokens)
             meet()
 
-    def _yield(self, number: Index, place: Place, result: Array) -> None:
+    def _yield(self, number: Index, place: ChunkPlace, result: Array) -> None:
         """A warp overwrites only the columns of the values that it has read itself."""
         tile = self._values(number)
         result = result if self.what is Yield.ERRORS else result.astype(tile.dtype)
@@ -202,7 +204,7 @@ class Scanner(NamedTuple):
         assert self.home is not None
         self.home(copy)
 
-    def _fetch(self, number: Index, place: Place) -> None:
+    def _fetch(self, number: Index, place: ChunkPlace) -> None:
         @pl.when(self.has_values & (place.position < self.tokens.stop))
         def _() -> None:
             source = window(self.inputs.v, place.position, self.head, self.half)

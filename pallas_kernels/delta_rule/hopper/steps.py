@@ -19,7 +19,7 @@ from pallas_kernels.runtime.launch import Index, Ref
 State = Sequence[Array]
 
 
-class Step(NamedTuple):
+class ScannerStep(NamedTuple):
     shared: Shared
     number: Index
     state: State

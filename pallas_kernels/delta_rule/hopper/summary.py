@@ -14,9 +14,9 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
     HEAD,
     WARPS,
-    Inputs,
-    Place,
+    ChunkPlace,
     Range,
+    RuleInputs,
     Shared,
     run_roles,
 )
@@ -33,7 +33,7 @@ def piece_starts(
     settings: Settings,
     rows: Rows,
     split: Split,
-    inputs: Inputs,
+    inputs: RuleInputs,
     given: Array | None,
     *,
     reverse: bool,
@@ -71,7 +71,7 @@ def _delta_rule_fused_summary(
     rows: Rows,
     piece: Index,
     places: Index,
-    inputs: Inputs,
+    inputs: RuleInputs,
     reach_ref: Ref,
     out: Summaries,
 ) -> None:
@@ -91,11 +91,11 @@ def _delta_rule_fused_summary(
     def run(shared: Shared, half: Index) -> None:
         scanner = Scanner(settings, shared, tokens, head, half, inputs, has_values=~finds_m)
 
-        def enter(_: Place) -> State:
+        def enter(_: ChunkPlace) -> State:
             diagonal = (depth_is(operator.eq, (i - half) * SIDE) for i in HALVES)
             return [jnp.where(x, finds_m.astype(jnp.float32), zeros()) for x in diagonal]
 
-        def leave(_: Place, state: State) -> None:
+        def leave(_: ChunkPlace, state: State) -> None:
             lax.cond(
                 finds_m,
                 lambda: scanner.write(state, out.transition, slot, keys_first=True),

@@ -8,7 +8,7 @@ from jax.extend.core import Literal
 
 from pallas_kernels.runtime.lowering import elementwise, memory, tilewise
 from pallas_kernels.runtime.lowering.writer import (
-    Value,
+    IrValue,
     Writer,
     element_of,
     names,
@@ -17,7 +17,7 @@ from pallas_kernels.runtime.lowering.writer import (
 )
 
 
-def write_jaxpr(writer: Writer, jaxpr: Any, arguments: Sequence[Any]) -> list[Value]:
+def write_jaxpr(writer: Writer, jaxpr: Any, arguments: Sequence[Any]) -> list[IrValue]:
     """Writes a jaxpr, and gives its results."""
     if jaxpr.constvars:
         raise NotImplementedError("a Triton kernel cannot hold a constant array")
@@ -29,13 +29,13 @@ def write_jaxpr(writer: Writer, jaxpr: Any, arguments: Sequence[Any]) -> list[Va
 
 
 def _read(writer: Writer, known: dict[Any, Any], variables: Sequence[Any]) -> list[Any]:
-    def constant(literal: Any) -> Value:
+    def constant(literal: Any) -> IrValue:
         return writer.constant(literal.val, element_of(literal.aval.dtype))
 
     return [constant(x) if isinstance(x, Literal) else known[x] for x in variables]
 
 
-def _write_equation(writer: Writer, equation: Any, operands: list[Any]) -> Sequence[Value]:
+def _write_equation(writer: Writer, equation: Any, operands: list[Any]) -> Sequence[IrValue]:
     name, params = equation.primitive.name, equation.params
     if name in elementwise.RULES:
         shape = equation.outvars[0].aval.shape
@@ -49,15 +49,15 @@ def _write_equation(writer: Writer, equation: Any, operands: list[Any]) -> Seque
     return results
 
 
-def _yield(writer: Writer, values: Sequence[Value]) -> None:
+def _yield(writer: Writer, values: Sequence[IrValue]) -> None:
     writer.write(f"scf.yield {names(values)} : {types(values)}" if values else "scf.yield")
 
 
-def _bind(inner: Sequence[Value], outer: Sequence[Value]) -> str:
+def _bind(inner: Sequence[IrValue], outer: Sequence[IrValue]) -> str:
     return ", ".join(f"{x} = {y}" for x, y in zip(inner, outer, strict=True))
 
 
-def _cond(writer: Writer, index: Value, *operands: Any, branches: Sequence[Any]) -> list[Value]:
+def _cond(writer: Writer, index: IrValue, *operands: Any, branches: Sequence[Any]) -> list[IrValue]:
     if len(branches) != 2:
         raise NotImplementedError("a Triton kernel can choose only between two branches")
     is_first = elementwise.compare("eq", writer, index, writer.constant(0, index.element))
@@ -76,7 +76,7 @@ def _while(
     cond_nconsts: int,
     body_jaxpr: Any,
     body_nconsts: int,
-) -> list[Value]:
+) -> list[IrValue]:
     tested, used = operands[:cond_nconsts], operands[cond_nconsts:][:body_nconsts]
     carry = operands[cond_nconsts + body_nconsts :]
     if _counts(body_jaxpr) and (end := _bound(cond_jaxpr, body_jaxpr)) is not None:
@@ -93,7 +93,7 @@ def _while(
     return results
 
 
-def _scan(writer: Writer, *operands: Any, jaxpr: Any, length: int, **_: Any) -> list[Value]:
+def _scan(writer: Writer, *operands: Any, jaxpr: Any, length: int, **_: Any) -> list[IrValue]:
     """What `fori_loop` makes of static bounds. It loses its counter if nothing reads that."""
     if [x.shape for x in jaxpr.in_avals] != list(map(_shape, operands)):
         raise NotImplementedError("a Triton kernel cannot scan over an array")
@@ -105,16 +105,16 @@ def _scan(writer: Writer, *operands: Any, jaxpr: Any, length: int, **_: Any) -> 
     return _for(writer, zero, steps, carry, lambda _, xs: write_jaxpr(writer, jaxpr, [*used, *xs]))
 
 
-def _shape(operand: Value | memory.Pointer) -> tuple[int, ...]:
-    return operand.shape if isinstance(operand, Value) else operand.array.shape
+def _shape(operand: IrValue | memory.Pointer) -> tuple[int, ...]:
+    return operand.shape if isinstance(operand, IrValue) else operand.array.shape
 
 
 def _count_up(
-    writer: Writer, body: Any, used: Sequence[Any], carry: Sequence[Value], end: Value
-) -> list[Value]:
+    writer: Writer, body: Any, used: Sequence[Any], carry: Sequence[IrValue], end: IrValue
+) -> list[IrValue]:
     """A loop whose first carry counts up to `end`."""
 
-    def step(counter: Value, rest: list[Value]) -> list[Value]:
+    def step(counter: IrValue, rest: list[IrValue]) -> list[IrValue]:
         return write_jaxpr(writer, body, [*used, counter, *rest])[1:]
 
     results = _for(writer, carry[0], end, carry[1:], step)
@@ -123,11 +123,11 @@ def _count_up(
 
 def _for(
     writer: Writer,
-    start: Value,
-    end: Value,
-    carry: Sequence[Value],
-    step: Callable[[Value, list[Value]], list[Value]],
-) -> list[Value]:
+    start: IrValue,
+    end: IrValue,
+    carry: Sequence[IrValue],
+    step: Callable[[IrValue, list[IrValue]], list[IrValue]],
+) -> list[IrValue]:
     """The only kind of loop that Triton pipelines."""
     (counter, *during), results = writer.like([start, *carry]), writer.like(carry)
     opening = f"scf.for {counter} = {start} to {end} step {writer.constant(1, 'i32')} "

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pallas_kernels.runtime.lowering.writer import Value, Writer, element_of, type_of
+from pallas_kernels.runtime.lowering.writer import IrValue, Writer, element_of, type_of
 
 # For floats and for integers. Unlike XLA's, the larger of a NaN and a number is the number.
 _ARITHMETIC = {
@@ -41,22 +41,22 @@ _LIBDEVICE = {
 }
 
 
-def _variant(x: Value, for_floats: Any, for_integers: str) -> str:
+def _variant(x: IrValue, for_floats: Any, for_integers: str) -> str:
     if x.element == "i1":
         return _UNSIGNED.get(for_integers, for_integers)
     return for_floats if x.is_float else for_integers
 
 
-def arithmetic(name: str, writer: Writer, a: Value, b: Value, **_: Any) -> Value:
+def arithmetic(name: str, writer: Writer, a: IrValue, b: IrValue, **_: Any) -> IrValue:
     return writer.same(f"arith.{_variant(a, *_ARITHMETIC[name])}", a, b)
 
 
-def compare(name: str, writer: Writer, a: Value, b: Value) -> Value:
+def compare(name: str, writer: Writer, a: IrValue, b: IrValue) -> IrValue:
     operation = f"{'cmpf' if a.is_float else 'cmpi'} {_variant(a, *_COMPARISONS[name])}"
     return writer.define(a.shape, "i1", f"arith.{operation}, {a}, {b} : {a.type}")
 
 
-def convert(writer: Writer, x: Value, element: str) -> Value:
+def convert(writer: Writer, x: IrValue, element: str) -> IrValue:
     if x.element == element:
         return x
     if element == "i1":
@@ -75,7 +75,7 @@ def convert(writer: Writer, x: Value, element: str) -> Value:
     return writer.define(x.shape, element, text)
 
 
-def _library(name: str, writer: Writer, x: Value, **_: Any) -> Value:
+def _library(name: str, writer: Writer, x: IrValue, **_: Any) -> IrValue:
     if x.element != "f32":
         raise NotImplementedError(f"a Triton kernel has {name} only for float32, got {x.element}")
     attributes = f'{{libname = "", libpath = "", pure = true, symbol = "__nv_{_LIBDEVICE[name]}"}}'
@@ -83,7 +83,7 @@ def _library(name: str, writer: Writer, x: Value, **_: Any) -> Value:
     return writer.define(x.shape, x.element, text)
 
 
-def _select(writer: Writer, condition: Value, *cases: Value) -> Value:
+def _select(writer: Writer, condition: IrValue, *cases: IrValue) -> IrValue:
     if condition.element != "i1":
         raise NotImplementedError("a Triton kernel selects only by a bool")
     no, yes = cases
@@ -91,21 +91,21 @@ def _select(writer: Writer, condition: Value, *cases: Value) -> Value:
     return writer.define(yes.shape, yes.element, text)
 
 
-def _bitcast(writer: Writer, x: Value, new_dtype: Any) -> Value:
+def _bitcast(writer: Writer, x: IrValue, new_dtype: Any) -> IrValue:
     element = element_of(new_dtype)
     text = f"tt.bitcast {x} : {x.type} -> {type_of(x.shape, element)}"
     return writer.define(x.shape, element, text)
 
 
-def _negate(writer: Writer, x: Value) -> Value:
+def _negate(writer: Writer, x: IrValue) -> IrValue:
     return arithmetic("sub", writer, writer.constant(0, x.element, x.shape), x)
 
 
-def _invert(writer: Writer, x: Value) -> Value:
+def _invert(writer: Writer, x: IrValue) -> IrValue:
     return arithmetic("xor", writer, x, writer.constant(-1, x.element, x.shape))
 
 
-RULES: dict[str, Callable[..., Value]] = {
+RULES: dict[str, Callable[..., IrValue]] = {
     **{name: partial(arithmetic, name) for name in _ARITHMETIC},
     **{name: partial(compare, name) for name in _COMPARISONS},
     **{name: partial(_library, name) for name in _LIBDEVICE},

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 
 from pallas_kernels.runtime import compat
 from pallas_kernels.runtime.lowering.elementwise import convert
-from pallas_kernels.runtime.lowering.writer import Shape, Value, Writer, element_of, names
+from pallas_kernels.runtime.lowering.writer import IrValue, Shape, Writer, element_of, names
 
 ALIGNMENT = 16  # Bytes. Each array must start at a multiple of this.
 
@@ -24,7 +24,7 @@ _Sizes = tuple[int | None, ...]
 class Pointer(NamedTuple):
     """What a ref becomes."""
 
-    start: Value
+    start: IrValue
     array: Any  # Its shape and dtype.
 
 
@@ -50,8 +50,8 @@ def _loaded(ref: Any, *operands: Any, sizes: _Sizes) -> Any:
     return jax.core.ShapedArray(tile_shape(operands[: len(sizes)], sizes), ref.dtype)
 
 
-def size_argument(index: int) -> Value:
-    return Value(f"%size{index}", (), "i32")
+def size_argument(index: int) -> IrValue:
+    return IrValue(f"%size{index}", (), "i32")
 
 
 size_p = Primitive("q7x2_size")
@@ -65,7 +65,7 @@ for _primitive in store_p, barrier_p:
     _primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.kernel_effect()}))
 
 
-def _addresses(writer: Writer, ref: Pointer, index: Sequence[Value], sizes: _Sizes) -> Value:
+def _addresses(writer: Writer, ref: Pointer, index: Sequence[IrValue], sizes: _Sizes) -> IrValue:
     if len(index) != len(ref.array.shape):
         raise ValueError(f"an array of shape {ref.array.shape} got {len(index)} indices")
     shape, counter = tile_shape(index, sizes), "i64" if is_wide(ref.array) else "i32"
@@ -83,7 +83,7 @@ def _addresses(writer: Writer, ref: Pointer, index: Sequence[Value], sizes: _Siz
     return writer.define(shape, base.element, text)
 
 
-def _load(writer: Writer, ref: Pointer, *operands: Value, sizes: _Sizes) -> Value:
+def _load(writer: Writer, ref: Pointer, *operands: IrValue, sizes: _Sizes) -> IrValue:
     index, masking = operands[: len(sizes)], operands[len(sizes) :]
     addresses, element = _addresses(writer, ref, index, sizes), stored_element(ref.array)
     if masking:
@@ -94,7 +94,7 @@ def _load(writer: Writer, ref: Pointer, *operands: Value, sizes: _Sizes) -> Valu
     )
 
 
-def _store(writer: Writer, ref: Pointer, *operands: Value, sizes: _Sizes) -> list[Value]:
+def _store(writer: Writer, ref: Pointer, *operands: IrValue, sizes: _Sizes) -> list[IrValue]:
     index, (value, *mask) = operands[: len(sizes)], operands[len(sizes) :]
     addresses = _addresses(writer, ref, index, sizes)
     value = convert(writer, value, stored_element(ref.array))
@@ -102,27 +102,27 @@ def _store(writer: Writer, ref: Pointer, *operands: Value, sizes: _Sizes) -> lis
     return []
 
 
-def _get(writer: Writer, ref: Pointer, *leaves: Value, tree: Any) -> Value:
+def _get(writer: Writer, ref: Pointer, *leaves: IrValue, tree: Any) -> IrValue:
     """`ref[i, j]`."""
     index = _positions(writer, tree.unflatten(leaves))
     return _load(writer, ref, *index, sizes=(None,) * len(index))
 
 
-def _swap(writer: Writer, ref: Pointer, value: Value, *leaves: Value, tree: Any) -> Value:
+def _swap(writer: Writer, ref: Pointer, value: IrValue, *leaves: IrValue, tree: Any) -> IrValue:
     """`ref[i, j] = value`. Triton drops the load where nothing uses the old value."""
     old, index = _get(writer, ref, *leaves, tree=tree), _positions(writer, tree.unflatten(leaves))
     _store(writer, ref, *index, value, sizes=(None,) * len(index))
     return old
 
 
-def _positions(writer: Writer, indexers: Sequence[Any]) -> list[Value]:
+def _positions(writer: Writer, indexers: Sequence[Any]) -> list[IrValue]:
     index = [item for indexer in indexers for item in indexer.indices]
-    if len(indexers) != 1 or not all(isinstance(item, Value | int) for item in index):
+    if len(indexers) != 1 or not all(isinstance(item, IrValue | int) for item in index):
         raise NotImplementedError("a Triton kernel takes slices only in tiles.load and tiles.store")
-    return [item if isinstance(item, Value) else writer.constant(item, "i32") for item in index]
+    return [item if isinstance(item, IrValue) else writer.constant(item, "i32") for item in index]
 
 
-def _barrier(writer: Writer) -> list[Value]:
+def _barrier(writer: Writer) -> list[IrValue]:
     writer.write("gpu.barrier")
     return []
 

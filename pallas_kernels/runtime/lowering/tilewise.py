@@ -8,8 +8,8 @@ from jax import lax
 
 from pallas_kernels.runtime.lowering.elementwise import arithmetic, convert
 from pallas_kernels.runtime.lowering.writer import (
+    IrValue,
     Shape,
-    Value,
     Writer,
     element_of,
     parameters,
@@ -17,30 +17,30 @@ from pallas_kernels.runtime.lowering.writer import (
 )
 
 
-def _iota(writer: Writer, dtype: Any, shape: Shape, dimension: int, **_: Any) -> Value:
+def _iota(writer: Writer, dtype: Any, shape: Shape, dimension: int, **_: Any) -> IrValue:
     indices = convert(writer, writer.arange(shape[dimension]), element_of(dtype))
     return writer.broadcast(indices, shape, [dimension])
 
 
 def _broadcast(
-    writer: Writer, x: Value, shape: Shape, broadcast_dimensions: Sequence[int], **_: Any
-) -> Value:
+    writer: Writer, x: IrValue, shape: Shape, broadcast_dimensions: Sequence[int], **_: Any
+) -> IrValue:
     return writer.broadcast(x, shape, broadcast_dimensions)
 
 
 def _reshape(
-    writer: Writer, x: Value, new_sizes: Shape, dimensions: Sequence[int] | None = None, **_: Any
-) -> Value:
+    writer: Writer, x: IrValue, new_sizes: Shape, dimensions: Sequence[int] | None = None, **_: Any
+) -> IrValue:
     x = x if dimensions is None else _transpose(writer, x, dimensions)
     return writer.rearranged("tt.reshape", x, new_sizes)
 
 
-def _transpose(writer: Writer, x: Value, permutation: Sequence[int]) -> Value:
+def _transpose(writer: Writer, x: IrValue, permutation: Sequence[int]) -> IrValue:
     order = f" {{order = array<i32: {', '.join(map(str, permutation))}>}}"
     return writer.rearranged("tt.trans", x, tuple(x.shape[i] for i in permutation), order)
 
 
-def _split(writer: Writer, x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
+def _split(writer: Writer, x: IrValue, sizes: Sequence[int], axis: int) -> list[IrValue]:
     if tuple(sizes) != (1, 1) or axis != len(x.shape) - 1:
         raise NotImplementedError("a Triton kernel can split only a last axis of two")
     # Triton's split drops the last axis. With a reshape alone, tiles go through shared memory more.
@@ -50,7 +50,7 @@ def _split(writer: Writer, x: Value, sizes: Sequence[int], axis: int) -> list[Va
     return halves
 
 
-def _concatenate(writer: Writer, *parts: Value, dimension: int) -> Value:
+def _concatenate(writer: Writer, *parts: IrValue, dimension: int) -> IrValue:
     if [x.shape[dimension:] for x in parts] != [(1,), (1,)]:
         raise NotImplementedError("a Triton kernel can join only two last axes of one")
     a, b = (_reshape(writer, x, x.shape[:-1]) for x in parts)
@@ -58,8 +58,8 @@ def _concatenate(writer: Writer, *parts: Value, dimension: int) -> Value:
 
 
 def _combine(
-    writer: Writer, operation: str, attributes: str, how: str, x: Value, shape: Shape
-) -> Value:
+    writer: Writer, operation: str, attributes: str, how: str, x: IrValue, shape: Shape
+) -> IrValue:
     """A reduction or a scan, which takes two elements at a time."""
     result, pair = writer.fresh(shape, x.element), [writer.fresh((), x.element) for _ in "ab"]
     opening = f'"{operation}"({x}) <{{{attributes}}}> ('
@@ -69,21 +69,21 @@ def _combine(
     return result
 
 
-def _reduce(how: str, writer: Writer, x: Value, axes: Sequence[int], **_: Any) -> Value:
+def _reduce(how: str, writer: Writer, x: IrValue, axes: Sequence[int], **_: Any) -> IrValue:
     for axis in sorted(axes, reverse=True):
         shape = x.shape[:axis] + x.shape[axis + 1 :]
         x = _combine(writer, "tt.reduce", f"axis = {axis} : i32", how, x, shape)
     return x
 
 
-def _cumsum(writer: Writer, x: Value, axis: int, reverse: bool) -> Value:
+def _cumsum(writer: Writer, x: IrValue, axis: int, reverse: bool) -> IrValue:
     attributes = f"axis = {axis} : i32, reverse = {str(reverse).lower()}"
     return _combine(writer, "tt.scan", attributes, "add", x, x.shape)
 
 
 def _dot(
-    writer: Writer, a: Value, b: Value, dimension_numbers: Any, precision: Any, **params: Any
-) -> Value:
+    writer: Writer, a: IrValue, b: IrValue, dimension_numbers: Any, precision: Any, **params: Any
+) -> IrValue:
     """The tensor cores cut float32 operands down to TF32, unless the precision is the highest."""
     ((a_axis, *more), (b_axis, *_)), (batch, _) = dimension_numbers
     if more or batch or (len(a.shape), len(b.shape)) != (2, 2):

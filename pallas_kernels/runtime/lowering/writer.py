@@ -23,7 +23,7 @@ _ELEMENTS = {jnp.dtype(dtype): element for element, dtype in _DTYPES.items() if 
 Shape = tuple[int, ...]
 
 
-class Value(NamedTuple):
+class IrValue(NamedTuple):
     """A scalar or a tile. In an f-string it stands for its name."""
 
     name: str
@@ -52,15 +52,15 @@ def type_of(shape: Shape, element: str) -> str:
     return f"tensor<{'x'.join(map(str, shape))}x{element}>" if shape else element
 
 
-def names(values: Sequence[Value]) -> str:
+def names(values: Sequence[IrValue]) -> str:
     return ", ".join(x.name for x in values)
 
 
-def types(values: Sequence[Value]) -> str:
+def types(values: Sequence[IrValue]) -> str:
     return ", ".join(x.type for x in values)
 
 
-def parameters(values: Sequence[Value]) -> str:
+def parameters(values: Sequence[IrValue]) -> str:
     return ", ".join(f"{x}: {x.type}" for x in values)
 
 
@@ -71,20 +71,22 @@ class Writer:
         self.lines: list[str] = []
         self._numbers, self._depth = itertools.count(), 0
 
-    def fresh(self, shape: Shape, element: str) -> Value:
+    def fresh(self, shape: Shape, element: str) -> IrValue:
         """A value that the caller has yet to define."""
         if any(size & (size - 1) for size in shape):
             raise ValueError(f"the sizes of a tile must be powers of two, got {list(shape)}")
-        return Value(f"%v{next(self._numbers)}", tuple(shape), element)
+        return IrValue(f"%v{next(self._numbers)}", tuple(shape), element)
 
-    def like(self, values: Sequence[Value]) -> list[Value]:
+    def like(self, values: Sequence[IrValue]) -> list[IrValue]:
         return [self.fresh(x.shape, x.element) for x in values]
 
-    def write(self, line: str, results: Sequence[Value] = ()) -> None:
+    def write(self, line: str, results: Sequence[IrValue] = ()) -> None:
         self.lines.append("  " * self._depth + (f"{names(results)} = " if results else "") + line)
 
     @contextlib.contextmanager
-    def region(self, opening: str, results: Sequence[Value] = (), then: str = "") -> Iterator[None]:
+    def region(
+        self, opening: str, results: Sequence[IrValue] = (), then: str = ""
+    ) -> Iterator[None]:
         """Puts braces around what is written meanwhile."""
         self.write(opening + "{", results)
         self._depth += 1
@@ -92,21 +94,21 @@ class Writer:
         self._depth -= 1
         self.write("}" + then)
 
-    def define(self, shape: Shape, element: str, text: str) -> Value:
+    def define(self, shape: Shape, element: str, text: str) -> IrValue:
         result = self.fresh(shape, element)
         self.write(text, [result])
         return result
 
-    def same(self, operation: str, *operands: Value) -> Value:
+    def same(self, operation: str, *operands: IrValue) -> IrValue:
         """An operation whose operands and result have one type."""
         x = operands[0]
         return self.define(x.shape, x.element, f"{operation} {names(operands)} : {x.type}")
 
-    def rearranged(self, operation: str, x: Value, shape: Shape, attributes: str = "") -> Value:
+    def rearranged(self, operation: str, x: IrValue, shape: Shape, attributes: str = "") -> IrValue:
         text = f"{operation} {x}{attributes} : {x.type} -> {type_of(shape, x.element)}"
         return self.define(shape, x.element, text)
 
-    def constant(self, number: Any, element: str, shape: Shape = ()) -> Value:
+    def constant(self, number: Any, element: str, shape: Shape = ()) -> IrValue:
         scalar = np.asarray(number).astype(_DTYPES[element])
         if element == "i1":
             text = str(bool(scalar)).lower()
@@ -116,11 +118,11 @@ class Writer:
             text = f"{int(scalar.view(f'u{scalar.itemsize}')):#x} : {element}"
         return self.broadcast(self.define((), element, f"arith.constant {text}"), shape)
 
-    def arange(self, size: int) -> Value:
+    def arange(self, size: int) -> IrValue:
         text = f"tt.make_range {{end = {size} : i32, start = 0 : i32}} : tensor<{size}xi32>"
         return self.define((size,), "i32", text)
 
-    def broadcast(self, x: Value, shape: Shape, axes: Sequence[int] | None = None) -> Value:
+    def broadcast(self, x: IrValue, shape: Shape, axes: Sequence[int] | None = None) -> IrValue:
         """`axes` says where those of x lie in the result, if it has more."""
         if x.shape and axes is not None:
             for axis in sorted(set(range(len(shape))) - set(axes)):

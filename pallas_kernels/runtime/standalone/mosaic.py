@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import llvm, memref
 from pallas_kernels.mosaic import compat
 from pallas_kernels.mosaic.tiles import SCALAR
 from pallas_kernels.runtime.compat import kernel_lowering
-from pallas_kernels.runtime.launch import Kernel, Ref, Role, mosaic_call
+from pallas_kernels.runtime.launch import Kernel, LeafKind, Ref, mosaic_call
 from pallas_kernels.runtime.lowering.memory import ALIGNMENT
 from pallas_kernels.runtime.standalone.operand import Operand
 
@@ -48,7 +48,7 @@ class MosaicModule(NamedTuple):
 def mosaic_module(
     kernel: Kernel, inputs: Sequence[Operand], outputs: Sequence[Operand]
 ) -> MosaicModule:
-    count = kernel.leaves.count(Role.SIZE)
+    count = kernel.leaves.count(LeafKind.SIZE)
 
     def body(refs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         kernel.run(refs[count:], outputs, [_pointer_as_size(ref) for ref in refs[:count]])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pallas_kernels.runtime import compat
-from pallas_kernels.runtime.launch import Kernel, Role
+from pallas_kernels.runtime.launch import Kernel, LeafKind
 from pallas_kernels.runtime.lowering.kernel import triton_module
 from pallas_kernels.runtime.standalone.operand import Operand
 
@@ -12,4 +12,6 @@ def triton_ir(kernel: Kernel, inputs: Sequence[Operand], outputs: Sequence[Opera
     """The kernel as a function of its sizes (int32), its input pointers and its output ones."""
     reads, writes = ([operand.example() for operand in side] for side in (inputs, outputs))
     with compat.kernel_lowering():
-        return triton_module(kernel.name, kernel.run, reads, writes, kernel.leaves.count(Role.SIZE))
+        return triton_module(
+            kernel.name, kernel.run, reads, writes, kernel.leaves.count(LeafKind.SIZE)
+        )

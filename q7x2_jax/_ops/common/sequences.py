@@ -13,14 +13,14 @@ def sequence_numbers(offsets: Array, length: int) -> Array:
     return jnp.cumsum(starts[:, :length], axis=1) - 1
 
 
-class Window(NamedTuple):
+class TokenWindow(NamedTuple):
     """Consecutive tokens on axis 1 of an array, of which `inside` marks those that count."""
 
     start: Array
     inside: Array
 
     @classmethod
-    def over(cls, start: Array, end: Array, size: int, length: int) -> "Window":
+    def over(cls, start: Array, end: Array, size: int, length: int) -> "TokenWindow":
         """A window with the first `size` tokens of `[start, end)`, moved back to fit `length`."""
         first = jnp.minimum(start, length - size)
         positions = first + jnp.arange(size, dtype=jnp.int32)
@@ -79,8 +79,8 @@ class Chunks(NamedTuple):
             numbers, jnp.minimum(starts, ends[numbers]), ends[numbers], steps, size, tokens, True
         )
 
-    def window(self, index: Array) -> Window:
-        return Window.over(self.starts[index], self.ends[index], self.size, self.tokens)
+    def window(self, index: Array) -> TokenWindow:
+        return TokenWindow.over(self.starts[index], self.ends[index], self.size, self.tokens)
 
     def is_edge(self, index: Array, *, last: bool) -> Array:
         """Whether a chunk is the first of its sequence, or the last that a loop takes."""

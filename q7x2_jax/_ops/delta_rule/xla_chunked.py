@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from q7x2_jax._core.checks import sequences_in_row
-from q7x2_jax._ops.common.sequences import Chunks, Window
+from q7x2_jax._ops.common.sequences import Chunks, TokenWindow
 from q7x2_jax._ops.delta_rule.xla_triangular import solve_unit_lower
 from q7x2_jax._ops.gating.xla import l2_normalize
 
@@ -82,7 +82,7 @@ class _Walk:
         """An array of tokens or of states, with the rows that are walked side by side first."""
         return x if self.rows == x.shape[0] else x.reshape(1, x.shape[0] * x.shape[1], *x.shape[2:])
 
-    def read(self, window: Window) -> list[Array]:
+    def read(self, window: TokenWindow) -> list[Array]:
         return [window.read(x) for x in self.inputs]
 
     def state(self, states: Array | None, number: Any) -> Array:

@@ -10,7 +10,7 @@ import jax
 from q7x2_jax._core.cost import profile_file as _profile_file
 from q7x2_jax._core.extras import command
 from q7x2_jax._core.writing import check_writable, write_json
-from q7x2_jax.cost._calibration.cases import Case, Role, cases
+from q7x2_jax.cost._calibration.cases import Case, Purpose, cases
 from q7x2_jax.cost._calibration.fit import Sample, fit, works_of
 from q7x2_jax.cost._calibration.measure import measure
 
@@ -63,7 +63,7 @@ def _check_measurements(data: Any) -> None:
 def write_profile(output: Path, measurements: Any, chosen: Sequence[Case]) -> str:
     measured = measurements["measured_us"]
     samples = {x: Sample(works_of(x), measured[x.name]) for x in chosen if x.name in measured}
-    fitted = [sample for case, sample in samples.items() if case.role is Role.FIT]
+    fitted = [sample for case, sample in samples.items() if case.role is Purpose.FIT]
     source = f"calibrated on {measurements['device']} with JAX {measurements['jax']}"
     profile = fit(fitted, measurements["device"], source)
     kept = {key: value for key, value in measurements.items() if key != "kernels"}
@@ -78,14 +78,14 @@ def _summary(times: Mapping[Case, tuple[float, float]], failed: Mapping[str, str
     width = max(len(case.name) for case in times)
     lines = [f"{'held-out case':{width}}  measured µs  estimated µs    error"]
     medians = []
-    for role in Role:
+    for role in Purpose:
         errors = []
         for case, (measured, estimated) in times.items():
             if case.role is role:
                 errors.append(error := estimated / measured - 1)
                 row = f"{case.name:{width}}  {measured:11.1f}  {estimated:12.1f}  {error:+7.1%}"
-                lines += [row] * (role is not Role.FIT)
-        label = "Fitted cases" if role is Role.FIT else f"Held out, {role.value}"
+                lines += [row] * (role is not Purpose.FIT)
+        label = "Fitted cases" if role is Purpose.FIT else f"Held out, {role.value}"
         medians.append(f"{label}: {_spread(errors)}.")
     return "\n".join([*lines, "", *(f"Failed: {x}: {why}" for x, why in failed.items()), *medians])
 

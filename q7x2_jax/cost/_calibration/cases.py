@@ -16,7 +16,7 @@ Built = tuple[Callable[..., Any], dict[str, Any]]  # A function, and its argumen
 Shrink = Callable[[int], int]  # Scales a large size down, for a trial on a CPU.
 
 
-class Role(enum.Enum):
+class Purpose(enum.Enum):
     FIT = "fitted"
     OP = "q7x2's ops"
     LAYER = "whole layers"
@@ -24,7 +24,7 @@ class Role(enum.Enum):
 
 class Case(NamedTuple):
     name: str
-    role: Role
+    role: Purpose
     build: Callable[[], Built]
 
 
@@ -193,7 +193,7 @@ def cases(shrink: int = 1) -> list[Case]:
         fitted: Sequence[tuple[Any, ...]],
         held_out: Sequence[tuple[Any, ...]] = (),
         passes: Sequence[str] = ("backward", "forward"),
-        role: Role = Role.OP,
+        role: Purpose = Purpose.OP,
     ) -> Iterator[Case]:
         for direction in passes:
             for sizes in (*fitted, *held_out):
@@ -201,10 +201,10 @@ def cases(shrink: int = 1) -> list[Case]:
                 if direction == "backward":
                     name, build = f"{name}_backward", partial(_backward, build)
                 name = f"{name}({', '.join(map(str, sizes))})"
-                yield Case(name, Role.FIT if sizes in fitted else role, build)
+                yield Case(name, Purpose.FIT if sizes in fitted else role, build)
 
     forward = partial(family, passes=("forward",))
-    layers = partial(forward, _layer, [], role=Role.LAYER)
+    layers = partial(forward, _layer, [], role=Purpose.LAYER)
     ragged = [(1024, 256, 16), (262144, 256, 2048)], [(200000, 128, 500)]
     return [
         *family(_chunk_gated_delta_rule, [(1, 2048, 16, 32, 128, "float32")]),

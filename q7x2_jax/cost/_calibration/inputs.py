@@ -10,7 +10,7 @@ from q7x2_jax._core.cost.work import size
 _PERIOD = 1_000_003  # A prime, so that no two rows of an array are the same.
 
 
-class Inputs:
+class RandomInputs:
     """Cuts arrays from long runs of random numbers on the host."""
 
     def __init__(self) -> None:

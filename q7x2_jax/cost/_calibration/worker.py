@@ -12,7 +12,7 @@ import jax
 
 from q7x2_jax._timing import kernels_us
 from q7x2_jax.cost._calibration.cases import Case
-from q7x2_jax.cost._calibration.inputs import Inputs
+from q7x2_jax.cost._calibration.inputs import RandomInputs
 
 _REPEATS = 5
 # Matmuls go to cuBLAS, as in torch. XLA would otherwise spend minutes on tuning its own.
@@ -22,7 +22,7 @@ _UNTUNED: Any = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 
 def serve(list_cases: Callable[[], Sequence[Case]], pipe: Connection) -> None:
     """The first request for a case compiles it, and the second one times it."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the card.
-    cases, inputs = {case.name: case for case in list_cases()}, Inputs()
+    cases, inputs = {case.name: case for case in list_cases()}, RandomInputs()
     programs: dict[str, Any] = {}
     while True:
         name = pipe.recv()

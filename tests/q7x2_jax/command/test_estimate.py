@@ -6,7 +6,7 @@ import pytest
 
 from q7x2_jax import cost
 from q7x2_jax._command import decoder
-from q7x2_jax._command.blocks import Step
+from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax._command.stack import read_stack
 from q7x2_jax.shapes import built_in_models
@@ -49,7 +49,7 @@ def flops(model, name):
 def test_a_dense_stack_does_the_arithmetic_of_its_weights(build, tp, q_heads, kv_heads):
     layer = 64 * 16 * (2 * q_heads + 2 * kv_heads) + 3 * 64 * 160 // tp
     head = 64 * 1000 // tp
-    prefill, decode = build({}, Step(5, 10, 0), tp), build({}, Step(5, 1, 10), tp)
+    prefill, decode = build({}, ModelStep(5, 10, 0), tp), build({}, ModelStep(5, 1, 10), tp)
     assert flops(prefill, "matmul") == 2 * (5 * 10 * 3 * layer + 5 * head)
     assert flops(decode, "matmul") == 2 * 5 * (3 * layer + head)
     assert flops(prefill, "attention") == 3 * 5 * q_heads * 55 * 4 * 16
@@ -58,7 +58,9 @@ def test_a_dense_stack_does_the_arithmetic_of_its_weights(build, tp, q_heads, kv
 
 
 def test_a_sliding_window_bounds_attention_and_its_cache(build):
-    prefill, decode = (build({"sliding_window": 4}, x) for x in (Step(1, 10, 0), Step(1, 1, 10)))
+    prefill, decode = (
+        build({"sliding_window": 4}, x) for x in (ModelStep(1, 10, 0), ModelStep(1, 1, 10))
+    )
     assert flops(prefill, "attention") == 3 * 4 * (1 + 2 + 3 + 7 * 4) * 4 * 16
     assert flops(decode, "attention") == 3 * 4 * 4 * 4 * 16
     assert decode.cache_bytes == 3 * 4 * 2 * 2 * 16 * 2
@@ -66,7 +68,7 @@ def test_a_sliding_window_bounds_attention_and_its_cache(build):
 
 def test_a_token_pays_only_for_its_experts(build):
     products = events(
-        build(EXPERTS | {"first_k_dense_replace": 1}, Step(1, 1, 10)), "ragged_matmul"
+        build(EXPERTS | {"first_k_dense_replace": 1}, ModelStep(1, 1, 10)), "ragged_matmul"
     )
     active_weights = 2 * 2 * 3 * 64 * 32
     assert sum(x.flops for x in products) == 2 * active_weights
@@ -74,16 +76,16 @@ def test_a_token_pays_only_for_its_experts(build):
 
 
 def test_latent_attention_caches_only_the_latent(build):
-    prefill = build(LATENT, Step(1, 10, 0))
+    prefill = build(LATENT, ModelStep(1, 10, 0))
     assert prefill.cache_bytes == 3 * 10 * (32 + 8) * 2
     assert flops(prefill, "attention") == 3 * 4 * 55 * 4 * 24
-    shorter, longer = (flops(build(LATENT, Step(1, 1, past)), "matmul") for past in (10, 11))
+    shorter, longer = (flops(build(LATENT, ModelStep(1, 1, past)), "matmul") for past in (10, 11))
     assert longer - shorter == 3 * 4 * 2 * (40 + 32)
 
 
 def test_copied_layers_cost_what_traced_ones_do(build):
     model = build(
-        LINEAR | EXPERTS | {"num_hidden_layers": 6, "mlp_only_layers": [0]}, Step(2, 8, 0)
+        LINEAR | EXPERTS | {"num_hidden_layers": 6, "mlp_only_layers": [0]}, ModelStep(2, 8, 0)
     )
 
     def every_layer(arrays):
@@ -104,7 +106,7 @@ PUBLISHED = {"DeepSeek-V3": 671, "GLM-5.1": 744}
 @pytest.mark.parametrize("name", built_in_models())
 def test_a_built_in_model_has_the_size_in_its_name(name):
     billions = PUBLISHED.get(name) or float(re.search(r"-([\d.]+)B", name)[1])
-    weights = Decoder(read_stack(find_model(name), 1), Step(1, 1, 0)).weight_bytes / 2e9
+    weights = Decoder(read_stack(find_model(name), 1), ModelStep(1, 1, 0)).weight_bytes / 2e9
     assert weights == pytest.approx(billions, abs=0.05 if billions < 1 else max(0.5, billions / 40))
 
 

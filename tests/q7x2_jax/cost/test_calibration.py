@@ -13,7 +13,7 @@ from q7x2_jax._core.cost import profile_file as _profile_file
 from q7x2_jax._core.cost.profile import Efficiency
 from q7x2_jax._timing import durations_us
 from q7x2_jax.cost import _calibration
-from q7x2_jax.cost._calibration.cases import Role, cases
+from q7x2_jax.cost._calibration.cases import Purpose, cases
 from q7x2_jax.cost._calibration.fit import Sample, fit, works_of
 from q7x2_jax.cost._calibration.measure import measure
 from tests.support import HAS_GPU
@@ -38,7 +38,7 @@ def times(works):
 
 
 def test_held_out_cases_use_only_kinds_that_are_fitted(works):
-    fitted = {Sample(x, 1).subject.kind for case, x in works.items() if case.role is Role.FIT}
+    fitted = {Sample(x, 1).subject.kind for case, x in works.items() if case.role is Purpose.FIT}
     assert {x.kind for each in works.values() for x in each} == fitted
     assert len({case.name for case in works}) == len(works)
 
@@ -46,7 +46,7 @@ def test_held_out_cases_use_only_kinds_that_are_fitted(works):
 @pytest.mark.parametrize("device", ["NVIDIA H100 80GB HBM3", "a card that is not built in"])
 def test_the_fit_predicts_held_out_cases(works, times, device):
     samples = {case: Sample(works[case], us) for case, us in times.items()}
-    profile = fit([x for case, x in samples.items() if case.role is Role.FIT], device, "")
+    profile = fit([x for case, x in samples.items() if case.role is Purpose.FIT], device, "")
     for case, sample in samples.items():
         assert sample.estimated_us(profile) == pytest.approx(sample.measured_us, rel=0.05), (
             case.name
@@ -56,7 +56,7 @@ def test_the_fit_predicts_held_out_cases(works, times, device):
 def test_a_refit_reports_held_out_cases_and_does_not_learn_from_them(tmp_path, times):
     names = "elementwise", "matmul", "gated_rmsnorm("
     measured = {
-        case.name: us * (1 if case.role is Role.FIT else 2)
+        case.name: us * (1 if case.role is Purpose.FIT else 2)
         for case, us in times.items()
         if case.name.startswith(names)
     }
