@@ -8,7 +8,8 @@ from jax import Array
 from pallas_kernels.common.sequences import Rows, flatten, unflatten
 from pallas_kernels.delta_rule.common.chunks import States
 from pallas_kernels.delta_rule.common.settings import Settings, Split, choose_fused_split, lay_out
-from pallas_kernels.delta_rule.hopper.gradients import Sources, gradients
+from pallas_kernels.delta_rule.hopper.gradient_feed import FeedSources
+from pallas_kernels.delta_rule.hopper.gradients import gradients
 from pallas_kernels.delta_rule.hopper.homes import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HEAD, RuleInputs
 from pallas_kernels.delta_rule.hopper.scan import scan
@@ -48,7 +49,7 @@ def backward(*arrays: Any, final_state: bool, **options: Any) -> tuple[Array | N
     inputs = inputs._replace(v=d_out)
     dv, d_state, d_states, _ = scan(Yield.VALUE_GRADIENT, *layout, inputs, d_final, written)
     assert states is not None and d_states is not None
-    sources = Sources(inputs, dv, states, d_states, crowded)
+    sources = FeedSources(inputs, dv, states, d_states, crowded)
     dq, dk, dg, d_beta = gradients(settings, rows, options["card"], sources, errors)
     return unflatten(batch, dq, dk, dv, dg, d_beta, d_state)
 
