@@ -23,6 +23,7 @@ from pallas_kernels.common.tiles import (
 )
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.residuals import residual
 
 _WIDEST_TILE = 1024
 _CHECKED = 8192  # Values of the mask that the check reads at a time.
@@ -39,6 +40,7 @@ def forward(x: Array, mask: Array, *, card: Card) -> tuple[Array]:
         *_, refused = launch(
             _check_mask, batch, mask_length, mask, refused, programs=batch, warps=16
         )
+        refused = residual("refused", refused)
     *_, y = launch(
         _padding_mask,
         *(length, mask_length, x, mask, refused),

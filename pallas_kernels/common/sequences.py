@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.tiles import Span, ceil_div, iota, load, pick, store
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.residuals import residual
 
 _Carry = TypeVar("_Carry")
 _PROBES = 32  # Offsets that a search reads at a time: one for each thread of a warp.
@@ -199,7 +200,7 @@ def flat_rows(length: int, offsets: Array | None) -> Rows:
     *_, checked = launch(
         _check_offsets, Rows(length, count, flat), Output.like(flat), programs=len(offsets)
     )
-    return Rows(length, count, checked)
+    return Rows(length, count, residual("offsets", checked))
 
 
 def _check_offsets(rows: Rows, out_ref: Ref) -> None:

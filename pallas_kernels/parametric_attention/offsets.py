@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.sequences import Rows
 from pallas_kernels.common.tiles import Span, ceil_div, iota, load, pick, program_index, store
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.residuals import residual
 
 _BLOCK = 1024
 _TOO_MANY = 2**31 - 1
@@ -26,7 +27,7 @@ def find_sequences(lengths: Array, rows: int) -> Rows:
         *_, totals = launch(_add_lengths, count, lengths, totals, programs=programs)
     offsets = Output((batch * (count + 1),), jnp.int32)
     *_, offsets = launch(_find_offsets, rows, count, lengths, totals, offsets, programs=programs)
-    return Rows(rows, count, offsets)
+    return Rows(rows, count, residual("offsets", offsets))
 
 
 def _add_lengths(count: Index, lengths_ref: Ref, totals_ref: Ref) -> None:

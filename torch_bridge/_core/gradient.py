@@ -10,7 +10,7 @@ from torch_bridge._core.definition import Definition, Job, static
 from torch_bridge._core.execution import is_real, route
 from torch_bridge._core.torch_internals import has_saving_hooks
 from torch_bridge._direct.plan import Plan
-from torch_bridge._direct.sharing import pair_for
+from torch_bridge._direct.residuals import pair_for
 
 
 def register_gradient(

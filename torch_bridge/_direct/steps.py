@@ -1,7 +1,7 @@
 """Flattens the jaxpr of a job into steps on numbered buffers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,17 +43,22 @@ class PlanStep(NamedTuple):
 
 
 class StepList(NamedTuple):
-    """Steps in order. The arguments are in the buffers that have their positions as numbers."""
+    """Steps in order. The arguments are in the buffers that have their positions as numbers.
+
+    `residuals` holds each array that a pass has marked as one, with its name.
+    """
 
     arguments: list[BufferView | None]
     steps: list[PlanStep]
     results: list[Any]
     buffers: int
+    residuals: list[tuple[str, BufferView]]
 
 
 def flatten(function: Any, specs: Sequence[Any], card: Card) -> StepList:
     """The steps that `function`'s results depend on, with q7x2's ops opened up as on `card`."""
     steps: list[PlanStep] = []
+    residuals: list[tuple[str, BufferView]] = []
     count = len(specs)
 
     def inline(closed: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -76,6 +81,9 @@ def flatten(function: Any, specs: Sequence[Any], card: Card) -> StepList:
         primitive, params = equation.primitive, equation.params
         if primitive.name in _CALLS:
             return inline(params[_CALLS[primitive.name]], inputs)
+        if primitive.name == "name":
+            residuals.append((params["name"], inputs[0]))
+            return inputs
         if isinstance(primitive, Pass):
             expand = partial(primitive.expand, card=card, **params)
             return inline(jax.make_jaxpr(expand)(*(x.aval for x in equation.invars)), inputs)
@@ -92,7 +100,7 @@ def flatten(function: Any, specs: Sequence[Any], card: Card) -> StepList:
     arguments = [x if x is None else BufferView(i, x.shape, x.dtype) for i, x in enumerate(specs)]
     jaxpr = jax.make_jaxpr(lambda *xs: function(*xs))(*specs)
     results = inline(jaxpr, [x for x in arguments if x is not None])
-    return StepList(arguments, list(_needed(steps, results))[::-1], results, count)
+    return StepList(arguments, needed_steps(steps, results), results, count, residuals)
 
 
 def _same_memory(source: Any, result: BufferView, params: dict[str, Any]) -> bool:
@@ -104,12 +112,13 @@ def _same_memory(source: Any, result: BufferView, params: dict[str, Any]) -> boo
     )
 
 
-def _needed(steps: Sequence[PlanStep], results: Sequence[Any]) -> Iterator[PlanStep]:
-    live = buffers_of(results)
+def needed_steps(steps: Sequence[PlanStep], results: Sequence[Any]) -> list[PlanStep]:
+    live, needed = buffers_of(results), []
     for step in reversed(steps):
         if live & buffers_of(step.outputs):
             live |= buffers_of(step.inputs)
-            yield step
+            needed.append(step)
+    return needed[::-1]
 
 
 def buffers_of(values: Sequence[Any]) -> set[int]:

@@ -1,7 +1,6 @@
 """The delta rule's forward and backward pass on the Triton kernels.
 
-Arrays come as `[B, T, ...]`, offsets as `[B, N + 1]` and states as `[B, N, Hv, K, V]`. The backward
-pass starts again from the inputs. XLA and the bridge run the kernels that both start with once.
+Arrays come as `[B, T, ...]`, offsets as `[B, N + 1]` and states as `[B, N, Hv, K, V]`.
 """
 
 from typing import Any

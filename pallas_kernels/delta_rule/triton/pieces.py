@@ -32,6 +32,7 @@ from pallas_kernels.delta_rule.common.settings import FORGOTTEN, Settings, Split
 from pallas_kernels.delta_rule.triton.scan import Starts, given_state
 from pallas_kernels.delta_rule.triton.steps import Operands, Step, take_steps
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.residuals import residual
 
 _HORIZON = 128  # Chunks next to a cut that are searched for the point of forgetting.
 
@@ -88,7 +89,7 @@ def join(
         Starts(given, Output.like(summaries.offset)),
         programs=settings.value_blocks * settings.value_heads * cuts_in_row(rows, piece) * batch,
     )
-    return starts
+    return starts if reverse else starts._replace(joined=residual("starts", starts.joined))
 
 
 def _summary_blocks(settings: Settings) -> int:

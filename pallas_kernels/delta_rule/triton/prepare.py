@@ -15,6 +15,7 @@ from pallas_kernels.delta_rule.common.chunks import Chunk, Factor, Prepared, dec
 from pallas_kernels.delta_rule.common.settings import CROWDED, FORGOTTEN, NORM_EPSILON, Settings
 from pallas_kernels.delta_rule.triton.inverse import invert
 from pallas_kernels.runtime.launch import Index, Ref, launch
+from pallas_kernels.runtime.residuals import residual
 
 
 def prepare(settings: Settings, rows: Rows, q: Array, k: Array, g: Array, beta: Array) -> Prepared:
@@ -31,7 +32,7 @@ def prepare(settings: Settings, rows: Rows, q: Array, k: Array, g: Array, beta: 
         Prepared.outputs(settings, tokens, batch * rows.count),
         programs=settings.value_heads * ceil_div(rows.length, settings.chunk) * batch,
     )
-    return prepared
+    return residual("prepared", prepared)
 
 
 def _delta_rule_prepare(

@@ -1,4 +1,4 @@
-"""On the direct path, a training step runs the kernels that both passes start with only once."""
+"""On the direct path, a backward pass takes its forward pass's residuals."""
 
 import collections
 
@@ -16,7 +16,7 @@ from tests.support.jobs import program_for
 from tests.support.samples import results_and_gradients, samples
 from torch_bridge._core.torch_internals import has_saving_hooks
 from torch_bridge._direct import driver
-from torch_bridge._direct.sharing import share
+from torch_bridge._direct.residuals import hand_over
 
 
 def programs(function, args, kwargs):
@@ -53,7 +53,7 @@ def interpret(program, arguments):
 
 def test_the_starts_of_the_pieces_are_found_once():
     forward, backward = programs(q7x2_jax.chunk_gated_delta_rule, *rule_call("meta"))
-    keeping, taking = share(forward, backward)
+    keeping, taking = hand_over(forward, backward)
     assert keeping.steps == forward.steps
     assert len(keeping.results) == len(forward.results) + 1
     assert kernels(backward) - kernels(taking) == dict.fromkeys(
@@ -64,7 +64,7 @@ def test_the_starts_of_the_pieces_are_found_once():
 def test_the_gradients_are_the_same():
     call = samples("meta")["parametric_attention_pool"][0]
     forward, backward = programs(q7x2_jax.parametric_attention_pool, *call)
-    keeping, taking = share(forward, backward)
+    keeping, taking = hand_over(forward, backward)
     rng = np.random.default_rng(0)
     arguments = [x and rng.uniform(0, 9, x.shape).astype(x.dtype) for x in backward.arguments]
     _, *kept = interpret(keeping, arguments[: len(forward.arguments)])
@@ -77,10 +77,10 @@ def test_the_gradients_are_the_same():
 
 
 def test_nothing_is_kept_for_no_gain_or_beyond_the_size_of_the_inputs():
-    assert share(*programs(q7x2_jax.gated_rmsnorm, *samples("meta")["gated_rmsnorm"][0])) is None
+    assert hand_over(*programs(q7x2_jax.gated_rmsnorm, *samples("meta")["gated_rmsnorm"][0])) is None
     forward, backward = programs(q7x2_jax.chunk_gated_delta_rule, *rule_call("meta", 200, 16))
     assert kernels(forward).keys() & kernels(backward).keys()
-    assert share(forward, backward) is None
+    assert hand_over(forward, backward) is None
 
 
 def test_saving_hooks_are_seen():
