@@ -42,7 +42,7 @@ def delta_rule(
     """The output and the final state or None, by the form of the rule that suits the length."""
     length = v.shape[1]
     rule: Any = ops.chunk_gated_delta_rule
-    # Each launch costs torch host time. So unlike in Flax, a few tokens need no state to count.
+    # Each launch costs torch host time, so a few tokens take the recurrent rule even with no state.
     if length <= FEW_TOKENS or (state is not None and is_decode_step(length, offsets)):
         rule, implementation = ops.recurrent_gated_delta_rule, unless_mosaic(implementation)
     return rule(

@@ -1,4 +1,4 @@
-"""A copy of a state that is about to be overwritten, for the backward pass to read."""
+"""Copies a state that is about to be overwritten, so that the backward pass can read it."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 
 @torch.library.custom_op("q7x2::_snapshot", mutates_args=())
 def snapshot(state: Tensor) -> Tensor:
-    """A dense copy that no compiler sees through.
+    """A dense copy that compilers cannot optimise away.
 
     Inductor drops a `clone` and saves its source, so that gradients come from the new state.
     """

@@ -43,12 +43,12 @@ def streams() -> Iterator[None]:
 
 @cache
 def _side_stream(device: torch.device, number: int) -> Any:
-    """Kept for good, since torch's allocator has a pool of memory for each stream."""
+    """Returns a side stream. It is cached, since torch's allocator keeps memory for each stream."""
     return torch.cuda.Stream(device)
 
 
 class _Moment(NamedTuple):
-    """A place in a stream's queue. Without an event, it is the queue's end whenever it is asked."""
+    """A point in a stream's queue. Without an event, it means the queue's current end."""
 
     stream: Any
     event: Any = None
@@ -117,7 +117,7 @@ class _Router(Watcher):
             self.bindings[x] = [*self.bindings.get(x, ()), binding]
 
     def memory(self, x: Tensor) -> _Memory:
-        """What the block has not written was ready when it first touched the device."""
+        """Returns a storage's accesses. Unwritten storage was ready when the block began."""
         if x.device not in self.starts:
             stream = torch.cuda.current_stream(x.device)
             self.starts[x.device] = _Moment(stream, stream.record_event())

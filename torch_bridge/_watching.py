@@ -70,5 +70,5 @@ def _written_places(op: Any) -> list[tuple[int, str]]:
 
 
 def storage(x: Tensor) -> Any:
-    """What a tensor shares with its views."""
+    """Identifies the storage that a tensor shares with its views."""
     return x.untyped_storage() if x.layout == torch.strided else x

@@ -22,13 +22,13 @@ class RowTiles(NamedTuple):
 
     @classmethod
     def summing(cls, batch: int, rows: int, height: int, card: Card) -> "RowTiles":
-        """For programs that each write a partial sum: few, but enough to fill the card."""
+        """Shares rows among just enough programs to fill the card, for partial sums."""
         programs = ceil_div(16 * card.multiprocessors, batch)
         return cls(rows, ceil_div(rows, programs * height) * height)
 
     @property
     def programs(self) -> Index:
-        """For each batch element."""
+        """Returns the number of programs for one batch element."""
         return ceil_div(self.rows, self.share)
 
     def fold(self, height: int, step: Callable[[Span, _Carry], _Carry], carry: _Carry) -> _Carry:
@@ -44,7 +44,7 @@ class RowTiles(NamedTuple):
 
 
 def own_rows(rows: Index, height: int) -> Span:
-    """This program's rows, where each takes one tile."""
+    """Returns this program's rows, in a launch in which each program takes one tile."""
     first = pl.program_id(0) * height
     return Span(first, height, rows - first)
 

@@ -83,7 +83,10 @@ class Rows(NamedTuple):
         return self.sequence(row, number)
 
     def first_segment(self, row: Index, offset: Index, segment_size: Index) -> Index:
-        """Where the first segment from an offset in the row on starts, or else the extent ends."""
+        """Returns the start of the first segment at or after `offset` in the row.
+
+        If there is none, it returns the end of the row's last sequence.
+        """
         first, last = self.extent(row)
 
         def within(position: Array) -> Array:

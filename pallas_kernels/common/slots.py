@@ -40,7 +40,7 @@ class Slots(NamedTuple):
 
     @classmethod
     def of(cls, states: Array | None, final: Output | None, indices: Array | None) -> "Slots":
-        """From states as `[B, N, ...]`, or from a pool with indices as `[B, N]`."""
+        """Takes states as `[B, N, ...]`, or a pool with indices as `[B, N]`."""
         if indices is None:
             return cls(flatten(states)[0], final)
         assert states is not None
@@ -63,7 +63,7 @@ class Slots(NamedTuple):
         return Slot(pick(is_inside, index, 0), is_inside, index < 0)
 
     def unless_shared(self, slot: Slot) -> Slot:
-        """The slot, which is not usable if another sequence names it too."""
+        """Marks the slot as unusable if another sequence of the call names it too."""
         if self.indices is None or not self.may_repeat:
             return slot
 

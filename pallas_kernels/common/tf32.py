@@ -27,12 +27,15 @@ def nearest(x: Array, ties: str) -> Array:
 
 
 def operand(x: Array) -> Array:
-    """`nearest` with ties to even, for tensor cores. They would read some NaNs as infinity."""
+    """Rounds an operand of the tensor cores to TF32, with ties to even.
+
+    NaNs need care, since the tensor cores would read some of them as infinity.
+    """
     return from_bits(jnp.where(jnp.isnan(x), _QUIET_NAN, _carried(x, "even") & _KEPT))
 
 
 def split(x: Array) -> tuple[Array, Array]:
-    """A TF32 value and the remainder. The first is cut short, so that it cannot overflow."""
+    """Splits x into a TF32 value and a remainder. It truncates, since rounding could overflow."""
     high = from_bits(jnp.where(jnp.isnan(x), _QUIET_NAN, to_bits(x) & _KEPT))
     return high, x - high
 

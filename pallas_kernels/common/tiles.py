@@ -116,7 +116,7 @@ def tile_size(extent: int) -> int:
 class Product(enum.Enum):
     """How the tensor cores multiply two tiles. Sums are always float32."""
 
-    BF16 = enum.auto()  # A right operand in float16 keeps its bits, and the left one is scaled.
+    BF16 = enum.auto()  # If the right operand is float16, the left one is scaled to fit float16.
     F16 = enum.auto()
     TF32 = enum.auto()
     TF32X3 = enum.auto()  # Three TF32 products, which come close to float32.
@@ -126,7 +126,7 @@ class Product(enum.Enum):
         return {Product.BF16: jnp.bfloat16, Product.F16: jnp.float16}.get(self, jnp.float32)
 
     def parts(self, x: Array) -> tuple[Array, Array]:
-        """float32 `x` as two factors that sum to it: rounded, and the remainder."""
+        """Splits float32 `x` into its value rounded to the operand dtype, and the remainder."""
         rounded = x.astype(self.dtype)
         return rounded, (x - rounded.astype(jnp.float32)).astype(self.dtype)
 

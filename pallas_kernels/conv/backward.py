@@ -29,7 +29,7 @@ from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 
 class _Arrays(NamedTuple):
-    """The inputs, or their gradients: those of the parameters as a sum for each stretch."""
+    """The inputs or their gradients. A parameter's gradient is a partial sum for each stretch."""
 
     x: Ref
     weight: Ref

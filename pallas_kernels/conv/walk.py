@@ -1,4 +1,4 @@
-"""What the convolution's two kernels share: a program's channels and its view of the past."""
+"""What the convolution's two kernels share: their tiling, and reading the earlier tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ def choose_settings(
     batch, length, _ = x.shape
     unroll, longest = (4, 256) if backward else (8, 64)
     settings = Settings(parts, activation, 1 if length == 1 else unroll)
-    # Each stretch reads its neighbours' edges again, so they are only as short as fills the card.
+    # Each stretch rereads its neighbours' edges, so use the longest that still fill the card.
     stretches = ceil_div(8 * card.multiprocessors, batch * sum(settings.blocks))
     return settings, min(max(ceil_div(length, stretches * unroll) * unroll, 16), longest)
 
@@ -80,7 +80,7 @@ class Filter(NamedTuple):
         return cls(taps, 0.0 if bias_ref is None else load_float(bias_ref, channels))
 
     def __call__(self, window: Sequence[Array]) -> Array:
-        """p, from the last W tokens."""
+        """Returns the pre-activation p for a window of W tokens."""
         return sum(
             (tap * x for tap, x in zip(self.taps, window, strict=True)), jnp.float32(self.bias)
         )

@@ -37,7 +37,7 @@ def mosaic_call(
 
 
 def inline_ref(*, written: bool) -> Any:
-    """The type of a ref in global memory for `inline_mgpu`."""
+    """Describes a ref in global memory to `inline_mgpu`."""
     options: dict[str, Any] = {"write": written} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(**options)
 

@@ -1,6 +1,6 @@
-"""Moves of a warpgroup's data that Pallas lacks: strided, transposed, or of a tile's first rows.
+"""Loads, stores and copies that Pallas lacks: strided, transposed, or of a tile's first rows.
 
-They are written for a single thread, in Mosaic's own, lower interface.
+They are written per thread, in Mosaic's low-level interface.
 """
 
 import itertools
@@ -34,8 +34,8 @@ from pallas_kernels.runtime.launch import Index, Ref
 _RUN = 8  # Elements.
 
 
-def meet(*, everyone: bool = False, fence: bool = False) -> None:
-    """Waits for the warpgroup's threads, or the program's, and shows each what the others stored.
+def sync(*, everyone: bool = False, fence: bool = False) -> None:
+    """A barrier for the warpgroup, or the whole program, that makes its stores visible.
 
     TMA and the tensor cores see it only after a `fence`, which also waits for pending loads.
     """
@@ -52,8 +52,8 @@ def meet(*, everyone: bool = False, fence: bool = False) -> None:
     wait()
 
 
-def meet_first_two() -> None:
-    """A `meet` of the program's first two warpgroups."""
+def sync_first_two() -> None:
+    """A barrier for the program's first two warpgroups."""
 
     @plgpu.inline_mgpu()
     def wait(_: Any) -> None:

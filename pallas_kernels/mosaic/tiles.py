@@ -25,7 +25,7 @@ _SWIZZLE = plgpu.SwizzleTransform(128)
 SHARED_TILE = plgpu.RefType((_SWIZZLE,))
 _is_seldom = ContextVar("is_seldom", default=False)
 
-now = lax.optimization_barrier  # Or LLVM puts the work off, and its operands outlast the registers.
+now = lax.optimization_barrier  # Otherwise LLVM delays the work, and its operands spill.
 
 
 def tiles(count: tuple[int, ...], dtype: Any) -> Any:
@@ -34,7 +34,7 @@ def tiles(count: tuple[int, ...], dtype: Any) -> Any:
 
 
 def seldom(body: Callable[[], Any]) -> Any:
-    """Runs code whose addresses and masks must not be found ahead of the loop that holds it."""
+    """Runs rare code, and keeps the compiler from hoisting its addresses and masks."""
 
     def mark(value: bool) -> None:  # It takes effect as the kernel is lowered.
         @plgpu.inline_mgpu()
@@ -50,7 +50,7 @@ def seldom(body: Callable[[], Any]) -> Any:
 
 
 def thread_number(*, afresh: bool = False) -> Any:
-    """For `inline_mgpu`. `afresh` keeps what is derived from it from filling registers for good."""
+    """The thread's index, for `inline_mgpu`. `afresh` rereads it, which frees registers."""
     read = "mov.u32 $0, %tid.x;"
     number = llvm.inline_asm(
         ir.IntegerType.get_signless(32), [], read, "=r", has_side_effects=afresh or _is_seldom.get()
@@ -59,7 +59,7 @@ def thread_number(*, afresh: bool = False) -> Any:
 
 
 def depth_is(compare: Callable[[Any, int], Any], depth: Index = 0) -> Array:
-    """`compare(row − column, depth)`, from one register where `indices` would take eighteen."""
+    """Returns `compare(row − column, depth)`. It needs one register, where iotas need eighteen."""
     result = plgpu.ShapeDtypeStruct(TILE, jnp.bool_, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
@@ -77,7 +77,7 @@ def depth_is(compare: Callable[[Any, int], Any], depth: Index = 0) -> Array:
 
 
 def lower_triangle(depth: Index = 0) -> Array:
-    """From a depth below the diagonal on."""
+    """Keeps the elements that lie at least `depth` below the diagonal."""
     return depth_is(operator.ge, depth)
 
 

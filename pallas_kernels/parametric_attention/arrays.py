@@ -22,7 +22,7 @@ class AttentionInputs(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Of a sequence's rows so far. Once it has all of them, `values` is divided by `total`."""
+    """The running softmax of a sequence. At its end, `values` is divided by `total`."""
 
     peak: Any
     total: Any
@@ -37,7 +37,7 @@ class RowTerms(NamedTuple):
 
 
 class Results(NamedTuple):
-    """What is spread: y or dx, and the gradients of the keys and, by stretch, of the query."""
+    """The per-row results: y or dx, the keys' gradient, and partial sums of the query's."""
 
     rows: Any
     d_keys: Any
@@ -58,14 +58,14 @@ class Stretches(NamedTuple):
 
 
 class Cuts(NamedTuple):
-    """For each stretch, one thing for its head and one for its tail."""
+    """For each stretch, an entry for the sequence that enters it and one for that which leaves."""
 
     heads: Any
     tails: Any
 
 
 class Summary(NamedTuple):
-    """The results lack the rows of padding and of the sequences that `owners` names."""
+    """What `summarize` returns. Padding and the sequences in `owners` are still to be written."""
 
     stretches: Stretches
     sums: Sums

@@ -30,7 +30,7 @@ def tiling(width: int, arrays: int) -> Tiling:
 
 
 def pool_tiling(width: int, arrays: int, *, backward: bool) -> Tiling:
-    """The same for the pool."""
+    """`tiling` for the pooled op."""
     # A short sequence is a chain of small sums, which one warp does without any barrier.
     warps = min(max(pl.next_power_of_2(width) // 256, 1), 16)
     height = min(tile_height(width, warps * (2048 if arrays == 1 else 1024)), 32)

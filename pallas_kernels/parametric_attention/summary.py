@@ -75,7 +75,7 @@ def summarize(
     tiling: Tiling,
     card: Card,
 ) -> Summary:
-    """The pool if x itself is averaged, or else all that `spread.finish` needs."""
+    """Returns the pooled result if x is averaged, or else the sums that `spread.finish` needs."""
     tokens, width = inputs.x.shape
     batch, height = tokens // rows.length, tiling.summary_height
     share = ceil_div(tokens, tiling.stretches * card.multiprocessors)
@@ -134,7 +134,7 @@ def _summarize(
     query = load_float(inputs.query, inputs.key_columns)
 
     def following(sequence: Sequence, position: Array) -> Sequence:
-        """The sequence at `position`, where `sequence` ends. Only empty ones call for a search."""
+        """Returns the sequence after `sequence`. It searches only if the next one is empty."""
         after = rows.sequence(element, sequence.number - element * rows.count + 1)
         return lax.cond(
             after.end > position, lambda: after, lambda: rows.sequence_at(element, position)

@@ -31,7 +31,7 @@ class Problem:
         return pl.cdiv(count, self.tiling.rows) * pl.cdiv(self.width, self.tiling.columns)
 
     def own_tile(self, count: Index) -> tuple[Span, Span]:
-        """Columns come first, so that programs which read the same patches run together."""
+        """This program's tile. Columns vary fastest, so programs share patches in the cache."""
         column, row = program_index(pl.cdiv(self.width, self.tiling.columns))
         first, height = row * self.tiling.rows, self.tiling.rows
         return Span(first, height, count - first), block(column, self.tiling.columns, self.width)

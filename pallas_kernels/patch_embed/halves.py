@@ -79,7 +79,7 @@ def _split_in_halves(
 
 
 def _split(x: Array) -> tuple[Array, Array]:
-    """Both halves have x's sign, and are 0 only with it: times infinity, they must not give NaN."""
+    """Splits x into halves that have its sign and are 0 only if it is, so that ∞ gives no NaN."""
     high = tf32.from_bits(tf32.to_bits(x) & _HIGH_BITS)
     low, least = x - high, x * _LEAST_LOW
     return high, jnp.where(jnp.abs(low) > jnp.abs(least), low, least)

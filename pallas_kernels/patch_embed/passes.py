@@ -51,7 +51,7 @@ def backward(
         dy_parts, d_bias = (dy,), dy.reshape(groups, -1, width).astype(jnp.float32).sum(1)
 
     def parts(layout: Patches, rows: int, operand: Array) -> tuple[Parts, Parts]:
-        """Those of an operand, rounded as in the forward pass, and those of dy."""
+        """Returns the parts of an operand, rounded as in the forward pass, and the parts of dy."""
         if not is_split(operand):
             return (operand,), (dy,)
         return halves.of_operand(layout, rows, operand, rounded=kept is Precision.TF32), dy_parts

@@ -20,7 +20,7 @@ class Patches:
 
     @classmethod
     def of(cls, image: Sequence[int], patch: Sequence[int]) -> "Patches":
-        """An axis that a patch spans joins the one before it, which makes for longer runs."""
+        """Merges each axis that a patch spans whole into the one before, to make longer runs."""
         sizes, parts = [image[0]], [patch[0]]
         for size, part in zip(image[1:], patch[1:], strict=True):
             if part == size:

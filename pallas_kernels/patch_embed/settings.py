@@ -30,7 +30,7 @@ class Tiling:
     staged: bool = False
 
     def within(self, columns: int, depth: int) -> "Tiling":
-        """No larger than an operand of that size needs."""
+        """Shrinks the tile to fit an operand of the given size."""
         return replace(
             self,
             columns=min(self.columns, tile_size(columns)),
@@ -46,7 +46,7 @@ def forward_tiling(
     precision: Precision,
     card: Card,
 ) -> Tiling:
-    """For M = `rows` and E = `width`. M changes the tile, but never the kind of pass."""
+    """The tiling for M = `rows` and E = `width`. M never decides between direct and staged."""
     waves = pl.cdiv(rows, 128) * pl.cdiv(width, 128) / card.multiprocessors
     large = waves >= 1
     native = is_native(*dtypes)

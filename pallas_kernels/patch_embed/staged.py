@@ -149,7 +149,7 @@ def _repair(
     columns: Span,
     y_ref: Ref,
 ) -> None:
-    """Writes the rows that the product left out, and no other: none depends on a neighbour."""
+    """Computes the rows that did not fit float16. It leaves all others untouched."""
     height, width = min(REPAIR.rows, rows.size), min(REPAIR.columns, columns.size)
 
     def piece(index: Array, _: None) -> None:

@@ -1,7 +1,7 @@
 """Masked loads and stores for the Pallas interpreter.
 
-Its own pad and copy the whole array for each tile, which makes a kernel's time quadratic in its
-size. These take the nearest window that lies inside the array, and shift the tile instead.
+Pallas's own pad and copy the whole array for each tile, which makes a kernel's time quadratic in
+its size. These take the nearest window that lies inside the array, and shift the tile instead.
 """
 
 import contextlib
@@ -59,7 +59,7 @@ def store(ref: Any, index: Sequence[Any], value: Array, mask: Array | None) -> N
 
 
 def _window(ref: Any, index: Sequence[Any]) -> tuple[tuple[Any, ...], dict[int, Any]]:
-    """An index within the array, and how far before the tile it starts along the tile's axes."""
+    """Returns a window that lies inside the array, and the tile's offset in it on each axis."""
     window, shifts, axis = [], {}, 0
     for item, extent in zip(index, ref.shape, strict=True):
         if isinstance(item, tuple):

@@ -19,7 +19,7 @@ Arrays = dict[str, Array]
 
 
 class ModelStep(NamedTuple):
-    """Each of `batch` sequences has `past` tokens in its cache, and gets `length` more."""
+    """One step: each of `batch` sequences has `past` cached tokens, and gets `length` more."""
 
     batch: int
     length: int

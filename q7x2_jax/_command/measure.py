@@ -61,7 +61,7 @@ def prepare(case: Case) -> tuple[Callable[..., Any], Callable[[Any], Sequence[Ar
 
 
 def _check_memory(size: int) -> None:
-    """A host that runs out of memory ends the process instead of raising an error."""
+    """Raises early, since a host that runs out of memory ends the process without an error."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     if limit is None and hasattr(os, "sysconf"):
         limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -55,7 +55,7 @@ class Sizes(dict[str, Any]):
             self.setdefault(axis, size)
 
     def _spell_out(self, axes: list[str], rank: int) -> list[str]:
-        """Numbers the axes that `*rows` stands for, and learns the size of `W-1` from that of W."""
+        """Expands `*rows` into numbered axes, and derives the size of `W-1` from that of W."""
         names = []
         for axis in axes:
             if axis.endswith("-1") and axis[:-2] in self:
@@ -98,7 +98,7 @@ class Sizes(dict[str, Any]):
 
 
 def dtype_of(name: str, array: Any) -> Any:
-    """Raises for what is no array, so call it before reading an argument's shape."""
+    """Returns the dtype, or raises for a non-array. Call it before reading an argument's shape."""
     if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)):
         raise TypeError(f"{name} must be an array, got {type(array).__name__}")
     return array.dtype

@@ -24,7 +24,7 @@ def backends_are_initialized() -> bool:
 
 
 def is_donated(context: Any, operand: Any) -> bool:
-    """Whether the program being lowered is given, for good, an argument of the operand's size.
+    """Whether the program being lowered has a donated argument of the operand's size.
 
     A lowering rule cannot see where its operands come from, so this is a guess. It only guides
     speed: where it is wrong, XLA makes a copy.
@@ -92,7 +92,7 @@ def lower_partitioned(
 
 
 def spec_on(mesh: AbstractMesh, sharding: Any) -> PartitionSpec:
-    """A sharding of XLA's in the mesh's names. One that cuts a mesh axis apart counts as none."""
+    """Converts XLA's sharding to a spec on the mesh. A split of a mesh axis counts as unsharded."""
     from jax._src.sharding_impls import parse_flatten_op_sharding
 
     try:

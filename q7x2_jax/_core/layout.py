@@ -39,7 +39,7 @@ class Layout:
         shapes: Sequence[tuple[int, ...]],
         separable: Collection[str],
     ) -> "Layout":
-        """From each array's axes. One whose size differs between arrays is not cut."""
+        """Takes each array's axes. One whose size differs between arrays is not sharded."""
         named = list(map(_spell_out, (*operands, *results), shapes))
         found: dict[str, set[int]] = {}
         for names, shape in zip(named, shapes, strict=True):
@@ -51,7 +51,7 @@ class Layout:
         return cls(dims[: len(operands)], dims[len(operands) :], tuple(shapes), sizes)
 
     def cuts(self, specs: Iterable[PartitionSpec], mesh_shape: Mapping[str, int]) -> Cuts:
-        """The cuts that the arrays have and the pass can keep. Earlier arrays have their way."""
+        """The arrays' shardings that the pass can keep. Where they differ, earlier arrays win."""
         cuts: dict[str, tuple[str, ...]] = {}
         for dims, spec in zip(self.operands + self.results, specs, strict=False):
             for name, axes in zip(dims, mesh_axes(spec), strict=False):

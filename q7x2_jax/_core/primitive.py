@@ -110,7 +110,7 @@ class Op:
         return _apply(Call(self, implementation, tuple(options.items())), *inputs)
 
     def screen(self, inputs: Sequence[Any]) -> tuple[list[Any], Array | None]:
-        """The inputs with harmless indices in place of refused ones, and the rows that had such.
+        """Replaces refused offsets and masks by harmless ones, and returns which rows had them.
 
         The `"xla"` version runs on those, and the rows become NaN. A kernel does this itself.
         """
@@ -302,7 +302,7 @@ def _is_batched(axes: str) -> bool:
 
 
 def _is_void(x: Array, axes: str) -> bool:
-    """Whether an argument has no elements, or is offsets of no sequence."""
+    """Whether an argument is empty, or holds offsets that describe no sequence."""
     return x.size == 0 or (axes == "b offsets" and x.shape[1] == 1)
 
 

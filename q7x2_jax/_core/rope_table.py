@@ -1,4 +1,4 @@
-"""The table of RoPE's angles, which JAX and torch must build alike."""
+"""Builds the table of RoPE's angles, with the same bits for JAX and torch."""
 
 from typing import Any
 

@@ -32,7 +32,7 @@ class Padding(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, mask: Any, cu_seqlens: Any, peers: Peers | None) -> "Padding":
-        """With `peers`, a mask's offsets are this device's, and `cu_seqlens` stay whole rows'."""
+        """With `peers`, a mask gives offsets on this device, and `cu_seqlens` span all."""
         batch, length, _ = x.shape
         first, total = (
             (0, length) if peers is None else (peers.rank() * length, peers.count * length)
@@ -93,7 +93,7 @@ def _by_row(move: Callable[..., Array], x: Array, real: Any) -> Array:
 
 
 def _places(real: Array) -> Int[Array, "B T"]:
-    """Where each token goes. Padding goes past the end."""
+    """Returns each token's position after the move. Padding gets positions past the end."""
     length = real.shape[1]
     from_here_on = lax.cumsum(real.astype(jnp.int32), axis=1, reverse=True)
     return jnp.where(real, length - from_here_on, length + jnp.arange(length, dtype=jnp.int32))

@@ -83,7 +83,7 @@ def as_param(name: str, value: Array, sharding: Mapping[str, MeshAxes] | None) -
 def zeros_beside(
     a_log: Any, batch_axis: MeshAxes, shape: tuple[int, ...], dtype: Any, *, heads: int
 ) -> Array:
-    """Zeros with rows over `batch_axis`, and with axis `heads` sharded as the layer's key heads."""
+    """Returns zeros whose rows are sharded over `batch_axis`, and axis `heads` like the layer's."""
     own = jax.typeof(a_log).sharding if isinstance(a_log, jax.core.Tracer) else None
     own = own or getattr(a_log, "sharding", None)
     mesh: Any = jax.sharding.get_abstract_mesh()

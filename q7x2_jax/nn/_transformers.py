@@ -150,7 +150,7 @@ def _write_one_layer(family: str, dims: Dims, parameters: Mapping[str, Array]) -
 
 
 def _whole(x: Array) -> Array:
-    """On explicit mesh axes, arrays can be joined only along axes that are not cut."""
+    """Replicates x, since on explicit mesh axes sharded dimensions cannot be concatenated."""
     mesh = jax.typeof(x).sharding.mesh
     if not mesh.explicit_axes:
         return x

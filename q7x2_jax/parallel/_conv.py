@@ -76,7 +76,7 @@ def causal_conv1d(
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _with_edge(x: Array, size: int) -> tuple[Array, Array]:
-    """x and its last tokens. The gradient of a plain slice would cost a pass over all of x."""
+    """Returns x and its last tokens, with a gradient that avoids a slice's pass over all of x."""
     return x, x[:, x.shape[1] - size :]
 
 

@@ -104,7 +104,7 @@ class Part:
 
 
 def where(marks: Array, x: Array, otherwise: Any) -> Array:
-    """Chooses along the leading axes. A product with the marks would let a neighbour's NaN in."""
+    """`jnp.where` along the leading axes. Multiplying by the flags would let NaN through."""
     return jnp.where(jnp.expand_dims(marks, range(marks.ndim, x.ndim)), x, otherwise)
 
 

@@ -1,4 +1,4 @@
-"""The devices that share a sequence, and all that they say to each other."""
+"""The devices that share a sequence, and the collectives between them."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -47,7 +47,7 @@ def relay(
     step = -1 if part.reverse else 1
 
     def search(size: int) -> tuple[Array, Array]:
-        """Offsets around the tokens of an edge that matter, and whether no others do."""
+        """Returns offsets around the tokens within the horizon, and whether they suffice."""
         horizon, own = _horizon(retention(size), part.reverse), part.leaving_tokens
         suffices = (horizon <= size) | ((own <= size) & ~part.passes)
         return part.edge_offsets(jnp.minimum(horizon, own).clip(max=size), size), suffices
@@ -84,7 +84,7 @@ def _horizon(retention: Array, reverse: bool) -> Array:
 
 
 def _chain(peers: Peers, step: int, state: Array, transition: Array, linked: Array) -> Array:
-    """The state that leaves each part. A round doubles the parts that a summary stands for."""
+    """Finds the state that leaves each part, by a parallel prefix scan over the summaries."""
     distance = 1
     while distance < peers.count - 1:
         earlier = peers.shift((state, transition, linked), step * distance)

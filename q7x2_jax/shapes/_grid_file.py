@@ -112,7 +112,7 @@ class GridFile:
             self._sheet.set(row, column, text.replace(".", self._decimal_mark))
 
     def mark(self, row: int, failure: str | None) -> None:
-        """Says why a row was not measured, after whatever else its state says, or takes it back."""
+        """Appends to a row's state the reason why it was not measured, or removes that reason."""
         kept = _FAILURE.sub("", self._sheet.get(row, _STATE))
         self._sheet.set(
             row, _STATE, "; ".join(filter(None, [kept, failure and f"failed: {failure}"]))
@@ -164,7 +164,7 @@ def format_shapes(shapes: Iterable[Shape], quote: str = "") -> str:
 
 
 def find_op(name: str) -> str:
-    """The op of that name in any case and punctuation, or else the name as it came."""
+    """Finds an op by name, ignoring case and punctuation. An unknown name is returned as it is."""
     return next((op for op in GRIDS if plain(op) == plain(name)), name)
 
 

@@ -77,7 +77,9 @@ def test_the_gradients_are_the_same():
 
 
 def test_nothing_is_kept_for_no_gain_or_beyond_the_size_of_the_inputs():
-    assert hand_over(*programs(q7x2_jax.gated_rmsnorm, *samples("meta")["gated_rmsnorm"][0])) is None
+    assert (
+        hand_over(*programs(q7x2_jax.gated_rmsnorm, *samples("meta")["gated_rmsnorm"][0])) is None
+    )
     forward, backward = programs(q7x2_jax.chunk_gated_delta_rule, *rule_call("meta", 200, 16))
     assert kernels(forward).keys() & kernels(backward).keys()
     assert hand_over(forward, backward) is None

@@ -28,7 +28,7 @@ class Route(NamedTuple):
 
 
 def is_real(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether the tensors hold data, and nothing waits to see the private ops run on them."""
+    """Whether the tensors hold data, and no mode or tracer needs to see the private ops."""
     plain = [x is None or (type(x) in _PLAIN and not x.is_meta) for x in tensors]
     return all(plain) and not is_observed()
 
@@ -62,7 +62,7 @@ def _run_generally(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _readable(role: Role, tensor: Tensor | None) -> Any:
-    """The values of indices and masks, where reading them needs no wait. Otherwise the spec."""
+    """Returns an index's or a mask's values if it is on the CPU, and otherwise its spec."""
     if tensor is None or not tensor.is_cpu:
         return spec(tensor)
     if role is Role.MASK and tensor.is_floating_point():

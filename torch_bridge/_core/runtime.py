@@ -1,4 +1,4 @@
-"""Starts JAX as a guest in a torch process."""
+"""Starts JAX in a torch process, without taking the memory and GPUs that torch needs."""
 
 import contextlib
 import os

@@ -35,7 +35,7 @@ def is_observed() -> bool:
 
 
 def is_watched() -> bool:
-    """Whether anything at all, a function mode and the profiler too, wants to see a public op."""
+    """Like `is_observed`, but function modes and the profiler count too."""
     return (
         is_observed()
         or torch._C._is_torch_function_mode_enabled()
@@ -91,7 +91,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def ignoring_overrides(function: Any) -> Callable[..., Any]:
-    """One of torch's Python functions, without its own hand-over to a function mode.
+    """Returns a copy of a torch function that does not dispatch to the current function mode.
 
     A mode is off while it handles a call. Through this it can stay on for the calls inside.
     """
@@ -109,7 +109,7 @@ def in_backward() -> bool:
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """Fails as an index out of range does: on a GPU at the next wait, and for good."""
+    """Asserts on the device. On a GPU it fails at the next sync, and ends the CUDA context."""
     torch._assert_async(condition, message)
 
 

@@ -96,7 +96,7 @@ def _encoding(tensor_map: TensorMap, array: Any) -> tuple[tuple[Any, ...], tuple
 
 @cache
 def _tensor_map_encoder() -> Any:
-    """The bindings' version allocates its result, and takes several times as long."""
+    """Calls the driver through ctypes, since the bindings take several times as long."""
     pointer, number = ctypes.c_void_p, ctypes.c_int
     form = ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)
     return form(("cuTensorMapEncodeTiled", ctypes.CDLL("libcuda.so.1")))

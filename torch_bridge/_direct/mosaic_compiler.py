@@ -43,7 +43,7 @@ def plugin_path() -> str | None:
 
 
 def compile_module(module: MosaicModule, *, name: str, warps: int, arguments: int) -> Binary:
-    """For torch's current device. `arguments` counts the sizes and pointers."""
+    """Compiles for torch's current device. `arguments` is the number of sizes and pointers."""
     digest = hashlib.sha256(jax.__version__.encode() + module.bytecode).hexdigest()
     file = f"{name}-{digest[:32]}.ptx"
     ptx = _read(file)
@@ -85,7 +85,7 @@ def _folder() -> Path:
 
 
 def _read(file: str) -> str | None:
-    """None if the file is missing or damaged."""
+    """Returns the cached PTX, or None if the file is missing or damaged."""
     with contextlib.suppress(OSError, RuntimeError, UnicodeError):
         header, _, ptx = (_folder() / file).read_text().partition("\n")
         if header == _header(ptx):

@@ -10,7 +10,10 @@ from torch_bridge._direct.steps import BufferView, StepList, buffers_of, needed_
 
 
 def hand_over(forward: StepList, backward: StepList) -> tuple[StepList, StepList] | None:
-    """The two programs with the residuals as the last results and arguments, if that pays."""
+    """Makes the residuals the forward pass's last results and the backward pass's last arguments.
+
+    It returns None if there are none, or if they are too large to keep.
+    """
     first, offered = len(backward.arguments), dict(forward.residuals)
     handed = {x.buffer: offered[name] for name, x in backward.residuals if name in offered}
     steps = [step for step in backward.steps if not buffers_of(step.outputs) & handed.keys()]
@@ -59,7 +62,7 @@ class Pair:
 
 @lru_cache(maxsize=4096)
 def pair_for(plan: Plan, wanted: tuple[bool, ...]) -> Pair | None:
-    """For the call that `plan` runs, and a backward pass to the inputs that are `wanted`."""
+    """The pair for `plan`'s call, with a backward pass for the inputs that are `wanted`."""
     forward = plan.program
     specs = tuple(x and x.spec for x in (*forward.arguments, *forward.results))
     backward = program_of(plan.job._replace(wanted=wanted), specs, plan.card)

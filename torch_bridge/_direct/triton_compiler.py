@@ -19,7 +19,7 @@ from torch_bridge._direct.binary import Binary
 def compile_ir(
     text: str, *, name: str, capability: int, warps: int, stages: int, old_driver: bool = False
 ) -> Binary:
-    """Needs no GPU. Raises ImportError without the `triton` package.
+    """Compiles a kernel, which needs no GPU. Raises ImportError without the `triton` package.
 
     An `old_driver` has CUDA 12's assembler too, and gets Ampere's slower products in its place.
     """

@@ -86,7 +86,7 @@ def matmul_unit(*tensors: Tensor) -> str:
 
 
 def _matmul(first: int) -> Callable[..., tuple[str, Work]]:
-    """For an op whose factors are its arguments `first` and `first + 1`."""
+    """The work of a matrix product whose operands are arguments `first` and `first + 1`."""
 
     def formula(args: Any, inputs: Any, outputs: Any) -> tuple[str, Work]:
         lhs, rhs = args[first : first + 2]

@@ -91,7 +91,7 @@ class Recorder(Watcher):
         return self.fakes[x]
 
     def restore_gradients(self) -> None:
-        """Autograd works on the real parameters, and gives them fake gradients."""
+        """Undoes the fake gradients that autograd has given to real parameters."""
         for parameter, gradient in self.gradients.values():
             parameter.grad = gradient
 
@@ -121,7 +121,7 @@ class Recorder(Watcher):
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[list[Node]]:
-        """Collects nodes apart from the program, on which they leave no trace."""
+        """Collects nodes in a separate list, without adding them to the program."""
         kept = self.program.nodes, self.writes
         self.program.nodes, self.writes = [], WeakIdKeyDictionary()
         try:

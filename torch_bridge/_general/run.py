@@ -39,7 +39,7 @@ def run(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _run_on_pool(job: Job, tensors: list[Any]) -> list[Tensor]:
-    """XLA would copy the whole pool, so it gets a pool of just the slots in use."""
+    """Runs on a gathered copy of the slots in use, since XLA would copy the whole pool."""
     at, indices_at = job.definition.pool_position, job.definition.indices_position
     pool, indices = tensors[at], tensors[indices_at].long()
     if pool.numel() == 0 or indices.numel() == 0:
@@ -116,7 +116,7 @@ def _execute(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _unless_saturated(job: Job, name: str, fits: Tensor, results: list[Tensor]) -> list[Tensor]:
-    """Spoils results for which an integer on a GPU did not fit, since the host must not wait."""
+    """Sets the results to NaN if an integer on a GPU did not fit, since the host must not wait."""
     spoiled = []
     for x in results:
         has_nan = x.is_floating_point() or x.is_complex()
@@ -139,7 +139,7 @@ def _compiled(job: Job, specs: tuple[Any, ...]) -> Any:
 
 
 def _keep(results: list[Tensor], borrowed: list[Tensor]) -> list[Tensor]:
-    """Copies that torch owns, so that it may resize them, write to them or change streams."""
+    """Returns copies that torch owns, which it may resize, write to or use on other streams."""
     copies = [x.clone(memory_format=torch.contiguous_format) for x in results]
     if borrowed and borrowed[0].is_cuda:
         release_finished()

@@ -93,7 +93,7 @@ class _Batch:
         return found
 
     def _mask_holds_numbers(self) -> bool:
-        """Some trainers number a mask's documents from 1."""
+        """Whether the mask holds document numbers from 1 up, as some trainers' masks do."""
         mask: Any = self.mask
         if not self.may_wait or mask.dtype == torch.bool:
             return False
@@ -106,7 +106,7 @@ class _Batch:
         return Padding.of_mask(mask, self.tokens)
 
     def _can_pack_unseen(self) -> bool:
-        """Whether packing a batch that may hold no pack takes nothing away from it."""
+        """Whether the batch can be treated as packed without looking, at no loss if it is not."""
         use_cache = self.call.get("use_cache")
         use_cache = self.model.config.use_cache if use_cache is None else use_cache
         is_plain = self.real is None and self.cache is None and not self._needs_offsets()
@@ -143,7 +143,7 @@ class _Batch:
         }
 
     def _with_text_positions(self, positions: Tensor) -> Tensor:
-        """Rotary embeddings see only distances, so a document may start at any position."""
+        """Restarts the text positions in each document. Rotary embeddings see only distances."""
         if self.positions is None or self.positions.ndim == 2 or len(self.positions) == 1:
             return positions
         return torch.cat([positions[None], self.positions[-3:].expand(3, self.rows, -1)])
@@ -168,7 +168,7 @@ class _Batch:
         return {f"{name}_{side}": value for name, value in both.items() for side in "qk"}
 
     def _check(self, documents: _Documents, starts: Tensor, numbers: Tensor) -> Padding:
-        """Raises for what cannot be served, or where it cannot, makes those rows NaN."""
+        """Raises for a batch that cannot be served. If values are on a GPU, its rows become NaN."""
         real = torch.ones_like(starts) if self.real is None else self.real
         cuts = starts & ~documents.starts & (packing.previous_real(real) >= 0)
         flaws = {"attention_mask must hide no token inside a packed document": cuts.any(1)}

@@ -177,7 +177,7 @@ class Qwen(Layer):
 
 
 class Qwen3Next(Layer):
-    """Its two projections hold one key head's q, k, v and z, or b and a, after another's."""
+    """Qwen3-Next, whose two projections interleave q, k, v and z, and b and a, by key head."""
 
     def _project(self: Any, x: Tensor) -> Projected:
         group = self.num_v_heads // self.num_k_heads
@@ -189,7 +189,7 @@ class Qwen3Next(Layer):
 
 
 class OlmoHybrid(Layer):
-    """It has a projection for each of q, k and v, and its own names for the rest."""
+    """OLMo-Hybrid, which has separate projections for q, k and v, and names of its own."""
 
     def _project(self: Any, x: Tensor) -> Projected:
         qkv = [self.q_proj(x), self.k_proj(x), self.v_proj(x)]

@@ -11,7 +11,7 @@ from torch_bridge._transformers import packing
 
 
 class TokenLayout(NamedTuple):
-    """All but `padding` describe the tokens as `padding.remove` returns them.
+    """The documents and padding of a call. Offsets refer to the tokens after `padding.remove`.
 
     Offsets have a shape that depends on the number of documents. Where that is not known, the rule
     runs over whole rows and forgets its state at `starts`.
@@ -32,7 +32,7 @@ class TokenLayout(NamedTuple):
     def of(
         cls, x: Tensor, mask: Tensor | None, has_cache: bool, given: dict[str, Any]
     ) -> "TokenLayout":
-        """`given` holds the call's other keywords."""
+        """Finds the layout from the mask and from `given`, the call's other keywords."""
         batch, length = x.shape[:2]
         padding, positions = given.get("q7x2_padding"), None
         if padding is None:  # No model has read the batch for this layer.

@@ -62,7 +62,7 @@ class NGrams:
     def _on_left_padding(
         self: Any, run: Any, x: Tensor, ids: Tensor, cache: Any, batch: Any
     ) -> Any:
-        """A cache that records its past keeps every token, so padding must come before them all."""
+        """Runs with the padding moved to the left, since a cache that records keeps every token."""
         real = batch.padding.real[..., 0]
         is_late = (real[:, :-1] & ~real[:, 1:]).any(1)
         if cache.has_previous_state(self.layer_idx, state_idx=_CONV):

@@ -95,5 +95,5 @@ def _check_offsets(cu_seq_lens: Tensor) -> None:
 
 
 def _is_visible(entries: Tensor) -> Tensor:
-    """A float mask is added to the scores, and hides a key by a large negative number."""
+    """Which keys a mask shows. A float mask hides one by adding a large negative number."""
     return entries > -1e3 if entries.is_floating_point() else entries != 0

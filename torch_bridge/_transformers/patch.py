@@ -92,12 +92,12 @@ def _check(name: str, layer: Any) -> None:
 
 
 def _forward_name(module: nn.Module) -> str:
-    """accelerate wraps `forward` on the instance, and holds the bound method under another name."""
+    """The attribute that holds the real `forward`, which accelerate's hooks rename."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def _has_known_forward(module: nn.Module) -> bool:
-    """transformers picks a hub kernel by default, so that one counts as its own."""
+    """Whether the module runs transformers' own `forward`, or the hub kernel that it picks."""
     if _HUB_KERNEL in vars(module):
         return True
     function: Any = getattr(getattr(module, _forward_name(module)), "__func__", None)
@@ -122,7 +122,7 @@ def _change(module: Any, behaviour: type, implementation: str | None) -> None:
 
 @cache
 def _subclass(behaviour: type, original: type) -> type:
-    """It keeps the name, by which device maps and FSDP's policies know a module."""
+    """Makes the patched subclass. It keeps the name, which device maps and FSDP policies match."""
 
     def reduce(self: Any, protocol: int) -> Any:
         # pickle could not find the subclass by that name.

@@ -37,16 +37,16 @@ class Chunk(NamedTuple):
 
     @property
     def whole(self) -> Span:
-        """An axis that has an element for each token, in memory that a short chunk owns too."""
+        """An unmasked span over the chunk, for buffers that pad short chunks to full size."""
         return Span(0, self.settings.chunk)
 
     @property
     def slot(self) -> Index:
-        """A number of its own, below `tokens // chunk + sequences`, that needs no prefix sum."""
+        """A unique index below `tokens // chunk + sequences`, found without a prefix sum."""
         return div(self.position, self.settings.chunk) + self.sequence.number
 
     def keys(self, ref: Ref, key_head: Index) -> Array:
-        """Its tile of q or k."""
+        """Loads the chunk's tile of q or k."""
         return load(ref, self.tokens, key_head, self.settings.keys)
 
     def factor(self, factors: Ref, head: Index, factor: Factor) -> Array:
@@ -75,7 +75,7 @@ class Prepared(NamedTuple):
 
 
 class States(NamedTuple):
-    """The state that each chunk meets in a scan, transposed: `[slots, Hv, V, K]`.
+    """The state at the start of each chunk's step, transposed: `[slots, Hv, V, K]`.
 
     Boundaries inside sequences are at least a chunk apart, so `position // chunk` numbers them.
     The state that a scan starts from has a slot, from `inner` on, only if the caller gave one.
@@ -92,7 +92,10 @@ class States(NamedTuple):
         return cls(Output(shape, settings.product.dtype), None if given is None else inner)
 
     def place(self, chunk: Chunk, *, reverse: bool) -> tuple[Index, Array | None]:
-        """The chunk's slot, and whether it has one where that is in doubt."""
+        """Returns the chunk's index in the buffer, and a flag that is false if it has none.
+
+        The flag is None if every chunk has an index.
+        """
         size, sequence = chunk.settings.chunk, chunk.sequence
         boundary = chunk.position + size if reverse else chunk.position
         inside = boundary < sequence.end if reverse else boundary > sequence.start
@@ -102,6 +105,6 @@ class States(NamedTuple):
 
 
 def decay_matrix(c: Array) -> Array:
-    """G. The mask comes before the exponential, which overflows above the diagonal."""
+    """Returns G. It masks before the exponential, which would overflow above the diagonal."""
     shape = (c.shape[0], c.shape[0])
     return jnp.exp(jnp.where(iota(shape, 0) >= iota(shape, 1), c[:, None] - c[None, :], -jnp.inf))

@@ -116,7 +116,7 @@ def choose_split(
     programs = rows * settings.value_heads * settings.value_blocks
     chunks = ceil_div(length, settings.chunk)
     pieces = min(2 * card.multiprocessors // programs, chunks // _SHORTEST_PIECE)
-    # Joining pieces that forget nothing more than doubles the work, and holds a K × K tile.
+    # Summaries can more than double the work, and their K × K tile has to fit the registers.
     if pieces < 3 or settings.key_tile > 128:
         pieces = 1
     piece = ceil_div(chunks, pieces) * settings.chunk
@@ -130,7 +130,7 @@ def choose_split(
 def choose_fused_split(
     settings: Settings, card: Card, rows: int, length: int, count: int | None
 ) -> Split:
-    """The same for Mosaic, whose programs each fill a multiprocessor and are slow to start."""
+    """`choose_split` for Mosaic, whose programs each fill a multiprocessor and start slowly."""
     chunks = ceil_div(length, settings.chunk)
     room = max(card.multiprocessors // (rows * settings.value_heads), 1)
     pieces = max(min(room, chunks // _SHORTEST_PIECE), 1)

@@ -1,7 +1,7 @@
-"""T in two parts, for a chunk that is crowded: see `settings.CROWDED`.
+"""Recomputes a crowded chunk's T as two bfloat16 parts; see `settings.CROWDED`.
 
-A scanner works it out anew. The preparers set the kernel's pace and have no register to spare, so
-even a branch that they never take would cost a tenth of its speed.
+The scanning warpgroups do this. The preparing ones limit the kernel's speed and have no spare
+registers, so even a branch that they never take would slow it by a tenth.
 """
 
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from pallas_kernels.delta_rule.common.settings import NORM_EPSILON, Settings
 from pallas_kernels.delta_rule.hopper.decay import weigh
 from pallas_kernels.delta_rule.hopper.inverse import invert
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Shared, Vector
-from pallas_kernels.mosaic.moves import load_tile, meet, round_to_bfloat16, store_tile
+from pallas_kernels.mosaic.moves import load_tile, round_to_bfloat16, store_tile, sync
 from pallas_kernels.mosaic.products import Transposed, add_products, products
 from pallas_kernels.mosaic.tiles import diagonal, load_vector, lower_triangle
 from pallas_kernels.runtime.launch import Index
@@ -34,21 +34,21 @@ def refine(settings: Settings, shared: Shared, step: Index, *, has_queries: bool
         return load_tile(x_ref, jnp.float16).astype(jnp.float32)
 
     inverse = invert(minus_a, x_ref, a_ref)
-    meet()
+    sync()
     store_tile(x_ref, inverse)
-    meet(fence=True)
+    sync(fence=True)
     # X (2I − (I + a) X), with no identity to hold in registers.
     (product,) = add_products((-x(), (a_ref, x_ref), (low, x_ref)), factors=jnp.float16)
-    meet()
+    sync()
     store_tile(a_ref, product.astype(jnp.float16))
-    meet(fence=True)
+    sync(fence=True)
     (exact,) = add_products((2 * x(), (x_ref, a_ref)), factors=jnp.float16)
     rounded = exact.astype(jnp.bfloat16)
-    meet()
+    sync()
     store_tile(x_ref, rounded)
     store_tile(a_ref, (exact - rounded.astype(jnp.float32)).astype(jnp.bfloat16))
     if keys[0].dtype == jnp.float16:
         for query in (False, True)[: 1 + has_queries]:
             for half in HALVES:
                 round_to_bfloat16(shared.key_tile(step, half, query=query))
-    meet(fence=True)
+    sync(fence=True)

@@ -29,7 +29,7 @@ def log2_gates(g: Array) -> Array:
 
 
 def running_sums(gates: Array) -> tuple[Array, Array]:
-    """c and c_last. Both add in one order, so that the last token's decay is exactly 1."""
+    """Returns c and c_last. They add in the same order, so the last token's decay is exactly 1."""
     return jnp.sum(jnp.where(lower_triangle(), gates, 0.0), axis=1), jnp.sum(gates, axis=1)
 
 

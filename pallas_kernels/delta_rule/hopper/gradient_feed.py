@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.delta_rule.common.chunks import Chunk, States
 from pallas_kernels.delta_rule.common.settings import Settings
-from pallas_kernels.delta_rule.hopper.homes import Errors
+from pallas_kernels.delta_rule.hopper.errors import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, RuleInputs, window
-from pallas_kernels.mosaic.moves import Window, clear_rows, load_woven, meet, round_to_bfloat16
+from pallas_kernels.mosaic.moves import Window, clear_rows, load_woven, round_to_bfloat16, sync
 from pallas_kernels.mosaic.tiles import SIDE, indices, tiles
 from pallas_kernels.runtime.launch import Index, Ref
 
@@ -27,7 +27,7 @@ Gates = tuple[Array, Array, Array]  # g, β and whether the chunk is crowded, as
 
 
 class GradientVector(enum.IntEnum):
-    """Numbers for each token. Each warpgroup writes a copy, or its share of a sum."""
+    """Per-token vectors in shared memory. Each warpgroup writes a copy or a partial sum."""
 
     GATE = 0
     LOG2_DECAY = 1
@@ -53,7 +53,7 @@ class FeedSources(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """A value head in a chunk, if there is one more."""
+    """One unit of the kernel's work: a value head of a chunk. It may lie past the end."""
 
     chunk: Chunk
     head: Index
@@ -61,7 +61,7 @@ class Turn(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """An axis of 2 in front is for the warpgroups, and one at the end for the halves of V."""
+    """Shared memory. A leading axis of 2 is the warpgroup, and a trailing one the half of V."""
 
     landing: Ref  # q and k as they come: [2, 2].
     keys: Ref  # q and k, woven: [2, 2].
@@ -89,7 +89,7 @@ def workspace(dtype: Any) -> Workspace:
 
 
 class Feed(NamedTuple):
-    """A warpgroup's side of the copies."""
+    """Issues and awaits one warpgroup's copies."""
 
     settings: Settings
     sources: FeedSources
@@ -99,7 +99,7 @@ class Feed(NamedTuple):
     zero: Index = 0
 
     def anchored(self, counter: Index) -> "Feed":
-        """Ties all addresses to a loop's counter. Found ahead of the loop, they would spill."""
+        """Makes addresses depend on the loop counter. Hoisted out of the loop, they would spill."""
         zero = counter >> 31
         return self._replace(half=self.half + zero, zero=zero)
 
@@ -112,13 +112,13 @@ class Feed(NamedTuple):
             )
 
     def take_keys(self, tokens: Index) -> list[Array]:
-        """Its half of q and k, woven, and 0 past the chunk's tokens."""
+        """Loads this warpgroup's half of q and k, in woven order and with 0 past the last token."""
         plgpu.barrier_wait(self.memory.keys_arrived.at[self.half])
         woven = (load_woven(self.memory.landing.at[self.half, which]) for which in range(2))
         return [jnp.where(indices(0) < tokens, x.astype(jnp.float32), 0.0) for x in woven]
 
     def warm(self, turn: Turn) -> None:
-        """Starts to bring a turn's tiles into the L2 cache."""
+        """Prefetches a turn's tiles into the L2 cache."""
         self._each_copy(turn, lambda source, *_: plgpu.async_prefetch(source))
 
     def fetch(self, turn: Turn) -> Gates:
@@ -160,12 +160,12 @@ class Feed(NamedTuple):
         def _() -> None:  # The next sequence may hold NaN.
             for which in (D_OUT, D_VALUES, ERRORS):
                 clear_rows(self._own(which), tokens)
-            meet(everyone=True, fence=True)
+            sync(everyone=True, fence=True)
 
         if self.sources.d_values.dtype == jnp.float16:
             for which in (D_OUT, D_VALUES):
                 round_to_bfloat16(self._own(which))
-            meet(everyone=True, fence=True)
+            sync(everyone=True, fence=True)
 
     def await_states(self, chunk: Chunk) -> None:
         def wait(which: int) -> None:
@@ -174,7 +174,7 @@ class Feed(NamedTuple):
         def clear(which: int) -> None:
             for tile in self.state(which):
                 clear_rows(tile, 0)
-            meet(fence=True)
+            sync(fence=True)
 
         for which, states in enumerate((self.sources.states, self.sources.d_states)):
             _, kept = states.place(chunk, reverse=bool(which))

@@ -10,7 +10,7 @@
 
 Most of dc cancels in dg, and does so to float32's precision, since M and N are rounded only once.
 In a crowded chunk that one rounding is too much for dg, which gets their remainders' dc too.
-The rest is as in `delta_rule/gradients.py`.
+The rest is as in `triton/gradients.py`.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ from pallas_kernels.delta_rule.hopper.gradient_feed import (
     Turn,
 )
 from pallas_kernels.delta_rule.triton.gradients import SMALL_BETA, Gradients
-from pallas_kernels.mosaic.moves import Window, load_tile, meet, store_tile, store_woven
+from pallas_kernels.mosaic.moves import Window, load_tile, store_tile, store_woven, sync
 from pallas_kernels.mosaic.products import Transposed, add_products, overlap, products
 from pallas_kernels.mosaic.tiles import (
     SIDE,
@@ -70,11 +70,11 @@ class ChunkGradients(NamedTuple):
             store_tile(self._keys(which), x.astype(jnp.bfloat16))
             if self.chunk.settings.normalize:
                 self._vector(_SQUARES[which])[...] = jnp.sum(x * x, axis=1)
-        meet(everyone=True)
+        sync(everyone=True)
         return self
 
     def finish(self, gates: Gates, following: Callable[[Index], Turn]) -> Gates:
-        """Takes the gates of its first turn, and gives those of the next chunk's."""
+        """Finishes the chunk from its first gates, and returns the next chunk's first gates."""
         settings, half = self.chunk.settings, self.feed.half
         norms: list[Any] = [1.0, 1.0]  # Their inverses.
         if settings.normalize:
@@ -92,7 +92,7 @@ class ChunkGradients(NamedTuple):
             keys = [self._load_keys(which) for which in range(2)]
             for vector, x, dx in zip(_ALONG, keys, sums, strict=True):
                 self._vector(vector)[...] = jnp.sum(x * dx, axis=1)
-            meet(everyone=True)
+            sync(everyone=True)
             for which, norm in enumerate(norms):
                 sums[which] -= keys[which] * by_row(self._total(_ALONG[which]) * norm * norm)
         corner = self.chunk.position, self.key_head, half * SIDE
@@ -118,13 +118,13 @@ class ChunkGradients(NamedTuple):
 
         def share_factors() -> tuple[Array, Array]:
             self._vector(GradientVector.GATE)[...] = log2_gates(g)
-            meet()
+            sync()
             c, c_last = running_sums(columns(self._vector(GradientVector.GATE)))
             self._vector(GradientVector.LOG2_DECAY)[...] = c
             self._vector(GradientVector.WEIGHT)[...] = (
                 jnp.where(row_scale < 0, -beta, beta) * key_scale
             )
-            meet()
+            sync()
             return c, c_last
 
         def store_matrix(*, remainder: bool) -> None:
@@ -157,7 +157,7 @@ class ChunkGradients(NamedTuple):
             for tokens, state in ((D_OUT, 0), (D_VALUES, 0), (ERRORS, 1))
         ]
         (x, y, z), (direct, carried) = overlap(with_states, share_matrix)
-        meet(everyone=True, fence=True)
+        sync(everyone=True, fence=True)
         gates = feed.fetch(following)
 
         x *= by_row(jnp.exp2(c) * query_scale)
@@ -178,7 +178,7 @@ class ChunkGradients(NamedTuple):
         self._vector(GradientVector.TO_LATER_GATES)[...] = carried
         self._vector(GradientVector.WRITTEN)[...] = written
         dk = now(dk + y + z)
-        meet(everyone=True)
+        sync(everyone=True)
         lax.cond(
             half == 0,
             lambda: self._write_dg(head, g),
@@ -193,13 +193,13 @@ class ChunkGradients(NamedTuple):
         def dots(which: int, *pairs: Any) -> Array:
             return now(jnp.sum(products(*pairs) * self._load_keys(which), axis=1))
 
-        meet(everyone=True, fence=True)
+        sync(everyone=True, fence=True)
         dc = dots(0, (m, k)) + dots(1, (n, k)) - dots(1, (Transposed(m), q), (Transposed(n), k))
-        meet(everyone=True)
+        sync(everyone=True)
         return dc
 
     def _state_dots(self) -> Array:
-        """Shares of ⟨dS', S⟩, one for each row."""
+        """Returns partial sums of ⟨dS', S⟩, one for each row."""
         pairs = zip(self.feed.state(0), self.feed.state(1), strict=True)
         first, second = (
             load_tile(a).astype(jnp.float32) * load_tile(b).astype(jnp.float32) for a, b in pairs

@@ -15,6 +15,7 @@ from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import Span, ceil_div, program_index
 from pallas_kernels.delta_rule.common.chunks import Chunk
 from pallas_kernels.delta_rule.common.settings import Settings
+from pallas_kernels.delta_rule.hopper.errors import Errors
 from pallas_kernels.delta_rule.hopper.gradient_feed import (
     Feed,
     FeedSources,
@@ -24,7 +25,6 @@ from pallas_kernels.delta_rule.hopper.gradient_feed import (
     workspace,
 )
 from pallas_kernels.delta_rule.hopper.gradient_step import ChunkGradients
-from pallas_kernels.delta_rule.hopper.homes import Errors
 from pallas_kernels.delta_rule.triton.gradients import Gradients
 from pallas_kernels.mosaic.moves import Window, fill_rows
 from pallas_kernels.mosaic.tiles import SIDE, zero_vector

@@ -1,7 +1,7 @@
-"""How far from each cut the summary of a piece has to start. A small Triton kernel.
+"""A small Triton kernel that finds each cut's horizon, where its summary has to start.
 
-The gates say how many chunks it takes to forget. Keys that are not normalised can make up for the
-decay, so those chunks' keys are then read to see that they do not.
+The gates say how many chunks it takes to forget. Keys that are not normalised can grow the state
+faster than it decays, so the kernel also checks those chunks' keys.
 """
 
 import jax.numpy as jnp

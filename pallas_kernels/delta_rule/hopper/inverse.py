@@ -1,4 +1,4 @@
-"""`(I + a)⁻¹` for a 64 × 64 tile in float16, by doubling blocks as `delta_rule/inverse.py` does.
+"""`(I + a)⁻¹` for a 64 × 64 tile in float16, by doubling blocks as `triton/inverse.py` does.
 
 Each warp holds 16 rows. It inverts its own block on the diagonal with warp-level products, which
 need neither shared memory nor a barrier. Only the last two levels take the whole warpgroup.
@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels.delta_rule.common.settings import CROWDED
-from pallas_kernels.mosaic.moves import meet, store_tile
+from pallas_kernels.mosaic.moves import store_tile, sync
 from pallas_kernels.mosaic.products import add_products, overlap, products
 from pallas_kernels.mosaic.tiles import (
     MATRIX,
@@ -37,18 +37,18 @@ _ONE = 0x3C00  # In float16.
 
 
 def invert(minus_a: Array, x_ref: Ref, a_ref: Ref) -> Array:
-    """Takes −a, and two tiles of shared memory to work in."""
+    """Returns the inverse, given −a and two tiles of shared memory as scratch space."""
     store_tile(a_ref, minus_a)
     x = _on_registers(_invert_diagonal, minus_a)
     store_tile(x_ref, x)
-    meet(fence=True)
+    sync(fence=True)
     below = _on_registers(partial(_keep_below, 1), products((x, a_ref), **_FLOAT16))
     (x,) = add_products((x, (below, x_ref)), **_FLOAT16)
 
     def share() -> None:
-        meet()  # All warps are through with the old X.
+        sync()  # All warps are through with the old X.
         store_tile(x_ref, x)
-        meet(fence=True)
+        sync(fence=True)
 
     (below,), _ = overlap([[(x, a_ref)]], share, **_FLOAT16)
     below = _on_registers(partial(_keep_below, 2), below)
@@ -56,7 +56,10 @@ def invert(minus_a: Array, x_ref: Ref, a_ref: Ref) -> Array:
 
 
 def mark_if_crowded(minus_a: Array, flag_ref: Ref) -> None:
-    """Sets the ref's first element to 1. Each thread judges by its quarter of its lower row."""
+    """Sets the ref's first element to 1 if the chunk is crowded.
+
+    Each thread estimates a row's sum from the quarter of its lower row that it holds.
+    """
     lines = [
         ".reg .b32 x, sum; .reg .b16 a, b; .reg .f32 total; .reg .pred p; abs.f16x2 sum, $1;",
         *(f"abs.f16x2 x, ${i}; add.f16x2 sum, sum, x;" for i in range(2, 9)),

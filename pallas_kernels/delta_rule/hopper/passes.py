@@ -1,4 +1,4 @@
-"""The forward and the backward pass, with the arguments and results of `delta_rule/passes.py`."""
+"""The forward and the backward pass, with the arguments and results of `triton/passes.py`."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from jax import Array
 from pallas_kernels.common.sequences import Rows, flatten, unflatten
 from pallas_kernels.delta_rule.common.chunks import States
 from pallas_kernels.delta_rule.common.settings import Settings, Split, choose_fused_split, lay_out
+from pallas_kernels.delta_rule.hopper.errors import Errors
 from pallas_kernels.delta_rule.hopper.gradient_feed import FeedSources
 from pallas_kernels.delta_rule.hopper.gradients import gradients
-from pallas_kernels.delta_rule.hopper.homes import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HEAD, RuleInputs
 from pallas_kernels.delta_rule.hopper.scan import scan
 from pallas_kernels.delta_rule.triton.scan import Written, Yield

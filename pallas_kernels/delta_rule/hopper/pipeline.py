@@ -15,13 +15,13 @@ from pallas_kernels.runtime.launch import Index, Ref
 HEAD = 128
 HALVES = range(HEAD // SIDE)
 WARPS = 16
-KEY_SLOTS = 4  # One is scanned, two are prepared and one is on its way.
+KEY_SLOTS = 4  # One chunk is being scanned, two prepared and one fetched.
 MATRIX_SLOTS = 3
-_SCANNER_REGISTERS, _PREPARER_REGISTERS = 176, 80  # For each thread; together they are all.
+_SCANNER_REGISTERS, _PREPARER_REGISTERS = 176, 80  # Per thread. They fill the register file.
 
 
 class Vector(enum.IntEnum):
-    """A chunk's numbers for each token. The first three are those of `chunks.Factor`."""
+    """Per-token vectors of a chunk. The first three are those of `chunks.Factor`."""
 
     QUERY_READ = 0
     KEY_READ = 1  # Negated.
@@ -57,7 +57,7 @@ class ChunkPlace(NamedTuple):
 
 
 class Range(NamedTuple):
-    """A program's tokens `[begin, stop)`: whole pieces, which `piece_end` tells apart.
+    """A program's tokens `[begin, stop)`. They are whole pieces, which end at `piece_end`.
 
     Every warpgroup must find the same chunks in it, whatever the offsets hold, or they deadlock.
     """
@@ -72,7 +72,7 @@ class Range(NamedTuple):
         return -SIDE if self.reverse else SIDE
 
     def piece_at(self, start: Index) -> ChunkPlace:
-        """The chunk that is scanned first."""
+        """Returns the first chunk to scan of the piece at `start`: its last one, in reverse."""
         start = jnp.int32(start)
         end = lax.cond(start < self.stop, self.piece_end, lambda x: x, start)
         end = jnp.minimum(end, self.stop)
@@ -89,7 +89,10 @@ class Range(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """Rings of slots. A barrier's ring has an even length, so one preparer meets all its phases."""
+    """Ring buffers in shared memory, and their barriers.
+
+    A ring of barriers has an even length, so that one preparer sees every phase of a barrier.
+    """
 
     keys: Ref  # q and k in halves: [KEY_SLOTS, 2, 2].
     values: Ref  # What each scanner reads for a token, and then what it writes: [2, 2].
@@ -132,7 +135,7 @@ def run_roles(
     scan: Callable[[Shared, Index], None],
     prepare: Callable[[Shared, Index], None],
 ) -> None:
-    """Runs each role in two warpgroups, which it tells apart by 0 and 1."""
+    """Runs `scan` and `prepare` in two warpgroups each, and passes them their number, 0 or 1."""
     dtype, warpgroup = inputs.k.dtype, lax.axis_index("warpgroup")
 
     def run(shared: Any) -> None:

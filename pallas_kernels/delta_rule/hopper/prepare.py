@@ -1,4 +1,4 @@
-"""The preparing warpgroups: T, P and the tokens' factors, as in `delta_rule/prepare.py`."""
+"""The preparing warpgroups: T, P and the tokens' factors, as in `triton/prepare.py`."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     barrier,
     window,
 )
-from pallas_kernels.mosaic.moves import Window, clear_rows, meet, round_to_bfloat16, store_tile
+from pallas_kernels.mosaic.moves import Window, clear_rows, round_to_bfloat16, store_tile, sync
 from pallas_kernels.mosaic.products import Transposed, overlap
 from pallas_kernels.mosaic.tiles import (
     SIDE,
@@ -42,7 +42,7 @@ def prepare_range(
     shared: Shared,
     parity: Index,
 ) -> None:
-    """Takes every other chunk, and fetches the keys of the one after it."""
+    """Prepares every second chunk, and meanwhile fetches the keys of its next one."""
 
     def fetch(step: Index, place: ChunkPlace) -> None:
         @pl.when(place.position < tokens.stop)
@@ -106,7 +106,7 @@ def _prepare_chunk(
 
     def share_gates() -> None:
         shared.vector(step, Vector.GATE)[...] = log2_gates(g)
-        meet()
+        sync()
 
     plgpu.barrier_wait(barrier(shared.keys_arrived, step))
 
@@ -120,7 +120,7 @@ def _prepare_chunk(
     def _() -> None:  # The next sequence may hold NaN.
         for tile in copies:
             clear_rows(tile, place.tokens)
-        meet(fence=True)
+        sync(fence=True)
 
     def query_scale() -> Any:
         if not has_query_norms:
@@ -130,7 +130,7 @@ def _prepare_chunk(
     if has_query_norms := with_scores and settings.normalize:
         # The barrier keeps the compiler from overlapping two products, which would not fit.
         shared.vector(step, Vector.QUERY_NORM)[...] = inverse_norms(gram(True, True))
-        meet()
+        sync()
     kk = gram(False, False, meanwhile=share_gates)
     key_scale = inverse_norms(kk) if settings.normalize else None
 
@@ -149,24 +149,24 @@ def _prepare_chunk(
     }
     for which, value in vectors.items():
         shared.vector(step, which)[...] = value
-    meet()
+    sync()
 
     minus_a = weighted(kk, key_scale, 1, dtype=jnp.float16, negate=True)
     mark_if_crowded(minus_a, shared.vector(step, Vector.IS_CROWDED))
     scratch = (shared.matrix(step, scores=x) for x in (False, True))
     inverse = invert(minus_a, *scratch)
-    meet()  # All warps are through with the slots' earlier contents.
+    sync()  # All warps are through with the slots' earlier contents.
     store_tile(shared.matrix(step, scores=False), inverse.astype(jnp.float32).astype(jnp.bfloat16))
     if with_scores:
         options = {"dtype": jnp.bfloat16, "negate": settings.scale < 0}
         scores = weighted(gram(True, False), abs(query_scale()), 0, **options)
         store_tile(shared.matrix(step, scores=True), scores)
     if copies[0].dtype == jnp.float16:  # They meet the state, which needs bfloat16's range.
-        meet()
+        sync()
 
         @pl.when(~shared.is_crowded(step))  # Otherwise `refine` needs them first.
         def _() -> None:
             for tile in copies:
                 round_to_bfloat16(tile)
 
-    meet(fence=True)
+    sync(fence=True)

@@ -1,4 +1,4 @@
-"""The fused scan, which does the work of `delta_rule/prepare.py` and `delta_rule/scan.py`."""
+"""The fused scan, which does the work of `triton/prepare.py` and `triton/scan.py`."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import Span, div, program_index
 from pallas_kernels.delta_rule.common.chunks import Chunk
 from pallas_kernels.delta_rule.common.settings import Settings, Split
-from pallas_kernels.delta_rule.hopper.homes import Errors, Visit
+from pallas_kernels.delta_rule.hopper.errors import Errors, Visit
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
     WARPS,
@@ -75,14 +75,14 @@ def _delta_rule_fused(
         return jnp.minimum(position + split.piece, rows.sequence_at(row, position).end)
 
     def edges(piece: ChunkPlace) -> tuple[Sequence, Array, Array]:
-        """A piece's sequence, and whether its scan starts and ends at an edge of that."""
+        """Returns the piece's sequence, and whether the scan starts and ends at its ends."""
         sequence = rows.sequence_at(row, piece.start)
         opens, closes = piece.start == sequence.start, piece.end == sequence.end
         return (sequence, closes, opens) if reverse else (sequence, opens, closes)
 
     tokens = Range(begin, stop, piece_end, reverse)
 
-    def home(visit: Visit) -> None:
+    def destination(visit: Visit) -> None:
         if isinstance(written.tokens, Errors):
             written.tokens.visit(settings, head, visit)
         else:
@@ -93,7 +93,7 @@ def _delta_rule_fused(
         scanner = Scanner(
             *(settings, shared, tokens, head, half, inputs),
             what=what,
-            home=home,
+            destination=destination,
             states_ref=states_ref,
         )
 

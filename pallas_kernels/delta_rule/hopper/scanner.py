@@ -1,4 +1,4 @@
-"""The scanning warpgroups: their walk through a range, and what they fetch and write on the way."""
+"""The scanning warpgroups: their loop over the chunks, with its loads and stores."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common.tiles import ceil_div, div
 from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.crowded import refine
-from pallas_kernels.delta_rule.hopper.homes import Home
+from pallas_kernels.delta_rule.hopper.errors import Destination
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
     ChunkPlace,
@@ -27,10 +27,10 @@ from pallas_kernels.mosaic.moves import (
     Window,
     clear_rows,
     copy_rows,
-    meet,
-    meet_first_two,
     store_tile,
     store_woven,
+    sync,
+    sync_first_two,
 )
 from pallas_kernels.mosaic.tiles import SIDE, seldom
 from pallas_kernels.runtime.launch import Index, Ref
@@ -56,7 +56,7 @@ class Scanner(NamedTuple):
     inputs: RuleInputs
     has_values: Array | bool = True  # If not, they are 0.
     what: Yield | None = None
-    home: Home | None = None  # Of what it yields.
+    destination: Destination | None = None  # Finds the array that the step's result goes to.
     states_ref: Ref | None = None  # Gets the states at the boundaries inside pieces.
 
     def run(
@@ -104,7 +104,7 @@ class Scanner(NamedTuple):
         if self.has_values is not True:
             for step in range(2):
                 clear_rows(self._values(step), 0)
-            meet(fence=True)
+            sync(fence=True)
         piece = self.tokens.piece_at(self.tokens.begin)
         self._fetch(jnp.int32(0), piece)
         lax.while_loop(
@@ -118,7 +118,7 @@ class Scanner(NamedTuple):
             store_woven(tile, self.states_ref, (slot, self.head, self.half * SIDE, half * SIDE), 2)
 
     def tiles(self, ref: Ref, number: Index, *, keys_first: bool) -> list[Window]:
-        """Its tiles of the transposed state, in `[.., Hv, K, V]` or in `[.., Hv, V, K]`."""
+        """This warpgroup's tiles of Sᵀ in an array `[.., Hv, K, V]` or `[.., Hv, V, K]`."""
         if keys_first:
             return [
                 Window(ref, (number, self.head, i * SIDE, self.half * SIDE), (3, 2)) for i in HALVES
@@ -146,7 +146,8 @@ class Scanner(NamedTuple):
         place = walk.piece._replace(position=walk.piece.position + walk.taken * self.tokens.stride)
 
         def fetch_next() -> None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # What the other slot held has left.
+            # The other buffer has been written out.
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             self._fetch(number + 1, self.tokens.after(place))
 
         is_crowded = None
@@ -171,11 +172,11 @@ class Scanner(NamedTuple):
 
     def _refine(self, number: Index) -> None:
         has_queries = self.inputs.q is not None
-        meet_first_two()  # Both are through with the last remainder.
+        sync_first_two()  # Both scanners have finished reading the previous remainder.
         pl.when(self.half == 0)(
             lambda: refine(self.settings, self.shared, number, has_queries=has_queries)
         )
-        meet_first_two()
+        sync_first_two()
 
     def _await_values(self, number: Index, place: ChunkPlace) -> None:
         plgpu.barrier_wait(self._arrival(number))
@@ -183,14 +184,14 @@ class Scanner(NamedTuple):
         @pl.when(place.tokens < SIDE)
         def _() -> None:
             clear_rows(self._values(number), place.tokens)
-            meet()
+            sync()
 
     def _yield(self, number: Index, place: ChunkPlace, result: Array) -> None:
-        """A warp overwrites only the columns of the values that it has read itself."""
+        """Writes the result through v's buffer. A warp overwrites only columns that it has read."""
         tile = self._values(number)
         result = result if self.what is Yield.ERRORS else result.astype(tile.dtype)
         store_tile(tile, result, transpose=True)
-        meet(fence=True)
+        sync(fence=True)
 
         def copy(ref: Ref, head: Index) -> None:
             lax.cond(
@@ -201,8 +202,8 @@ class Scanner(NamedTuple):
                 ),
             )
 
-        assert self.home is not None
-        self.home(copy)
+        assert self.destination is not None
+        self.destination(copy)
 
     def _fetch(self, number: Index, place: ChunkPlace) -> None:
         @pl.when(self.has_values & (place.position < self.tokens.stop))

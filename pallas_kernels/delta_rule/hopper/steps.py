@@ -1,4 +1,4 @@
-"""The steps of `delta_rule/steps.py`, for one warpgroup's 64 columns of the state.
+"""The steps of `triton/steps.py`, for one warpgroup's 64 columns of the state.
 
 The transposed state is a tile for each half of the keys. The order of the work keeps a thread's
 live values within its registers.
@@ -29,12 +29,12 @@ class ScannerStep(NamedTuple):
     is_crowded: Array | None  # See `settings.CROWDED`. None in a plain step, which knows it is not.
 
     def advance(self, *, with_output: bool) -> tuple[State, Array]:
-        """S'ᵀ, and Oᵀ or else Eᵀ."""
+        """The forward step. Returns S'ᵀ, and Oᵀ if `with_output` or else Eᵀ."""
         residual = now(_rounded(self._read(self.rounded, Vector.KEY_READ) + self._values()))
         self.fetch_next()
         out = None
         if with_output:
-            # Given one operand for both reads, ptxas fails to place it, and serialises.
+            # ptxas serialises the products if both read the same registers, so negate.
             out = now(-self._read([-x for x in self.rounded], Vector.QUERY_READ))
         errors = self._times_inverse(residual, Transposed)
         written, errors = now((self._parts(errors, Vector.KEY_WRITE), _rounded(errors)))
@@ -45,7 +45,7 @@ class ScannerStep(NamedTuple):
         return state, out
 
     def retreat(self) -> tuple[State, Array]:
-        """dSᵀ and dVᵀ."""
+        """The reverse step. Returns dSᵀ and dVᵀ."""
         d_errors = now(self._read(self.rounded, Vector.KEY_WRITE))
         self.fetch_next()
         d_out = self._values()
@@ -76,7 +76,7 @@ class ScannerStep(NamedTuple):
         return _rounded(tile * self.shared.columns(self.number, factor))
 
     def _parts(self, tile: Array, factor: Vector) -> list[Array]:
-        """`_scaled`, and in a careful step the remainder."""
+        """Returns the scaled tile in bfloat16, and for a crowded chunk its remainder too."""
         exact = tile * self.shared.columns(self.number, factor)
         rounded = _rounded(exact)
         return [rounded, _rounded(exact - rounded.astype(jnp.float32))][

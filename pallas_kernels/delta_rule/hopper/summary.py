@@ -1,4 +1,4 @@
-"""The summaries of `delta_rule/pieces.py`, from the same pipeline as the scan."""
+"""The summaries of `triton/pieces.py`, from the same pipeline as the scan."""
 
 import operator
 from functools import partial
@@ -75,7 +75,7 @@ def _delta_rule_fused_summary(
     reach_ref: Ref,
     out: Summaries,
 ) -> None:
-    """The first half of the programs finds S₀, and the rest M."""
+    """The first half of the programs compute S₀, and the second half M."""
     place, kind = program_index(places, program=lax.axis_index("program"))
     head, number, row = program_index(settings.value_heads, cuts_in_row(rows, piece), program=place)
     finds_m = kind == 1

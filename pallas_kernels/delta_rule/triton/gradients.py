@@ -98,7 +98,7 @@ def _delta_rule_gradients(settings: Settings, rows: Rows, sources: Sources, out:
         # A product, since Triton fails to compile a running sum in the tensor cores' layout.
         later = iota((size, size), 0) <= iota((size, size), 1)
         dg = Product.TF32X3(later.astype(jnp.float32), sums.dc)
-        # What is left of a clamped gate's gradient is rounding, which a huge g would blow up.
+        # A clamped gate's gradient is only rounding error, which a huge g would magnify.
         dg = jnp.where(load(sources.g, tokens, heads) < FORGOTTEN, 0.0, dg)
         store(out.g, tokens, heads, value=dg)
         store(out.beta, tokens, heads, value=sums.d_beta)
@@ -253,7 +253,7 @@ def _row_dots(a: Array, b: Array) -> Array:
 
 
 def _through_norm(settings: Settings, x: Array, dx: Array) -> Array:
-    """Completes a gradient in which x's norm was held constant."""
+    """Adds the L2 norm's own term to a gradient that treated the norm as a constant."""
     if not settings.normalize:
         return dx
     along = _row_dots(x, dx) / (_row_dots(x, x) + NORM_EPSILON)

@@ -38,7 +38,7 @@ _HORIZON = 128  # Chunks next to a cut that are searched for the point of forget
 
 
 class Summaries(NamedTuple):
-    """For each cut, the piece that leads up to it. `position // piece` numbers the cuts."""
+    """The summary of the piece before each cut. A cut's index is `position // piece`."""
 
     offset: Ref  # S₀ᵀ: [cuts, Hv, V, K]
     transition: Ref  # M: [cuts, Hv, K, K]
@@ -207,7 +207,7 @@ def _delta_rule_join(
             store(starts.joined, first, head, columns, keys, value=state)
             return state
 
-        @pl.when((behind == 0) | ~remembers(0))  # The first cut of a chain takes all of it.
+        @pl.when((behind == 0) | ~remembers(0))  # A chain's first program does it all.
         def _() -> None:
             links = lax.while_loop(
                 lambda i: (i <= ahead) & remembers(i), lambda i: i + 1, jnp.int32(1)

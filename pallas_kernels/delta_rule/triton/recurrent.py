@@ -114,7 +114,7 @@ def _delta_rule_recurrent(
             load_float(slots.source, slot.index, head, part, columns, where=slot.is_usable)
             for part in keys
         ]
-    slot = slots.unless_shared(slot)  # While the state is on its way.
+    slot = slots.unless_shared(slot)  # This overlaps with the loads of the state.
     if settings.is_one_token and rows.offsets is None:
         state = step(sequence.start, state)
     else:

@@ -42,7 +42,7 @@ class Step(NamedTuple):
     in_two_parts: bool  # Whether it may be crowded: see `settings.CROWDED`.
 
     def advance(self, state: Array) -> tuple[Array, Array]:
-        """S'ᵀ and Eᵀ, from Sᵀ."""
+        """The forward step. Takes Sᵀ, and returns S'ᵀ and Eᵀ."""
         dot, k = self.chunk.settings.product, self._keys(self.operands.k)
         residual = self._values() - dot(state, k.T) * self._factor(Factor.KEY_READ)
         errors = self._times_inverse(residual, transpose=True)
@@ -56,7 +56,7 @@ class Step(NamedTuple):
         return recalled + dot(errors, self._matrix(self.operands.prepared.scores).T)
 
     def retreat(self, d_state: Array) -> tuple[Array, Array]:
-        """dSᵀ and dVᵀ, from dS'ᵀ."""
+        """The reverse step. Takes dS'ᵀ, and returns dSᵀ and dVᵀ."""
         dot, prepared = self.chunk.settings.product, self.operands.prepared
         q, k, d_out = self._keys(self.operands.q), self._keys(self.operands.k), self._values()
         d_errors = dot(d_state, k.T) * self._factor(Factor.KEY_WRITE)
@@ -82,7 +82,7 @@ class Step(NamedTuple):
         return sum(others, first)
 
     def _lower_gram(self) -> Array:
-        """What `prepare` inverts."""
+        """Recomputes `strict_lower(KKᵀ ∘ G ∘ βᵀ)`, of which T is the inverse with I added."""
         k = self._keys(self.operands.k)
         c, beta, key_scale = (
             self.chunk.factor(self.operands.prepared.factors, self.head, x)
@@ -126,9 +126,9 @@ def take_steps(
     take: Callable[[Step, Array], Array],
     state: Array,
 ) -> Array:
-    """Folds `take` over `count` chunks. From the first crowded one on, its steps take more care.
+    """Folds `take` over `count` chunks, in two parts from the first crowded one on.
 
-    A branch in one loop would keep the compiler from fetching the next chunk early.
+    These are two loops, since a branch in one would keep Triton from prefetching the next chunk.
     """
 
     def step(i: Array, state: Array, *, in_two_parts: bool = False) -> Array:

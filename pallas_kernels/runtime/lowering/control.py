@@ -94,7 +94,7 @@ def _while(
 
 
 def _scan(writer: Writer, *operands: Any, jaxpr: Any, length: int, **_: Any) -> list[IrValue]:
-    """What `fori_loop` makes of static bounds. It loses its counter if nothing reads that."""
+    """Writes a `fori_loop` with static bounds. JAX drops its counter if nothing reads it."""
     if [x.shape for x in jaxpr.in_avals] != list(map(_shape, operands)):
         raise NotImplementedError("a Triton kernel cannot scan over an array")
     first, steps = len(operands) - len(jaxpr.out_avals), writer.constant(length, "i32")
@@ -128,7 +128,7 @@ def _for(
     carry: Sequence[IrValue],
     step: Callable[[IrValue, list[IrValue]], list[IrValue]],
 ) -> list[IrValue]:
-    """The only kind of loop that Triton pipelines."""
+    """Writes an `scf.for`, the only kind of loop that Triton pipelines."""
     (counter, *during), results = writer.like([start, *carry]), writer.like(carry)
     opening = f"scf.for {counter} = {start} to {end} step {writer.constant(1, 'i32')} "
     if carry:
@@ -151,7 +151,7 @@ def _counts(body: Any) -> bool:
 
 
 def _bound(test: Any, body: Any) -> Any:
-    """The test's variable `end`, if it is only `first carry < end` and the body keeps that."""
+    """Returns `end` if the loop's test is `first carry < end` and the body leaves `end` alone."""
     if [x.primitive.name for x in test.eqns] != ["lt"]:
         return None
     (counter, end), carries = test.eqns[0].invars, len(body.outvars)

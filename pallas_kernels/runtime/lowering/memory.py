@@ -22,7 +22,7 @@ _Sizes = tuple[int | None, ...]
 
 
 class Pointer(NamedTuple):
-    """What a ref becomes."""
+    """A ref in Triton IR."""
 
     start: IrValue
     array: Any  # Its shape and dtype.

@@ -94,7 +94,7 @@ def _pointer_as_size(ref: Ref) -> jax.Array:
 
 
 def _take_arrays_first(launch: Any, arrays: Sequence[Any], sizes: int) -> None:
-    """A kernel's parameters are the host's values that it uses, in the order of their first use.
+    """Uses every array at the kernel's start, since Mosaic orders parameters by first use.
 
     They are passed as integers, since a pointer would be taken to be aligned to 256 bytes. The
     first `sizes` of them are not aligned at all.

@@ -159,7 +159,7 @@ class _Reader:
         return self.task(_NAMES.get(name, name), eqn, inputs, work, _lax.fusion_of(eqn), place)
 
     def is_no_op(self, eqn: Any, inputs: list[Value]) -> bool:
-        """Whether a cast or a sum changes nothing, or is charged to the op before it."""
+        """Whether a cast or a sum is free, being trivial or a part of the op before it."""
         name = eqn.primitive.name
         if name not in ("convert_element_type", "reduce_sum"):
             return False

@@ -51,7 +51,7 @@ class Profile:
         return own.launch_us + max(arithmetic + work.steps * own.step_us, memory)
 
     def efficiency(self, work: Work) -> Efficiency:
-        """That of the work's kind, or else of the nearest kind that the profile has."""
+        """Returns the efficiency of the work's kind, or of the nearest kind in the profile."""
         family = "elementwise" if work.unit == "float32" else "matmul"
         for kind in (work.kind, work.kind.partition("/")[0], family):
             if kind in self.kinds:

@@ -78,7 +78,7 @@ class Program:
         return Value(next(self.numbers), nbytes, nbytes)
 
     def alias(self, x: Value) -> Value:
-        """x under a new name, as a marker returns it."""
+        """Returns a new value for x's buffer, as a marker does."""
         return x._replace(buffer=next(self.numbers))
 
 

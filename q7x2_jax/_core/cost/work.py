@@ -45,7 +45,7 @@ class Use(NamedTuple):
         return bool(self.cotangents)
 
     def work(self, kind: str, flops: int, unread: int = 0, **rest: Any) -> Work:
-        """Takes the forward pass's flops. A backward pass does about three times as many."""
+        """Builds the `Work` from the forward pass's flops, tripled for a backward pass."""
         moved = nbytes(*self.arrays.values(), *self.cotangents, *self.results) - unread
         kind, slash, variant = kind.partition("/")
         kind += "_backward" * self.backward + slash + variant

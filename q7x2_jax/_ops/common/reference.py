@@ -19,7 +19,7 @@ def l2_normalize(x: Array) -> Array:
 
 
 def nan_factor(refused: Array, x: Array) -> Array:
-    """What makes `x` and its gradient NaN where `refused`, which has its leading axes."""
+    """Returns a factor that makes `x` and its gradient NaN where `refused`, and is 1 elsewhere."""
     factor = jnp.where(refused, jnp.nan, 1).astype(x.dtype)
     return factor.reshape(factor.shape + (1,) * (x.ndim - factor.ndim))
 

@@ -92,6 +92,6 @@ class Chunks(NamedTuple):
         return self.tokens // self.size + 1
 
     def slot(self, index: Array) -> Array:
-        """A number that no other chunk has; or 0, for empty ones and the first of a sequence."""
+        """An index for the chunk's state. Empty chunks and a sequence's first share index 0."""
         is_inner = ~self.is_edge(index, last=False) & (self.starts[index] < self.ends[index])
         return jnp.where(is_inner, self.starts[index] // self.size, 0)

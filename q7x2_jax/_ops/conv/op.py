@@ -197,12 +197,12 @@ def _specs(
 
 
 def _local_parts(parts: tuple[int, ...], x: Any) -> tuple[int, ...]:
-    """A single part is all of x's channels, of which a device may hold only some."""
+    """The widths of the outputs on this device, which may hold only some of x's channels."""
     return parts if len(parts) > 1 else x.shape[2:]
 
 
 def _passes(*functions: Callable[..., Any]) -> Passes:
-    """A forward and perhaps a backward pass, which get the parts that their device holds."""
+    """Wraps a forward and optionally a backward pass, to give them this device's `parts`."""
 
     def run(function: Callable[..., Any], x: Any, *rest: Any, parts: Any, **options: Any) -> Any:
         return function(x, *rest, parts=_local_parts(parts, x), **options)

@@ -30,7 +30,7 @@ def recurrent(use: Use) -> Work:
 
 
 def _sequence_length(use: Use) -> int:
-    """The mean, since offsets are data."""
+    """Returns the mean length, since an estimate cannot read the offsets."""
     offsets = use.arrays["cu_seqlens"]
     count = 1 if offsets is None else max(offsets.shape[-1] - 1, 1)
     return math.ceil(use.arrays["v"].shape[-3] / count)

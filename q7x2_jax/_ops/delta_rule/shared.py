@@ -37,12 +37,12 @@ def rule_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
 
 
 def rescaled(out: Any, factor: Any) -> Any:
-    """The output times what `split_scale` has left over."""
+    """Applies the traced factor from `split_scale`, if there is one."""
     return out if factor is None else (out.astype(jnp.float32) * factor).astype(out.dtype)
 
 
 def split_scale(scale: Any, key_size: int) -> tuple[float, Any]:
-    """The scale that is compiled in, and what is left to multiply by if `scale` is traced."""
+    """Splits `scale` into a constant for the kernel and, if it is traced, a later factor."""
     default = 1 / math.sqrt(key_size)
     if isinstance(scale, jax.core.Tracer):
         return default, jnp.asarray(scale, jnp.float32) / default

@@ -56,7 +56,7 @@ def _step(
 
 
 class _Walk:
-    """A call's chunks in order. Rows go side by side, or end to end if they are packed."""
+    """Loops over a call's chunks. Rows run in parallel, or end to end if they are packed."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class _Walk:
         self.step = partial(step, precision=precision, **options)
 
     def lay_out(self, x: Array) -> Array:
-        """An array of tokens or of states, with the rows that are walked side by side first."""
+        """Reshapes tokens or states so that the first axis counts the rows that run in parallel."""
         return x if self.rows == x.shape[0] else x.reshape(1, x.shape[0] * x.shape[1], *x.shape[2:])
 
     def read(self, window: TokenWindow) -> list[Array]:

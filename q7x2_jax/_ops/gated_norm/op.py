@@ -74,7 +74,7 @@ def _obstacle(x: Any, *_: Any, **__: Any) -> str | None:
 
 
 def _on_flat_rows(kernel: Callable[..., Any], *arrays: Any, **options: Any) -> list[Any]:
-    """Rows are merged only on a device's own part, since merging sharded axes would gather them."""
+    """Runs a kernel on flattened rows. It merges axes only per device, which needs no gather."""
     shape = arrays[0].shape
     flat = shape[0], math.prod(shape[1:-1]), shape[-1]
     results = kernel(

@@ -36,7 +36,7 @@ class _Worker:
         self._compiled: set[str] = set()
 
     def compile(self, name: str) -> str | None:
-        """The reason, if it fails."""
+        """Compiles a case. Returns the reason if it fails."""
         if name in self._compiled:
             return None
         if (reason := self._ask(name)) is None:

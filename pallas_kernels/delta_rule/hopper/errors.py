@@ -1,7 +1,7 @@
-"""Where the errors E wait for the gradient kernel: as far as they fit, in dq and dk.
+"""Stores E in the buffers of dq and dk until the gradient kernel reads it, to save memory.
 
-The program that writes a tile of these has read the errors in it. They are bfloat16, whatever the
-arrays' dtype says.
+The program that overwrites a tile of dq or dk has already read the E in it. E is stored as
+bfloat16, whatever the buffers' dtype.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,12 @@ from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.runtime.launch import Index, Output, Ref
 
 Visit = Callable[[Ref, Index], None]
-Home = Callable[[Visit], None]
+Destination = Callable[[Visit], None]
 """Calls `visit(ref, head)` with the `[tokens, heads, HEAD]` array that holds a value head."""
 
 
 class Errors(NamedTuple):
-    """A launch argument: the first, the second and the other value heads of each key head."""
+    """A launch argument: the buffers for each key head's first, second and other value heads."""
 
     first: Ref
     second: Ref | None
