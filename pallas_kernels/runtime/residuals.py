@@ -18,4 +18,5 @@ _Arrays = TypeVar("_Arrays")
 def residual(name: str, arrays: _Arrays) -> _Arrays:
     """Returns an array, or a tree of them, unchanged. `name` must be unique within the op."""
     leaves, tree = jax.tree.flatten(arrays)
-    return tree.unflatten(checkpoint_name(x, f"{name} {i}") for i, x in enumerate(leaves))
+    named = [checkpoint_name(x, f"{name} {i}") for i, x in enumerate(leaves)]
+    return jax.tree.unflatten(tree, named)
