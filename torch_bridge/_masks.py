@@ -1,4 +1,4 @@
-"""The padding of a layer's call, from a mask or from offsets, with no wait for a GPU.
+"""The padding of a layer's call, from a mask, offsets or segment ids, with no wait for a GPU.
 
 The ops skip padding only around their sequences. So a mask's real tokens are moved to the end of
 their row, which closes its holes, and the results are moved back.
@@ -67,6 +67,24 @@ class Padding(NamedTuple):
         # The ops give NaN for refused offsets, which must not be cleared as padding.
         return cls((within | refused_by_offsets(offsets, length)[:, None])[..., None], cu_seqlens)
 
+    @classmethod
+    def of_segments(cls, segment_ids: Tensor, x: Tensor) -> "Padding":
+        """For tokens `x: [B, T, ...]`. Padding between sequences becomes a sequence of zeros."""
+        _check_beside("segment_ids", segment_ids, x)
+        dtype, (batch, length) = segment_ids.dtype, x.shape[:2]
+        if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+            raise TypeError(f"segment_ids must have an integer dtype, got {dtype}")
+        if segment_ids.shape != (batch, length):
+            raise ValueError(
+                f"segment_ids must have shape [B={batch}, T={length}], "
+                f"got {list(segment_ids.shape)}"
+            )
+        padded = functional.pad(segment_ids, (1, 1))
+        is_bound = padded[:, 1:] != padded[:, :-1]
+        positions = torch.arange(length + 1, dtype=torch.int32, device=x.device)
+        end = torch.where(is_bound, positions, 0).amax(1, keepdim=True)
+        return cls(segment_ids[..., None] != 0, torch.where(is_bound, positions, end).sort().values)
+
     def refuse(self, rows: Tensor) -> "Padding":
         """The same, with `[B]` more rows refused."""
         rows = rows[:, None, None]
@@ -74,8 +92,7 @@ class Padding(NamedTuple):
 
     def remove(self, x: Tensor) -> Tensor:
         """`[B, T, D]` tokens for the ops, with 0 for padding: a NaN would reach the gradients."""
-        if self.real is not None:
-            x = torch.where(self.real, x, 0)
+        x = self.clear(x)
         if self.refused is not None:
             x = x.masked_fill(self.refused, torch.nan)
         return self.move(x)
@@ -90,7 +107,13 @@ class Padding(NamedTuple):
         """Results in the caller's order. Padding gets 0, and its cotangents go nowhere."""
         if self.places is not None:
             y = y.gather(1, self.places.expand_as(y))
-        return y if self.real is None else torch.where(self.real, y, 0)
+        return self.clear(y)
+
+    def clear(self, x: Tensor) -> Tensor:
+        """`[B, T, ...]` values in the caller's order, with 0 for padding."""
+        if self.real is None:
+            return x
+        return torch.where(self.real[(..., *[None] * (x.ndim - 3))], x, 0)
 
 
 def can_read(tensor: Tensor) -> bool:

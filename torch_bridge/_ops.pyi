@@ -33,6 +33,7 @@ def causal_conv1d(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    segment_ids: Tensor | None = None,
     activation: Literal["silu"] | None = "silu",
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
@@ -69,6 +70,7 @@ def chunk_gated_delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    segment_ids: Tensor | None = None,
     normalize_qk: bool = False,
     chunk_size: int = 64,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
@@ -140,6 +142,7 @@ def recurrent_gated_delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    segment_ids: Tensor | None = None,
     normalize_qk: bool = False,
     state_indices: Tensor | None = None,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,

@@ -152,6 +152,22 @@ def check_mask(mask: Any, batch: Any, length: Any) -> None:
         raise ValueError(f"attention_mask must hold only 0 and 1, got {other[0]}")
 
 
+def check_segments_alone(
+    segment_ids: Any, cu_seqlens: Any, initial_state: Any = None, final: bool = False, **others: Any
+) -> None:
+    """Refuses the arguments that segment ids exclude."""
+    others |= {"cu_seqlens": cu_seqlens, "initial_state": initial_state}
+    given = [name for name, x in others.items() if x is not None] + ["output_final_state"] * int(
+        final
+    )
+    if segment_ids is not None and given:
+        raise ValueError(
+            f"segment_ids and {given[0]} cannot both be given. The ids alone say where sequences "
+            "and padding are. Where states are kept or cross devices, pass only the offsets from "
+            "cu_seqlens_from_segment_ids."
+        )
+
+
 def check_groups(sizes: Sizes, name: str) -> None:
     if sizes["Hk"] == 0 or sizes["Hv"] % sizes["Hk"] != 0:
         raise ValueError(

@@ -36,7 +36,7 @@ class Role(enum.Enum):
     SLOTS = enum.auto()  # An index into the pool for each sequence.
     POSITIONS = enum.auto()  # They broadcast to the tokens.
     MASK = enum.auto()  # `[B, ..., S]`, of which the last columns belong to the tokens.
-    IDS = enum.auto()  # `[B, T]` segment ids, in which trailing 0s are padding.
+    IDS = enum.auto()  # `[B, T]` segment ids, in which 0 is padding.
 
     @property
     def is_index(self) -> bool:

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from q7x2_jax import parallel
-from q7x2_jax._core.checks import Sizes, as_arrays, check_count
+from q7x2_jax._core.checks import Sizes, as_arrays, check_count, check_segments_alone
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import (
     check_options,
@@ -220,6 +220,7 @@ class GatedDeltaNet(nnx.Module):
         *,
         attention_mask: Shaped[Array, "B *ones S"] | None = None,
         cu_seqlens: Int[Array, "*B offsets"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
         cache: GatedDeltaNetCache | None = None,
         axis_name: AxisName | None = None,
     ) -> tuple[Float[Array, "B T D"], GatedDeltaNetCache | None]:
@@ -232,6 +233,8 @@ class GatedDeltaNet(nnx.Module):
                 raise; if they are traced or on a GPU, their rows are NaN instead.
             cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`, in place of a
                 mask. The cache then has B·N rows.
+            segment_ids: In place of both, and without a cache or `axis_name`. A sequence starts
+                wherever the id changes, and 0 is padding.
             cache: From `init_cache` or from the call before.
             axis_name: Inside `jax.shard_map`, the mesh axis over which x's tokens are spread. The
                 offsets and the cache are those of whole rows. A mask is cut like x, or is whole.
@@ -240,10 +243,13 @@ class GatedDeltaNet(nnx.Module):
             The output, and the cache after these tokens, or None if none was given.
         """
         (x,) = as_arrays(x)
+        check_segments_alone(
+            segment_ids, cu_seqlens, attention_mask=attention_mask, cache=cache, axis_name=axis_name
+        )
         peers = None if axis_name is None else Peers.along(axis_name)
-        self._check(x, attention_mask, cu_seqlens, cache, peers)
+        self._check(x, attention_mask, cu_seqlens, segment_ids, cache, peers)
         (batch, length, _), dims = x.shape, self._dims
-        padding = _padding.Padding.of(x, attention_mask, cu_seqlens, peers)
+        padding = _padding.Padding.of(x, attention_mask, cu_seqlens, segment_ids, peers)
         offsets = padding.offsets
         masking_peers = None if attention_mask is None else peers
 
@@ -342,7 +348,9 @@ class GatedDeltaNet(nnx.Module):
                 states.append(state.reshape(part.shape).astype(part.dtype))
         return outputs, jnp.concatenate(states, axis=3) if states else None
 
-    def _check(self, x: Any, mask: Any, cu_seqlens: Any, cache: Any, peers: Peers | None) -> None:
+    def _check(
+        self, x: Any, mask: Any, cu_seqlens: Any, segment_ids: Any, cache: Any, peers: Peers | None
+    ) -> None:
         if (shape := self.q_kernel.shape) != (whole := self._dims.shape("q_kernel")):
             raise ValueError(
                 f"q_kernel must have shape {list(whole)}, got {list(shape)}. If shard_map cut it, "
@@ -354,6 +362,8 @@ class GatedDeltaNet(nnx.Module):
         sizes = Sizes(dims._asdict(), Hv=self.num_v_heads)
         sizes.update({"W-1": dims.W - 1, "2K+GV": 2 * dims.K + dims.G * dims.V})
         sizes.floats("x", x, "B T D")
+        if segment_ids is not None:
+            sizes.integers("segment_ids", segment_ids, "B T")
         sizes["T"] *= 1 if peers is None else peers.count
         sizes.packing(cu_seqlens)
         if cache is not None:

@@ -1,4 +1,4 @@
-"""The padding of a layer's call, from a mask or from offsets.
+"""The padding of a layer's call, from a mask, offsets or segment ids.
 
 The ops skip padding only around their sequences. So a mask's real tokens are moved to the end of
 their row, which closes its holes, and the results are moved back.
@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Int
 
 from q7x2_jax._core.checks import as_int32, check_mask
 from q7x2_jax._core.refusals import nan_where, refused_by_mask, refused_by_offsets
+from q7x2_jax._ops.common.segments import Segments
 from q7x2_jax.parallel._peers import Peers
 
 
@@ -31,8 +32,13 @@ class Padding(NamedTuple):
     refused: Bool[Array, " B"] | None = None
 
     @classmethod
-    def of(cls, x: Array, mask: Any, cu_seqlens: Any, peers: Peers | None) -> "Padding":
+    def of(
+        cls, x: Array, mask: Any, cu_seqlens: Any, segment_ids: Any, peers: Peers | None
+    ) -> "Padding":
         """With `peers`, a mask gives offsets on this device, and `cu_seqlens` span all."""
+        if segment_ids is not None:
+            segments = Segments.of(segment_ids, None)
+            return cls(segments.real, segments.offsets)
         batch, length, _ = x.shape
         first, total = (
             (0, length) if peers is None else (peers.rank() * length, peers.count * length)

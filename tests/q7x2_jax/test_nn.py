@@ -11,6 +11,7 @@ from flax import nnx
 
 from q7x2_jax.nn import GatedDeltaNet
 from tests.support import TRITON_CALL, assert_close, lower_for_cuda, normal
+from tests.support.rule import SEGMENT_IDS, segments_of
 
 SIZES = {"num_k_heads": 2, "num_v_heads": 4, "head_k_dim": 16, "head_v_dim": 8}
 LENGTH = 72
@@ -263,3 +264,32 @@ def test_a_gpu_gets_the_kernels():
     layer = make_layer(dtype="bfloat16")
     text = lower_for_cuda(lambda x, cache: layer(x, cache=cache), X[:, :1], layer.init_cache(3))
     assert text.count(TRITON_CALL) >= 5
+
+
+def test_segment_ids_give_each_sequence_its_own_results():
+    ids = np.concatenate([SEGMENT_IDS[:, :LENGTH], np.zeros((1, LENGTH), np.int32)])
+    layer, is_padding = make_layer(), (ids == 0)[..., None]
+
+    @jax.jit
+    def both(x, cotangent, **arguments):
+        y, pull_back = jax.vjp(lambda layer, x: layer(x, **arguments)[0], layer, x)
+        return y, *pull_back(cotangent)
+
+    y, d_layer, dx = both(*np.where(is_padding, np.nan, [X, COTANGENT]), segment_ids=ids)
+    wanted_y, wanted_dx, wanted_d_layer = np.zeros_like(X), np.zeros_like(X), []
+    for row, span in segments_of(ids):
+        single, size = np.zeros((2, *X.shape), np.float32), span.stop - span.start
+        single[:, 0, :size] = X[row, span], COTANGENT[row, span]
+        own_y, own_d_layer, own_dx = both(*single)
+        wanted_y[row, span], wanted_dx[row, span] = own_y[0, :size], own_dx[0, :size]
+        wanted_d_layer.append(jax.tree.leaves(own_d_layer))
+    assert_close(y, wanted_y, 1e-4)
+    assert_close(dx, wanted_dx, 1e-3)
+    for got, *parts in zip(jax.tree.leaves(d_layer), *wanted_d_layer, strict=True):
+        assert_close(got, sum(parts), 1e-3)
+
+
+@pytest.mark.parametrize("other", ["attention_mask", "cu_seqlens", "cache", "axis_name"])
+def test_segment_ids_come_alone(other):
+    with pytest.raises(ValueError, match=f"segment_ids and {other} cannot both be given"):
+        make_layer()(X, segment_ids=np.ones((3, LENGTH), int), **{other: "given"})

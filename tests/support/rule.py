@@ -1,5 +1,7 @@
 """Inputs for the gated delta rule."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -42,3 +44,16 @@ def unit(x, dtype):
 
 
 TOKENS = ("q", "k", "v", "g", "beta")
+
+
+# An id that comes back, padding at each place, single tokens, and a sequence longer than a chunk.
+SEGMENT_IDS = np.array(
+    [[0, 0, 3, 3, 3, 0, 0, 3, 1, 2, -1] + [3] * 70 + [0] * 3, [5] * 40 + [0] + [4] * 43], np.int32
+)
+
+
+def segments_of(ids):
+    """The row and the slice of each sequence."""
+    for row, values in enumerate(np.asarray(ids)):
+        bounds = [0, *np.flatnonzero(np.diff(values)) + 1, len(values)]
+        yield from ((row, slice(*x)) for x in itertools.pairwise(bounds) if values[x[0]])

@@ -59,6 +59,11 @@ class Definition:
     def indices_position(self) -> int:
         return self.roles.index(Role.SLOTS)
 
+    @cached_property
+    def segments_position(self) -> int | None:
+        """Where the segment ids are, if the op takes them in place of offsets."""
+        return self.roles.index(Role.IDS) if {Role.IDS, Role.OFFSETS} <= {*self.roles} else None
+
     def updates_pool(self, tensors: Sequence[Any]) -> bool:
         return self.pool is not None and tensors[self.indices_position] is not None
 

@@ -21,6 +21,7 @@ from torch_bridge._core.dtensor import any_dtensor, call_on_shards
 from torch_bridge._core.dtypes import spec, torch_dtype
 from torch_bridge._core.execution import common_device, is_real, route
 from torch_bridge._core.gradient import register_gradient
+from torch_bridge._masks import Padding
 
 PRIVATE_OPS: dict[str, tuple[Definition, bool]] = {}
 """By a private op's name, its definition and whether it is the backward pass."""
@@ -106,6 +107,11 @@ def _call(
             f"{definition.name} has no gradient with state_indices: call it under torch.no_grad()"
         )
 
+    at = definition.segments_position
+    if at is not None and tensors[at] is not None and not any_dtensor(given):
+        on_offsets = functools.partial(_call, definition, forward, eager, in_pool)
+        return _call_on_segments(definition, on_offsets, tensors, options)
+
     real = is_real(given)
     if real:
         run, tree = route(Job(definition, static(options)), tensors)
@@ -135,6 +141,25 @@ def _call(
     # To pass a tuple on as `Any`, the dispatcher would fix its tensors' symbolic sizes.
     is_open = definition.signature.returns == "Any" and isinstance(results, tuple)
     return list(results) if is_open else results
+
+
+def _call_on_segments(
+    definition: Definition, call: Callable[..., Any], tensors: list[Any], options: list[Any]
+) -> Any:
+    """Turns segment ids into offsets in torch, since the direct path runs only kernels."""
+    roles = definition.roles
+    common_device(
+        definition.signature.tensor_names, [x if x is None else x.device for x in tensors]
+    )
+    definition.results([spec(x) for x in tensors], static(options))  # It raises on bad input.
+    padding = Padding.of_segments(tensors[roles.index(Role.IDS)], tensors[0])
+    replaced = {Role.IDS: None, Role.OFFSETS: padding.offsets}
+    tensors = [
+        padding.clear(x) if role in (Role.ACTIVATION, Role.TOKENS) else replaced.get(role, x)
+        for role, x in zip(roles, tensors, strict=True)
+    ]
+    out, *rest = definition.signature.call(call, tensors, options)
+    return padding.clear(out), *rest
 
 
 def _autocast(definition: Definition, tensors: list[Any]) -> None:

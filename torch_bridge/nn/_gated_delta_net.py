@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from q7x2_jax._core.checks import check_count, sequences_in_row
+from q7x2_jax._core.checks import check_count, check_segments_alone, sequences_in_row
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import check_options, mask_with_offsets_error, unless_mosaic
 from torch_bridge import _ops as ops
@@ -125,6 +125,7 @@ class GatedDeltaNet(nn.Module):
         *,
         attention_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
+        segment_ids: Tensor | None = None,
         cache: GatedDeltaNetCache | None = None,
     ) -> tuple[Tensor, GatedDeltaNetCache | None]:
         """Mixes the tokens of `x: [B, T, hidden_size]` along time.
@@ -135,12 +136,15 @@ class GatedDeltaNet(nn.Module):
                 count. Masked tokens give 0, and are skipped wherever they are. Other values than
                 0 and 1 raise; on a GPU or when compiled, their rows are NaN instead.
             cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`.
+            segment_ids: `[B, T]`, in place of both and without a cache. A sequence starts wherever
+                the id changes, and 0 is padding.
             cache: What the sequences have seen so far. It is not written to.
 
         Returns:
             The output in x's shape, and the new cache if one was given.
         """
-        padding = self._padding(x, attention_mask, cu_seqlens)
+        check_segments_alone(segment_ids, cu_seqlens, attention_mask=attention_mask, cache=cache)
+        padding = self._padding(x, attention_mask, cu_seqlens, segment_ids)
         x, offsets = padding.remove(x), padding.offsets
         past = state = None
         if cache is not None:
@@ -164,7 +168,7 @@ class GatedDeltaNet(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
 
     def _padding(
-        self, x: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None
+        self, x: Tensor, attention_mask: Any, cu_seqlens: Any, segment_ids: Any
     ) -> Padding:
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a tensor, got {type(x).__name__}")
@@ -176,6 +180,8 @@ class GatedDeltaNet(nn.Module):
             raise mask_with_offsets_error()
         if attention_mask is not None:
             return Padding.of_mask(attention_mask, x)
+        if segment_ids is not None:
+            return Padding.of_segments(segment_ids, x)
         return Padding() if cu_seqlens is None else Padding.of_offsets(cu_seqlens, x)
 
     def _checked(self, cache: Any, x: Tensor, offsets: Tensor | None) -> Any:

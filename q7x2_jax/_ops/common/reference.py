@@ -86,3 +86,21 @@ def scan_sequences(
     if state_indices is not None:
         states = pool.at[slots].set(states.astype(pool.dtype), mode="drop")
     return _without_padding(out, real | refused), states
+
+
+def scan_segments(
+    step: Callable[[Array, Any], tuple[Array, Array]],
+    tokens: Sequence[Array],
+    state_shape: tuple[int, ...],
+    segment_ids: Array,
+) -> Array:
+    """Runs `step(state, token)` along each row, from a zero state wherever the id changes."""
+    wide, real = wide_dtype(tokens[0]), segment_ids != 0
+
+    def advance(state: Array, flagged: tuple[Array, Any]) -> tuple[Array, Array]:
+        return step(jnp.where(flagged[0], 0, state), flagged[1])
+
+    starts = segment_ids != jnp.roll(segment_ids, 1, axis=1)
+    tokens = [_without_padding(x, real).astype(wide) for x in tokens]
+    states = jnp.zeros((len(segment_ids), *state_shape), wide)
+    return _without_padding(jax.vmap(partial(lax.scan, advance))(states, (starts, tokens))[1], real)

@@ -71,10 +71,13 @@ class Chunks(NamedTuple):
         index = jnp.arange(most, dtype=jnp.int32)
         numbers = jnp.searchsorted(passed, jnp.minimum(index, passed[-1] - 1), side="right")
         starts = starts[numbers] + (index - (passed - counts)[numbers]) * size
-        # On a GPU the host would have to wait for a loop whose length is data.
-        steps = lax.platform_dependent(
-            cpu=lambda: jnp.minimum(passed[-1], most), default=lambda: jnp.int32(most)
-        )
+        steps = jnp.minimum(passed[-1], most)
+        # On a GPU the host has to wait for a loop whose length is data. That pays only with offsets
+        # for as many sequences as tokens, which segment ids give: most chunks are then empty.
+        if size == 1 or offsets.shape[1] <= length:
+            steps = lax.platform_dependent(
+                steps, cpu=lambda x: x, default=lambda _: jnp.int32(most)
+            )
         return cls(
             numbers, jnp.minimum(starts, ends[numbers]), ends[numbers], steps, size, tokens, True
         )

@@ -14,18 +14,27 @@ from q7x2_jax._core.checks import (
     as_int32,
     by_row,
     by_sequence,
+    check_segments_alone,
     sequences_in_row,
 )
 from q7x2_jax._core.cost.work import Use, Work, size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
+from q7x2_jax._ops.common.segments import Segments
 from q7x2_jax._ops.conv import xla
 
 
 def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
     state = Spec((sizes["sequences"], sizes["W"] - 1, sizes["C"]), call.x.dtype)
     return Spec(call.x.shape, call.x.dtype), state if call.output_final_state else None
+
+
+def _segmented_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
+    check_segments_alone(
+        call.segment_ids, call.cu_seqlens, call.initial_state, call.output_final_state
+    )
+    return _results(sizes, call)
 
 
 def _split_results(sizes: Sizes, call: Any) -> tuple[Spec | None, ...]:
@@ -57,7 +66,9 @@ _declare = partial(declare, after={"weight": _check_taps})
 _ROLES = {Role.ACTIVATION: "x", Role.STATE: "initial_state", Role.OFFSETS: "cu_seqlens"}
 
 
-@_declare(_results, _ROLES, cost=_cost, cost_variants=("decode",))
+@_declare(
+    _segmented_results, _ROLES | {Role.IDS: "segment_ids"}, cost=_cost, cost_variants=("decode",)
+)
 def causal_conv1d(
     x: Float[Array, "B T C"],
     weight: Float[Array, "C W"],
@@ -66,6 +77,7 @@ def causal_conv1d(
     initial_state: Float[Array, "sequences W-1 C"] | None = None,
     output_final_state: bool = False,
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
+    segment_ids: Int[Array, "B T"] | None = None,
     activation: Literal["silu"] | None = "silu",
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "B T C"], Float[Array, "sequences W-1 C"] | None]:
@@ -79,6 +91,7 @@ def causal_conv1d(
         output_final_state: Whether to return each sequence's last W−1 tokens. Where it has fewer,
             the older ones come from its initial state.
         cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`.
+        segment_ids: In place of `cu_seqlens`, likewise.
         activation: `"silu"` or None.
         implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
 
@@ -92,8 +105,12 @@ def causal_conv1d(
         [0.0, 1.0, 12.0, 23.0]
     """
     options = {"activation": activation, "implementation": implementation}
-    inputs = x, weight, bias, initial_state, cu_seqlens
-    return _run(conv, *inputs, parts=x.shape[2:], final_state=bool(output_final_state), **options)
+    segments = Segments.of(segment_ids, cu_seqlens)
+    inputs = segments.clear(x), weight, bias, initial_state, segments.offsets
+    y, last = _run(
+        conv, *inputs, parts=x.shape[2:], final_state=bool(output_final_state), **options
+    )
+    return segments.clear(y), last
 
 
 @_declare(_split_results, _ROLES, is_private=True)

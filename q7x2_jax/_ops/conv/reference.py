@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from q7x2_jax._ops.common.reference import scan_sequences
+from q7x2_jax._core.checks import check_segments_alone
+from q7x2_jax._ops.common.reference import scan_segments, scan_sequences
 
 
 def causal_conv1d(
@@ -17,11 +18,16 @@ def causal_conv1d(
     initial_state: Array | None = None,
     output_final_state: bool = False,
     cu_seqlens: Array | None = None,
+    segment_ids: Array | None = None,
     activation: str | None = "silu",
 ) -> tuple[Array, Array | None]:
     """`y[t] = activation(bias + Σ_w weight[:, w] · x[t − (W−1) + w])`."""
-    y, state = _convolve(x, weight, bias, activation, initial_state, cu_seqlens)
-    return y, state.astype(x.dtype) if output_final_state else None
+    walk = _walk(x, weight, bias, activation)
+    if segment_ids is not None:
+        check_segments_alone(segment_ids, cu_seqlens, initial_state, output_final_state)
+        return scan_segments(*walk, segment_ids).astype(x.dtype), None
+    y, state = scan_sequences(*walk, initial_state, cu_seqlens)
+    return y.astype(x.dtype), state.astype(x.dtype) if output_final_state else None
 
 
 def causal_conv1d_update(
@@ -34,17 +40,18 @@ def causal_conv1d_update(
     state_indices: Array | None = None,
 ) -> tuple[Array, Array]:
     """`causal_conv1d` from a state, or from the slots of a pool."""
-    y, state = _convolve(x, weight, bias, activation, state, None, state_indices)
-    return y, state.astype(x.dtype) if state_indices is None else state
+    y, state = scan_sequences(*_walk(x, weight, bias, activation), state, None, state_indices)
+    return y.astype(x.dtype), state.astype(x.dtype) if state_indices is None else state
 
 
-def _convolve(
-    x: Array, weight: Array, bias: Array | None, activation: str | None, *states: Any
-) -> tuple[Array, Array]:
+def _walk(
+    x: Array, weight: Array, bias: Array | None, activation: str | None
+) -> tuple[Any, list[Array], tuple[int, ...]]:
+    """The step, the tokens and the state's shape."""
+
     def step(past: Array, token: Any) -> tuple[Array, Array]:
         window = jnp.concatenate([past, token[0][None]])
         y = jnp.sum(window * weight.T, axis=0) + (0 if bias is None else bias)
         return window[1:], y if activation is None else jax.nn.silu(y)
 
-    y, state = scan_sequences(step, [x], (weight.shape[1] - 1, x.shape[2]), *states)
-    return y.astype(x.dtype), state
+    return step, [x], (weight.shape[1] - 1, x.shape[2])

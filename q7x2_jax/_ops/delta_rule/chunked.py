@@ -17,6 +17,7 @@ from q7x2_jax._core.checks import (
 from q7x2_jax._core.declaration import declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
+from q7x2_jax._ops.common.segments import Segments
 from q7x2_jax._ops.delta_rule import cost
 from q7x2_jax._ops.delta_rule import xla_chunked as xla
 from q7x2_jax._ops.delta_rule.shared import (
@@ -47,6 +48,7 @@ def chunk_gated_delta_rule(
     initial_state: Float[Array, "sequences Hv K V"] | None = None,
     output_final_state: bool = False,
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
+    segment_ids: Int[Array, "B T"] | None = None,
     normalize_qk: bool = False,
     chunk_size: int = 64,
     implementation: Implementation | None = None,
@@ -70,6 +72,8 @@ def chunk_gated_delta_rule(
             Tokens outside them are padding, which may hold anything and gets 0 as output and
             gradient. States then have B·N rows. Offsets that decrease or leave the row raise; if
             they are traced or on a GPU, all of that row's results are NaN instead.
+        segment_ids: In place of `cu_seqlens`, and with no state in or out. A sequence starts
+            wherever the id changes, and 0 is padding wherever it stands.
         normalize_qk: Whether to apply `x · rsqrt(Σx² + 1e-6)` to q and k first.
         chunk_size: 16, 32 or 64: the most tokens in a chunk. It changes only the speed.
         implementation: `"mosaic"` (Hopper, for 16-bit heads of 128), `"triton"`, `"xla"`, or None
@@ -88,17 +92,19 @@ def chunk_gated_delta_rule(
         >>> o.shape, state.shape
         ((1, 100, 4, 64), (1, 4, 32, 64))
     """
-    offsets, state = by_row(v.shape[0], cu_seqlens, initial_state)
+    segments = Segments.of(segment_ids, cu_seqlens)
+    offsets, state = by_row(v.shape[0], segments.offsets, initial_state)
     static_scale, rescale = split_scale(scale, k.shape[3])
     out, state = chunk_rule(
-        *(q, k, v, g, beta, state, offsets),
+        *map(segments.clear_gradient, (q, k, v, g, beta)),
+        *(state, offsets),
         implementation=implementation,
         scale=static_scale,
         normalize=bool(normalize_qk),
         chunk=int(chunk_size),
         final_state=bool(output_final_state),
     )
-    return rescaled(out, rescale), by_sequence(state)
+    return rescaled(segments.clear(out), rescale), by_sequence(state)
 
 
 def _on_hopper(direction: str, *arrays: Any, **options: Any) -> Any:

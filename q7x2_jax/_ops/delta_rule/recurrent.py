@@ -17,6 +17,7 @@ from q7x2_jax._core.checks import (
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
+from q7x2_jax._ops.common.segments import Segments
 from q7x2_jax._ops.delta_rule import cost
 from q7x2_jax._ops.delta_rule import xla_chunked as xla_chunks
 from q7x2_jax._ops.delta_rule import xla_recurrent as xla
@@ -48,6 +49,7 @@ def recurrent_gated_delta_rule(
     initial_state: Float[Array, "sequences Hv K V"] | None = None,
     output_final_state: bool = False,
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
+    segment_ids: Int[Array, "B T"] | None = None,
     normalize_qk: bool = False,
     state_indices: Int[Array, " sequences"] | None = None,
     implementation: Implementation | None = None,
@@ -74,21 +76,24 @@ def recurrent_gated_delta_rule(
         >>> pool.any(axis=(1, 2, 3)).tolist()
         [False, False, False, True, False]
     """
+    segments = Segments.of(segment_ids, cu_seqlens)
     if state_indices is None:
-        offsets, state = by_row(v.shape[0], cu_seqlens, initial_state)
+        offsets, state = by_row(v.shape[0], segments.offsets, initial_state)
         op, rest = recurrent_rule, [state, offsets]
     else:
         offsets, indices = by_row(v.shape[0], cu_seqlens, as_int32(state_indices))
         op, rest = recurrent_rule_in_pool, [initial_state, offsets, indices]
     static_scale, rescale = split_scale(scale, k.shape[3])
     out, state = op(
-        *(q, k, v, g, beta, *rest),
+        *map(segments.clear_gradient, (q, k, v, g, beta)),
+        *rest,
         implementation=implementation,
         scale=static_scale,
         normalize=bool(normalize_qk),
         final_state=bool(output_final_state) or state_indices is not None,
     )
-    return rescaled(out, rescale), by_sequence(state) if state_indices is None else state
+    out = rescaled(segments.clear(out), rescale)
+    return out, by_sequence(state) if state_indices is None else state
 
 
 def _pool_specs(

@@ -5,7 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from q7x2_jax._ops.common.reference import l2_normalize, scan_sequences
+from q7x2_jax._core.checks import check_segments_alone
+from q7x2_jax._ops.common.reference import l2_normalize, scan_segments, scan_sequences
 
 
 def recurrent_gated_delta_rule(
@@ -19,6 +20,7 @@ def recurrent_gated_delta_rule(
     initial_state: Array | None = None,
     output_final_state: bool = False,
     cu_seqlens: Array | None = None,
+    segment_ids: Array | None = None,
     normalize_qk: bool = False,
     state_indices: Array | None = None,
 ) -> tuple[Array, Array | None]:
@@ -35,14 +37,11 @@ def recurrent_gated_delta_rule(
         state += k * (beta[:, None] * error)[:, None, :]
         return state, (key_size**-0.5 if scale is None else scale) * jnp.sum(q * state, axis=1)
 
-    out, states = scan_sequences(
-        step,
-        (q, k, v, g, beta),
-        (heads, key_size, value_size),
-        initial_state,
-        cu_seqlens,
-        state_indices,
-    )
+    walk = step, (q, k, v, g, beta), (heads, key_size, value_size)
+    if segment_ids is not None:
+        check_segments_alone(segment_ids, cu_seqlens, initial_state, output_final_state)
+        return scan_segments(*walk, segment_ids).astype(v.dtype), None
+    out, states = scan_sequences(*walk, initial_state, cu_seqlens, state_indices)
     return out.astype(v.dtype), states if output_final_state or state_indices is not None else None
 
 

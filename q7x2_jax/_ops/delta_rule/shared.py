@@ -11,6 +11,7 @@ from q7x2_jax._core.checks import (
     Sizes,
     Spec,
     check_groups,
+    check_segments_alone,
     sequences_in_row,
 )
 from q7x2_jax._core.declaration import Role
@@ -20,6 +21,7 @@ ROLES = {
     Role.TOKENS: "g beta",
     Role.STATE: "initial_state",
     Role.OFFSETS: "cu_seqlens",
+    Role.IDS: "segment_ids",
 }
 INPUTS = "q k v g beta initial_state cu_seqlens"
 _LARGEST_KEY = 256
@@ -27,6 +29,9 @@ _LARGEST_KEY = 256
 
 def rule_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
     check_groups(sizes, "v")
+    check_segments_alone(
+        call.segment_ids, call.cu_seqlens, call.initial_state, call.output_final_state
+    )
     if sizes["K"] == 0:
         raise ValueError("q and k must have a head size of at least 1, got 0")
     scale = call.scale

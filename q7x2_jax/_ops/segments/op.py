@@ -18,7 +18,7 @@ def _results(sizes: Sizes, call: Any) -> Spec:
     # An eager call waits for a GPU, since an error is more helpful than NaN.
     is_concrete = isinstance(ids, jax.Array) and not isinstance(ids, jax.core.Tracer)
     if isinstance(ids, np.ndarray) or (is_concrete and ids.is_fully_addressable):
-        most = _starts(np, np.asarray(ids))[0].sum(axis=1).max(initial=0)
+        most = _bounds(np, np.asarray(ids)).sum(axis=1).max(initial=0) - 1
         if most > call.max_segments:
             raise ValueError(
                 f"segment_ids has a row of {most} sequences, and max_segments is "
@@ -49,7 +49,7 @@ def cu_seqlens_from_segment_ids(
         isinstance(segment_ids, jax.Array)
         and (own := jax.typeof(segment_ids).sharding).mesh.explicit_axes
     ):
-        # JAX has no explicit sharding rule for the search.
+        # JAX has no explicit sharding rule for the scatter.
         by_rows = jax.NamedSharding(own.mesh, jax.P(own.spec[0]))
         with jax.sharding.use_abstract_mesh(own.mesh):
             return jax.jit(
@@ -59,17 +59,18 @@ def cu_seqlens_from_segment_ids(
 
 
 def _offsets(segment_ids: Any, max_segments: int) -> Array:
-    starts, end = _starts(np if isinstance(segment_ids, np.ndarray) else jnp, segment_ids)
-    numbers = jnp.cumsum(starts, axis=1, dtype=jnp.int32)
-    wanted = jnp.arange(1, max_segments + 2, dtype=jnp.int32)
-    offsets = jax.vmap(jnp.searchsorted, (0, None))(numbers, wanted)
-    fits = jnp.sum(starts, axis=1, keepdims=True) <= max_segments
-    return jnp.where(fits, jnp.minimum(offsets, end), -1).astype(jnp.int32)
+    def of_row(bounds: Array) -> Array:
+        positions = jnp.arange(len(bounds), dtype=jnp.int32)
+        numbers = jnp.cumsum(bounds, dtype=jnp.int32) - 1
+        ends = jnp.full(max_segments + 1, jnp.where(bounds, positions, 0).max())
+        offsets = ends.at[jnp.where(bounds, numbers, len(ends))].set(positions, mode="drop")
+        return jnp.where(numbers[-1] <= max_segments, offsets, -1)
+
+    xp = np if isinstance(segment_ids, np.ndarray) else jnp  # JAX would cut 64-bit ids short.
+    return jax.vmap(of_row)(_bounds(xp, segment_ids))
 
 
-def _starts(xp: Any, ids: Any) -> tuple[Any, Any]:
-    """Which tokens start a sequence, and where each row's last sequence ends."""
-    positions = xp.arange(ids.shape[1])[None, :]
-    end = xp.max(xp.where(ids != 0, positions + 1, 0), axis=1, keepdims=True, initial=0)
-    previous = xp.pad(ids, ((0, 0), (1, 0)))[:, :-1]
-    return (ids != previous) & (positions < end), end
+def _bounds(xp: Any, ids: Any) -> Any:
+    """`[B, T + 1]` flags for the places at which a sequence starts or ends."""
+    padded = xp.pad(ids, ((0, 0), (1, 1)))
+    return padded[:, 1:] != padded[:, :-1]
