@@ -1,21 +1,25 @@
-"""The halves of a decoder layer, written to be traced: bfloat16, on one GPU, with a cache.
+"""The halves of a decoder layer as an estimate traces them: bfloat16, on one GPU, with a cache.
 
-Scales that change no shape, such as a softmax's temperature, are left out.
+All but latent attention run `CausalLM`'s own blocks. Scales that change no shape, such as a
+softmax's temperature, are left out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-import q7x2_jax
-from q7x2_jax._command.stack import Experts, Stack
-from q7x2_jax._ops.gating.op import gdn_gates
+from q7x2_jax._blocks import attention as _attention
+from q7x2_jax._blocks import feed_forward
+from q7x2_jax._blocks.common import Arrays, Shape, rms_norm, rows_at, sizes
+from q7x2_jax._blocks.linear_attention import AXES, Dims, GatedDeltaNetCache, gated_delta_net
+from q7x2_jax._blocks.padding import Padding
+from q7x2_jax._blocks.stack import Experts, Stack
 from q7x2_jax.shapes._heads import Attention, LatentAttention, LinearAttention
 
-Arrays = dict[str, Array]
+EPS = 1e-6
 
 
 class ModelStep(NamedTuple):
@@ -43,15 +47,8 @@ def _f32(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, jnp.float32)
 
 
-def rms_norm(x: Array, weight: Array) -> Array:
-    wide = x.astype(jnp.float32)
-    scale = lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)
-    return (wide * scale).astype(x.dtype) * weight
-
-
-def rows_at(table: Array, indices: Array) -> Array:
-    """`table[indices]`, without the index checks that would clutter a report."""
-    return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _abstract(shapes: Mapping[str, Shape]) -> dict[str, ShapeDtypeStruct]:
+    return {name: bf16(*sizes(shape)) for name, shape in shapes.items()}
 
 
 def _rope_tables(step: ModelStep, rotary_dim: int) -> dict[str, ShapeDtypeStruct]:
@@ -65,37 +62,24 @@ def _append(cache: Array, new: Array) -> Array:
 
 
 def attention(stack: Stack, heads: Attention, step: ModelStep, window: int | None) -> Block:
-    size, tokens = heads.head_dim, step.past + step.length
-    width = heads.q_heads * size
-    weights = {
-        "qkv": bf16(stack.hidden, width + 2 * heads.kv_heads * size),
-        "out": bf16(width, stack.hidden),
-        **({"gate": bf16(stack.hidden, width)} if stack.output_gate else {}),
-        **({"q_norm": bf16(size), "k_norm": bf16(size)} if stack.qk_norm else {}),
-    }
-    kept = bf16(step.batch, min(tokens, window or tokens), heads.kv_heads, size)
+    tokens = step.past + step.length
+    kept = bf16(step.batch, min(tokens, window or tokens), heads.kv_heads, heads.head_dim)
 
-    def run(x: Array, w: Arrays) -> tuple[Array, Any]:
-        qkv = q7x2_jax.split_qkv_rmsnorm_rope(
-            *(x @ w["qkv"], w["angles"], w["positions"]),
-            num_q_heads=heads.q_heads,
-            num_kv_heads=heads.kv_heads,
-            q_weight=w.get("q_norm"),
-            k_weight=w.get("k_norm"),
-        )
-        q, k, v = (part.reshape(*x.shape[:2], -1, size) for part in qkv)
+    def mix(w: Arrays, qkv: Array) -> tuple[Array, Any]:
+        norms = w.get("q_norm"), w.get("k_norm")
+        q, k, v = _attention.split_heads(qkv, w["angles"], w["positions"], *norms)
         cache = _append(w["keys"], k), _append(w["values"], v)
         if step.past:
-            y = jax.nn.dot_product_attention(q, *cache)
-        else:
-            local = None if window is None else (window - 1, 0)
-            y = jax.nn.dot_product_attention(q, k, v, is_causal=True, local_window_size=local)
-        y = y.reshape(*x.shape[:2], width)
-        if stack.output_gate:
-            y *= jax.nn.sigmoid(x @ w["gate"])
-        return y @ w["out"], cache
+            return jax.nn.dot_product_attention(q, *cache), cache
+        local = None if window is None else (window - 1, 0)
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True, local_window_size=local), cache
 
-    return Block(run, weights, {"keys": kept, "values": kept}, _rope_tables(step, heads.rotary_dim))
+    return Block(
+        lambda x, w: _attention.attention(w, x, lambda qkv: mix(w, qkv)),
+        _abstract(_attention.attention_shapes(stack, heads)),
+        {"keys": kept, "values": kept},
+        _rope_tables(step, heads.rotary_dim),
+    )
 
 
 def latent_attention(stack: Stack, heads: LatentAttention, step: ModelStep) -> Block:
@@ -113,11 +97,11 @@ def latent_attention(stack: Stack, heads: LatentAttention, step: ModelStep) -> B
 
     def run(x: Array, w: Arrays) -> tuple[Array, Any]:
         q, latent, k_rope = jnp.split(x @ w["down"], [heads.q_rank, heads.q_rank + rank], axis=2)
-        q = (rms_norm(q, w["q_norm"]) if heads.q_rank else x) @ w["q"]
+        q = (rms_norm(q, w["q_norm"], EPS) if heads.q_rank else x) @ w["q"]
         q, q_rope = jnp.split(q.reshape(*x.shape[:2], heads.heads, -1), [plain], axis=3)
         angles = rows_at(w["angles"], w["positions"])[:, :, None]
         q_rope, k_rope = _rotate(q_rope, angles), _rotate(k_rope[:, :, None], angles)
-        latent = rms_norm(latent, w["kv_norm"])
+        latent = rms_norm(latent, w["kv_norm"], EPS)
         cache = _append(w["latents"], jnp.concatenate([latent, k_rope[:, :, 0]], axis=2))
         if step.past:
             q = jnp.concatenate([jnp.einsum("bthd,rhd->bthr", q, w["k"]), q_rope], axis=3)
@@ -146,86 +130,22 @@ def _pad(x: Array, size: int) -> Array:
 
 
 def linear_attention(stack: Stack, heads: LinearAttention, step: ModelStep) -> Block:
-    keys, values = heads.k_heads * heads.k_dim, heads.v_heads * heads.v_dim
-    weights = {
-        "qkv": bf16(stack.hidden, heads.channels),
-        "z": bf16(stack.hidden, values),
-        "ba": bf16(stack.hidden, 2 * heads.v_heads),
-        "conv": bf16(heads.channels, heads.taps),
-        "a_log": bf16(heads.v_heads),
-        "dt_bias": bf16(heads.v_heads),
-        "out_norm": bf16(heads.v_dim),
-        "out": bf16(values, stack.hidden),
-    }
-    cache = {
-        "conv_state": bf16(step.batch, heads.taps - 1, heads.channels),
-        "state": _f32(step.batch, heads.v_heads, heads.k_dim, heads.v_dim),
-    }
-
-    def run(x: Array, w: Arrays) -> tuple[Array, Any]:
-        conv_state: Array | None
-        if step.past:
-            qkv, conv_state = q7x2_jax.causal_conv1d_update(
-                x @ w["qkv"], w["conv_state"], w["conv"]
-            )
-        else:
-            qkv, conv_state = q7x2_jax.causal_conv1d(
-                x @ w["qkv"], w["conv"], output_final_state=True
-            )
-        q, k, v = jnp.split(qkv, [keys, 2 * keys], axis=2)
-        b, a = jnp.split(x @ w["ba"], 2, axis=2)
-        beta, g = gdn_gates(b, a, w["a_log"], w["dt_bias"])
-        rule = q7x2_jax.recurrent_gated_delta_rule if step.past else q7x2_jax.chunk_gated_delta_rule
-        y, state = rule(
-            q.reshape(*x.shape[:2], heads.k_heads, -1),
-            k.reshape(*x.shape[:2], heads.k_heads, -1),
-            v.reshape(*x.shape[:2], heads.v_heads, -1),
-            g=g,
-            beta=beta,
-            initial_state=w["state"] if step.past else None,
-            output_final_state=True,
-            normalize_qk=True,
-        )
-        y = q7x2_jax.gated_rmsnorm(y, (x @ w["z"]).reshape(y.shape), w["out_norm"])
-        return y.reshape(*x.shape[:2], values) @ w["out"], (conv_state, state)
-
-    return Block(run, weights, cache, {})
-
-
-def _swiglu(both: Array) -> Array:
-    gate, up = jnp.split(both, 2, axis=-1)
-    return jax.nn.silu(gate) * up
+    group = heads.v_heads // heads.k_heads
+    dims = Dims(stack.hidden, heads.k_heads, group, heads.k_dim, heads.v_dim, heads.taps)
+    conv, state = dims.cache_shapes(step.batch)
+    return Block(
+        lambda x, w: gated_delta_net(w, x, Padding(), GatedDeltaNetCache(w["past"], w["state"])),
+        _abstract({name: dims.shape(name) for name in AXES}),
+        {"past": bf16(*conv), "state": _f32(*state)},
+        {},
+    )
 
 
 def mlp(hidden: int, width: int) -> Block:
-    weights = {"up": bf16(hidden, 2 * width), "down": bf16(width, hidden)}
-    return Block(lambda x, w: (_swiglu(x @ w["up"]) @ w["down"], None), weights, {}, {})
+    weights = _abstract(feed_forward.mlp_shapes(hidden, width))
+    return Block(lambda x, w: (feed_forward.mlp(w, x), None), weights, {}, {})
 
 
 def mixture(hidden: int, experts: Experts) -> Block:
-    """Sorts the tokens by expert, so that each expert multiplies only its own rows."""
-    shared = mlp(hidden, experts.shared_width)
-    weights = {
-        "router": bf16(hidden, experts.count),
-        "experts_up": bf16(experts.count, hidden, 2 * experts.width),
-        "experts_down": bf16(experts.count, experts.width, hidden),
-        **(shared.weights if experts.shared_width else {}),
-        **({"shared_gate": bf16(hidden, 1)} if experts.shared_gate else {}),
-    }
-
-    def run(x: Array, w: Arrays) -> tuple[Array, Any]:
-        tokens = x.reshape(-1, hidden)
-        shares, chosen = lax.top_k(jax.nn.softmax(tokens @ w["router"]), experts.active)
-        order = jnp.argsort(chosen.ravel())
-        sizes = jnp.zeros(experts.count, jnp.int32).at[chosen].add(1, wrap_negative_indices=False)
-        rows = rows_at(tokens, lax.div(order, experts.active))
-        rows = _swiglu(lax.ragged_dot(rows, w["experts_up"], sizes))
-        rows = lax.ragged_dot(rows, w["experts_down"], sizes)
-        rows = rows_at(rows, jnp.argsort(order)).reshape(-1, experts.active, hidden)
-        y = (rows * shares[..., None]).sum(axis=1).reshape(x.shape)
-        if experts.shared_width:
-            extra, _ = shared.run(x, w)
-            y += extra * jax.nn.sigmoid(x @ w["shared_gate"]) if experts.shared_gate else extra
-        return y, None
-
-    return Block(run, weights, {}, {})
+    weights = _abstract(feed_forward.mixture_shapes(hidden, experts))
+    return Block(lambda x, w: (feed_forward.mixture(w, x, experts), None), weights, {}, {})

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from q7x2_jax import markers
+from q7x2_jax._blocks.common import Arrays, rms_norm, rows_at
+from q7x2_jax._blocks.stack import LINEAR, SLIDING, SPARSE, Layer, Stack
 from q7x2_jax._command import blocks
-from q7x2_jax._command.blocks import Arrays, Block, ModelStep, bf16, rms_norm, rows_at
-from q7x2_jax._command.stack import LINEAR, SLIDING, SPARSE, Layer, Stack
+from q7x2_jax._command.blocks import EPS, Block, ModelStep, bf16
 from q7x2_jax.shapes._heads import LatentAttention
 
 
@@ -49,13 +50,13 @@ class Decoder:
             x = markers.mark_region_begin(x, region)
             x, caches[region] = _layer(x, self._blocks[region], arrays["layers"][region])
             x = markers.mark_region_end(x, region)
-        return rms_norm(x[:, -1], arrays["norm"]) @ arrays["head"].T, caches
+        return rms_norm(x[:, -1], arrays["norm"], EPS) @ arrays["head"].T, caches
 
 
 def _layer(x: Array, halves: Iterable[Block], arrays: Iterable[Arrays]) -> tuple[Array, list[Any]]:
     caches = []
     for block, own in zip(halves, arrays, strict=True):
-        y, cache = block.run(rms_norm(x, own["norm"]), own)
+        y, cache = block.run(rms_norm(x, own["norm"], EPS), own)
         x = x + y
         caches.append(cache)
     return x, caches

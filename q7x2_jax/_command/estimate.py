@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from q7x2_jax import cost
+from q7x2_jax._blocks.stack import Stack, read_stack
 from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
-from q7x2_jax._command.stack import Stack, read_stack
 from q7x2_jax._command.terminal import count, say, show
 from q7x2_jax._core.writing import check_writable
 from q7x2_jax.shapes._heads import LatentAttention

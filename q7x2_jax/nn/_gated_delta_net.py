@@ -1,12 +1,8 @@
-"""The Gated DeltaNet layer.
-
-q, k, v, z, b and a each have their own projection, and q, k and v their own convolution. A kernel's
-operands are dense, so cutting them out of one wide array would copy them.
-"""
+"""The Gated DeltaNet layer."""
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,39 +11,19 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from q7x2_jax import parallel
+from q7x2_jax._blocks.linear_attention import AXES, Dims, GatedDeltaNetCache, gated_delta_net
+from q7x2_jax._blocks.padding import Padding
 from q7x2_jax._core.checks import Sizes, as_arrays, check_count, check_segments_alone
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import (
     check_options,
-    is_decode_step,
     mask_with_offsets_error,
-    unless_mosaic,
 )
-from q7x2_jax._ops.conv.op import causal_conv1d
-from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
-from q7x2_jax._ops.delta_rule.recurrent import recurrent_gated_delta_rule
-from q7x2_jax._ops.gated_norm.op import gated_rmsnorm
-from q7x2_jax._ops.gating.op import gdn_gates
-from q7x2_jax.nn import _padding, _parameters, _transformers
-from q7x2_jax.nn._parameters import Dims, MeshAxes
+from q7x2_jax.nn import _parameters, _transformers
+from q7x2_jax.nn._parameters import MeshAxes
 from q7x2_jax.parallel._peers import AxisName, Peers
 
 _LECUN_NORMAL = jax.nn.initializers.lecun_normal()
-
-
-class GatedDeltaNetCache(NamedTuple):
-    """What a `GatedDeltaNet` carries from one call to the next, with a row for each sequence.
-
-    Attributes:
-        conv: The convolutions' last W−1 inputs, oldest first. Each key head has its channels of q,
-            of k, and of its G = Hv / Hk value heads, in that order. Unlike the torch layer's
-            flat channels, these can be sharded over the heads.
-        recurrent: The delta rule's states, in float32.
-    """
-
-    conv: Float[Array, "sequences W-1 Hk 2*K+G*V"]
-    recurrent: Float[Array, "sequences Hv K V"]
 
 
 class GatedDeltaNet(nnx.Module):
@@ -134,12 +110,12 @@ class GatedDeltaNet(nnx.Module):
         self.eps = float(eps)
         self.gate_activation = gate_activation
         self.allow_neg_eigval = bool(allow_neg_eigval)
-        self.dtype = None if dtype is None else _float_dtype("dtype", dtype)
-        self.param_dtype = _float_dtype("param_dtype", param_dtype)
+        self.dtype = None if dtype is None else _parameters.float_dtype("dtype", dtype)
+        self.param_dtype = _parameters.float_dtype("param_dtype", param_dtype)
         self.implementation = implementation
         self._format = _transformers.Format()
 
-        for name in _parameters.AXES:
+        for name in AXES:
             key = rngs.params()
             value = _parameters.initial_value(name, self._dims, key, self.param_dtype, kernel_init)
             setattr(self, name, _parameters.as_param(name, value, sharding))
@@ -196,7 +172,7 @@ class GatedDeltaNet(nnx.Module):
                     f"and a {target.layout} model would use {value!r}. Pass to_transformers the "
                     "config of a model that agrees with the layer."
                 )
-        parameters = {name: getattr(self, name).get_value() for name in _parameters.AXES}
+        parameters = {name: getattr(self, name).get_value() for name in AXES}
         return _transformers.write_weights(target.layout, parameters, self._dims)
 
     def init_cache(self, batch_size: int, *, batch_axis: MeshAxes = None) -> GatedDeltaNetCache:
@@ -205,13 +181,12 @@ class GatedDeltaNet(nnx.Module):
         Its heads are sharded as the layer's are, and its rows over the mesh axes `batch_axis`.
         """
         check_count("batch_size", batch_size, least=0)
-        rows, dims = int(batch_size), self._dims
+        conv, recurrent = self._dims.cache_shapes(int(batch_size))
         # Without a `dtype` the activations' is not known yet, and float32 holds any of them.
         conv_dtype = jnp.float32 if self.dtype is None else self.dtype
         zeros = partial(_parameters.zeros_beside, self.a_log.get_value(), batch_axis)
         return GatedDeltaNetCache(
-            zeros((rows, dims.W - 1, dims.Hk, 2 * dims.K + dims.G * dims.V), conv_dtype, heads=2),
-            zeros((rows, self.num_v_heads, dims.K, dims.V), jnp.float32, heads=1),
+            zeros(conv, conv_dtype, heads=2), zeros(recurrent, jnp.float32, heads=1)
         )
 
     def __call__(
@@ -248,65 +223,18 @@ class GatedDeltaNet(nnx.Module):
         )
         peers = None if axis_name is None else Peers.along(axis_name)
         self._check(x, attention_mask, cu_seqlens, segment_ids, cache, peers)
-        (batch, length, _), dims = x.shape, self._dims
-        padding = _padding.Padding.of(x, attention_mask, cu_seqlens, segment_ids, peers)
-        offsets = padding.offsets
-        masking_peers = None if attention_mask is None else peers
-
-        dtype = self.dtype
-        x = jnp.asarray(x, jnp.promote_types(x.dtype, self.param_dtype) if dtype is None else dtype)
-        x = padding.remove(x)
-        kernels = self.q_kernel, self.k_kernel, self.v_kernel, self.z_kernel
-        # XLA would merge products that share x, and so copy their weights and results at each call.
-        apart = jax.lax.optimization_barrier
-        q, k, v, z, b, a = (
-            _project(*apart((x, kernel[...].astype(x.dtype).reshape(dims.D, -1))))
-            for kernel in (*kernels, self.b_kernel, self.a_kernel)
-        )
-        past = None if cache is None else cache.conv
-        convolve: Any = causal_conv1d
-        if masking_peers is not None:
-            convolve = partial(_convolve_masked_parts, masking_peers)
-        elif peers is not None:
-            convolve = partial(parallel.causal_conv1d, axis_name=peers.axis_name)
-        (q, k, v), conv = self._convolve(convolve, (q, k, v), offsets, past)
-        beta, g = gdn_gates(
-            b,
-            a,
-            self.a_log[...].reshape(-1),
-            self.dt_bias[...].reshape(-1),
-            beta_scale=2.0 if self.allow_neg_eigval else 1.0,
-            implementation=unless_mosaic(self.implementation),
-        )
-        if masking_peers is not None:
-            # A device's padding lies inside the row, so it must neither decay nor write.
-            is_real = (jnp.arange(length)[None] >= offsets[:, :1])[..., None]
-            beta, g, offsets = jnp.where(is_real, beta, 0), jnp.where(is_real, g, 0), None
-        decoding = cache is not None and is_decode_step(length, offsets)
-        o, recurrent = self._rule(decoding, axis_name)(
-            q.reshape(batch, length, dims.Hk, dims.K),
-            k.reshape(batch, length, dims.Hk, dims.K),
-            v.reshape(batch, length, self.num_v_heads, dims.V),
-            g=g,
-            beta=beta,
-            initial_state=None if cache is None else cache.recurrent,
-            output_final_state=cache is not None,
-            cu_seqlens=offsets,
-            normalize_qk=True,
-        )
-        o = gated_rmsnorm(
-            o,
-            z.reshape(o.shape),
-            self.norm_scale[...],
+        dtype = jnp.promote_types(x.dtype, self.param_dtype) if self.dtype is None else self.dtype
+        return gated_delta_net(
+            {name: getattr(self, name)[...] for name in AXES},
+            jnp.asarray(x, dtype),
+            Padding.of(x, attention_mask, cu_seqlens, segment_ids, peers),
+            cache,
             eps=self.eps,
-            activation=self.gate_activation,
-            implementation=unless_mosaic(self.implementation),
+            gate_activation=self.gate_activation,
+            allow_neg_eigval=self.allow_neg_eigval,
+            implementation=self.implementation,
+            peers=peers,
         )
-        y = _project(
-            o.reshape(z.shape), self.out_kernel[...].astype(x.dtype).reshape(-1, dims.D), x
-        )
-        y = padding.restore(y)
-        return y, None if conv is None or recurrent is None else GatedDeltaNetCache(conv, recurrent)
 
     @property
     def _dims(self) -> Dims:
@@ -318,35 +246,6 @@ class GatedDeltaNet(nnx.Module):
             V=self.head_v_dim,
             W=self.conv_kernel_size,
         )
-
-    def _rule(self, decoding: bool, axis_name: Any) -> Any:
-        """The form of the delta rule that suits a call."""
-        own = self.implementation
-        if axis_name is not None:
-            return partial(parallel.chunk_gated_delta_rule, axis_name=axis_name, implementation=own)
-        if decoding:
-            return partial(recurrent_gated_delta_rule, implementation=unless_mosaic(own))
-        return partial(chunk_gated_delta_rule, implementation=own)
-
-    def _convolve(
-        self, convolve: Any, qkv: tuple[Array, ...], offsets: Any, past: Array | None
-    ) -> tuple[list[Array], Array | None]:
-        """The convolved q, k and v, and the cache's next `conv` in the dtype of this one."""
-        dims, outputs, states = self._dims, [], []
-        parts: Any = [None] * 3 if past is None else jnp.split(past, [dims.K, 2 * dims.K], axis=3)
-        for x, taps, part in zip(qkv, (self.q_conv, self.k_conv, self.v_conv), parts, strict=True):
-            y, state = convolve(
-                x,
-                taps[...].reshape(-1, dims.W),
-                initial_state=None if part is None else part.reshape(*part.shape[:2], x.shape[2]),
-                output_final_state=part is not None,
-                cu_seqlens=offsets,
-                implementation=unless_mosaic(self.implementation),
-            )
-            outputs.append(y)
-            if state is not None:
-                states.append(state.reshape(part.shape).astype(part.dtype))
-        return outputs, jnp.concatenate(states, axis=3) if states else None
 
     def _check(
         self, x: Any, mask: Any, cu_seqlens: Any, segment_ids: Any, cache: Any, peers: Peers | None
@@ -374,36 +273,3 @@ class GatedDeltaNet(nnx.Module):
                 )
             sizes.floats("cache.conv", cache.conv, "sequences W-1 Hk 2K+GV")
             sizes.floats("cache.recurrent", cache.recurrent, "sequences Hv K V")
-
-
-def _convolve_masked_parts(
-    peers: Peers, x: Array, weight: Array, *, initial_state: Any, cu_seqlens: Array, **options: Any
-) -> tuple[Array, Array | None]:
-    """`causal_conv1d` on rows that are spread over `peers`, each part with offsets of its own."""
-    past = initial_state
-    if past is None:
-        past = jnp.zeros_like(x, shape=(len(x), weight.shape[1] - 1, x.shape[2]))
-    before, last = _padding.past_tokens(peers, x, cu_seqlens, past)
-    y, _ = causal_conv1d(x, weight, initial_state=before, cu_seqlens=cu_seqlens, **options)
-    return y, None if initial_state is None else last
-
-
-def _project(x: Array, kernel: Array, like: Array | None = None) -> Array:
-    """`x @ kernel`. On explicit mesh axes it is sharded as `like`, or by x's rows and the heads."""
-    rows = jax.typeof(x if like is None else like).sharding
-    columns = jax.typeof(kernel).sharding
-    mesh = columns.mesh if rows.mesh.empty else rows.mesh
-    if not mesh.explicit_axes:
-        return x @ kernel
-    spec = rows.spec if like is not None else jax.P(*rows.spec[:2], columns.spec[1])
-    return jnp.matmul(x, kernel, out_sharding=jax.NamedSharding(mesh, spec))
-
-
-def _float_dtype(name: str, value: Any) -> Any:
-    try:
-        dtype = jnp.dtype(value)
-    except TypeError:
-        dtype = None
-    if dtype is None or dtype.name not in ("float32", "bfloat16", "float16"):
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {value!r}")
-    return dtype

@@ -1,12 +1,8 @@
-"""The parameters of a Gated DeltaNet layer: their names, shapes, first values and sharding.
-
-Names and shapes are a stored format. Value heads are laid out as `[Hk, G]`, the G of them that read
-each key head, so that cutting any parameter along Hk leaves a device with whole groups.
-"""
+"""The first values and the sharding of a Gated DeltaNet layer's parameters."""
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,38 +10,11 @@ from flax import nnx
 from jax import Array
 from jax.nn.initializers import Initializer
 
+from q7x2_jax._blocks.linear_attention import AXES, Dims
+
 MeshAxes = str | tuple[str, ...] | None
 
-AXES = {
-    "q_kernel": "D Hk K",
-    "k_kernel": "D Hk K",
-    "v_kernel": "D Hk G V",
-    "z_kernel": "D Hk G V",
-    "b_kernel": "D Hk G",
-    "a_kernel": "D Hk G",
-    "q_conv": "Hk K W",
-    "k_conv": "Hk K W",
-    "v_conv": "Hk G V W",
-    "a_log": "Hk G",
-    "dt_bias": "Hk G",
-    "norm_scale": "V",
-    "out_kernel": "Hk G V D",
-}
 _SHARDED_AXES = {"embed": "D", "heads": "Hk"}
-
-
-class Dims(NamedTuple):
-    """The sizes of the axes in `AXES`."""
-
-    D: int
-    Hk: int
-    G: int
-    K: int
-    V: int
-    W: int
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(getattr(self, axis) for axis in AXES[name].split())
 
 
 def initial_value(name: str, dims: Dims, key: Array, dtype: Any, kernel_init: Initializer) -> Array:
@@ -115,3 +84,13 @@ def check_sharding(sharding: Any) -> None:
             raise TypeError(
                 f"sharding[{role!r}] must name a mesh axis or a tuple of them, got {axes!r}"
             )
+
+
+def float_dtype(name: str, value: Any) -> Any:
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype.name not in ("float32", "bfloat16", "float16"):
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {value!r}")
+    return dtype

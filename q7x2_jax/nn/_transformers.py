@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from q7x2_jax._blocks.linear_attention import Dims
 from q7x2_jax._core.checks import check_choice, check_count, check_flag, check_number, dtype_of
 from q7x2_jax._core.families import FAMILIES, family_name
 from q7x2_jax._core.layer import ACTIVATIONS
-from q7x2_jax.nn._parameters import Dims
 
 _SIZES = {
     "hidden_size": "hidden_size",

@@ -8,10 +8,10 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from q7x2_jax._blocks.stack import LINEAR, SLIDING, read_stack
 from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax._command.estimate import CHECKED_FAMILIES
-from q7x2_jax._command.stack import LINEAR, SLIDING, read_stack
 from q7x2_jax.shapes._config import _DEFAULTS
 from q7x2_jax.shapes._models import find_model
 
@@ -37,7 +37,8 @@ def test_the_decoder_has_the_matrices_of_the_model(family, tmp_path):
     stack = read_stack(find_model(tmp_path), 1)
     decoder = Decoder(stack, ModelStep(1, 1, 0))
     blocks = [block for region in decoder._regions for block in decoder._blocks[region]]
-    ours = [x for block in blocks for x in block.weights.values() if x.ndim > 1]
+    weights = [x for block in blocks for x in block.weights.items()]
+    ours = [x for name, x in weights if x.ndim > 1 and name not in ("a_log", "dt_bias")]
     ours += [decoder.arrays["head"]] * (1 if stack.tied_embeddings else 2)
     assert sum(math.prod(x.shape) for x in ours) == sum(x.numel() for x in matrices)
 

@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 from jax import P
 
+from q7x2_jax._blocks.linear_attention import AXES
 from q7x2_jax.nn import GatedDeltaNet
-from q7x2_jax.nn._parameters import AXES
 from tests.support import assert_close, normal
 from tests.support.meshes import compile_quickly, make_mesh, traffic
 

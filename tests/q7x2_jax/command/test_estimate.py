@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from q7x2_jax import cost
+from q7x2_jax._blocks.stack import read_stack
 from q7x2_jax._command import decoder
 from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
-from q7x2_jax._command.stack import read_stack
 from q7x2_jax.shapes import built_in_models
 from q7x2_jax.shapes._models import find_model
 from tests.support.devices import write_profile
@@ -93,7 +93,7 @@ def test_copied_layers_cost_what_traced_ones_do(build):
         for region in model._regions:
             x, cache = decoder._layer(x, model._blocks[region], arrays["layers"][region])
             caches.append(cache)
-        return decoder.rms_norm(x[:, -1], arrays["norm"]) @ arrays["head"].T, caches
+        return decoder.rms_norm(x[:, -1], arrays["norm"], 1e-6) @ arrays["head"].T, caches
 
     assert model._regions == [0, 1, 2, 1, 1, 2]
     assert cost.estimate(model, model.arrays) == cost.estimate(every_layer, model.arrays)

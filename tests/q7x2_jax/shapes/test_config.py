@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from q7x2_jax._command.stack import read_stack
+from q7x2_jax._blocks.stack import read_stack
 from q7x2_jax._core.reading import LARGEST_FILE
 from q7x2_jax.nn import _transformers
 from q7x2_jax.shapes import built_in_models, generate_rows

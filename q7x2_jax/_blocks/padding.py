@@ -59,6 +59,10 @@ class Padding(NamedTuple):
         start = jnp.sum(~real, axis=1, dtype=jnp.int32)
         return cls(real, jnp.stack([start, jnp.full_like(start, length)], axis=1), refused)
 
+    @property
+    def is_from_mask(self) -> bool:
+        return self.refused is not None
+
     def remove(self, x: Array) -> Array:
         """`[B, T, D]` tokens for the ops, with 0 for padding: a NaN would reach the gradients."""
         if self.refused is None:

@@ -33,6 +33,7 @@ class Experts:
     width: int
     shared_width: int
     shared_gate: bool
+    normalize_shares: bool  # Whether the chosen experts' shares are scaled to a sum of 1.
 
 
 @dataclass(frozen=True)
@@ -145,4 +146,6 @@ def _experts(config: Config, tp: int) -> Experts:
     width = config.size("moe_intermediate_size", 0) or config.size("intermediate_size")
     gated = config.size("shared_expert_intermediate_size", 0, least=0)
     plain = config.size("n_shared_experts", int(config.family == "llama4"), least=0)
-    return Experts(count, active, _share(width, tp), _share(gated or plain * width, tp), gated > 0)
+    normalize = config.family == "qwen3_5_moe" or config.flag("norm_topk_prob", True)
+    shared_width = _share(gated or plain * width, tp)
+    return Experts(count, active, _share(width, tp), shared_width, gated > 0, normalize)

@@ -1,0 +1,62 @@
+"""Grouped-query attention, around the softmax and its cache, which the caller supplies.
+
+Weights are laid out by key head, each with its G query heads, so that cutting them along that axis
+leaves a device with whole groups.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from q7x2_jax._blocks.common import Arrays, Axis, Shape, project
+from q7x2_jax._blocks.stack import Stack
+from q7x2_jax._ops.rope.op import split_qkv_rmsnorm_rope
+from q7x2_jax.shapes._heads import Attention
+
+
+def attention_shapes(stack: Stack, heads: Attention) -> dict[str, Shape]:
+    hidden, groups = Axis(stack.hidden, "embed"), Axis(heads.kv_heads, "heads")
+    group, size = heads.q_heads // heads.kv_heads, heads.head_dim
+    return {
+        "qkv_kernel": (hidden, groups, group + 2, size),  # A group's q heads, then its k and v.
+        **({"gate_kernel": (hidden, groups, group, size)} if stack.output_gate else {}),
+        **({"q_norm": (size,), "k_norm": (size,)} if stack.qk_norm else {}),
+        "out_kernel": (groups, group, size, hidden),
+    }
+
+
+def attention(
+    weights: Arrays, x: Float[Array, "B T D"], mix: Callable[[Array], tuple[Array, Any]]
+) -> tuple[Float[Array, "B T D"], Any]:
+    """`mix` takes `[B, T, Hkv, G + 2, size]`, and gives `[B, T, Hq, size]` and the cache."""
+    y, cache = mix(project("btd,dkgc->btkgc", x, weights["qkv_kernel"]))
+    y = y.reshape(*x.shape[:2], *weights["out_kernel"].shape[:3])
+    if "gate_kernel" in weights:
+        # XLA would merge the two products of x, and so copy their weights at each call.
+        apart = jax.lax.optimization_barrier(x)
+        y *= jax.nn.sigmoid(project("btd,dkgc->btkgc", apart, weights["gate_kernel"]))
+    return project("btkgc,kgcd->btd", y, weights["out_kernel"]), cache
+
+
+def split_heads(
+    qkv: Float[Array, "B T Hkv G+2 size"],
+    angles: Float[Array, "P R"],
+    positions: Int[Array, "B T"],
+    q_norm: Array | None,
+    k_norm: Array | None,
+    **options: Any,
+) -> list[Array]:
+    """q, k and v as `[B, T, heads, size]`, with q and k normalised and rotated."""
+    batch, length, groups, heads, size = qkv.shape
+    parts = split_qkv_rmsnorm_rope(  # To the op, each group is a token with one key head.
+        *(qkv.reshape(batch, length, groups, heads * size), angles, positions[..., None]),
+        num_q_heads=heads - 2,
+        num_kv_heads=1,
+        q_weight=q_norm,
+        k_weight=k_norm,
+        weight_offset=1.0,
+        **options,
+    )
+    return [x.reshape(batch, length, groups * x.shape[3] // size, size) for x in parts]

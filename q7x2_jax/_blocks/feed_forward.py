@@ -1,0 +1,75 @@
+"""The gated MLP, and the mixture of experts."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from q7x2_jax._blocks.common import Arrays, Axis, Shape, project, rows_at
+from q7x2_jax._blocks.stack import Experts
+
+
+def mlp_shapes(hidden: int, width: int) -> dict[str, Shape]:
+    outer, inner = Axis(hidden, "embed"), Axis(width, "heads")
+    return {"up_kernel": (outer, 2, inner), "down_kernel": (inner, outer)}
+
+
+def mlp(weights: Arrays, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+    inner = _swiglu(project("btd,dni->btni", x, weights["up_kernel"]))
+    return project("bti,id->btd", inner, weights["down_kernel"])
+
+
+def _swiglu(both: Float[Array, "*rows 2 I"]) -> Float[Array, "*rows I"]:
+    gate, up = jnp.unstack(both, axis=-2)
+    return jax.nn.silu(gate) * up
+
+
+def mixture_shapes(hidden: int, experts: Experts) -> dict[str, Shape]:
+    """The shared expert's weights are named as an MLP's."""
+    outer, each = Axis(hidden, "embed"), mlp_shapes(hidden, experts.width)
+    return {
+        "router_kernel": (outer, experts.count),
+        **{f"experts_{name}": (experts.count, *shape) for name, shape in each.items()},
+        **(mlp_shapes(hidden, experts.shared_width) if experts.shared_width else {}),
+        **({"shared_gate_kernel": (outer, 1)} if experts.shared_gate else {}),
+    }
+
+
+def run_experts(
+    x: Float[Array, "B T D"],
+    chosen: Int[Array, "B T k"],
+    shares: Float[Array, "B T k"],
+    up: Float[Array, "E D 2 I"],
+    down: Float[Array, "E I D"],
+) -> Float[Array, "B T D"]:
+    """Sorts the tokens by expert, so that each expert multiplies only its own rows."""
+    (count, width, hidden), active = down.shape, chosen.shape[2]
+    order = jnp.argsort(chosen.ravel())
+    sizes = jnp.zeros(count, jnp.int32).at[chosen].add(1, wrap_negative_indices=False)
+    rows = rows_at(x.reshape(-1, hidden), lax.div(order, active))
+    rows = lax.ragged_dot(rows, up.reshape(count, hidden, 2 * width), sizes)
+    rows = lax.ragged_dot(_swiglu(rows.reshape(-1, 2, width)), down, sizes)
+    rows = rows_at(rows, jnp.argsort(order)).reshape(*chosen.shape, hidden)
+    return (rows * shares[..., None]).sum(axis=2)
+
+
+def mixture(
+    weights: Arrays,
+    x: Float[Array, "B T D"],
+    experts: Experts,
+    run: Callable[..., Array] = run_experts,
+) -> Float[Array, "B T D"]:
+    scores = project("btd,de->bte", x, weights["router_kernel"]).astype(jnp.float32)
+    shares, chosen = lax.top_k(jax.nn.softmax(scores), experts.active)
+    if experts.normalize_shares:
+        shares /= shares.sum(axis=2, keepdims=True)
+    kernels = (weights[f"experts_{name}_kernel"].astype(x.dtype) for name in ("up", "down"))
+    y = run(x, chosen, shares.astype(x.dtype), *kernels)
+    if not experts.shared_width:
+        return y
+    shared = mlp(weights, x)
+    if experts.shared_gate:
+        shared *= jax.nn.sigmoid(project("btd,do->bto", x, weights["shared_gate_kernel"]))
+    return y + shared
