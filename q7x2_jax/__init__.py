@@ -31,11 +31,12 @@ from q7x2_jax._ops.segments.op import cu_seqlens_from_segment_ids as cu_seqlens_
 __all__ = [name for name in dir() if name[0] != "_" and name not in ("importlib", "TYPE_CHECKING")]
 
 if TYPE_CHECKING:
+    from q7x2_jax import models as models
     from q7x2_jax import nn as nn
 else:
 
     def __getattr__(name: str) -> object:
-        # The layers need Flax, which is optional and slow to import.
-        if name == "nn":
-            return importlib.import_module("q7x2_jax.nn")
+        # These need Flax, which is optional and slow to import.
+        if name in ("models", "nn"):
+            return importlib.import_module(f"q7x2_jax.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

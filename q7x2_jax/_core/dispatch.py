@@ -107,7 +107,7 @@ def warn_once(message: str) -> None:
 def target_card() -> Card:
     """The GPU that a program is being lowered for: an abstract one, or else the machine's."""
     abstract = jax.sharding.get_abstract_mesh().abstract_device
-    for device in _cuda_devices():
+    for device in cuda_devices():
         if abstract is None or abstract.device_kind == device.device_kind:
             capability = int(device.compute_capability.replace(".", ""))
             return Card(capability, device.core_count, has_triton=has_compiler(device))
@@ -117,7 +117,7 @@ def target_card() -> Card:
     return _UNKNOWN_CARD
 
 
-def _cuda_devices() -> Sequence[Any]:
+def cuda_devices() -> Sequence[Any]:
     try:
         return jax.local_devices(backend="cuda")
     except RuntimeError:

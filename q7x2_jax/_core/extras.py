@@ -13,8 +13,10 @@ import jax
 REQUIREMENTS = {
     "cuda": "cuda-bindings",
     "flax": "flax>=0.12.8",
+    "huggingface_hub": "huggingface-hub>=1.5",
     "jax_plugins": "jax[cuda13]>=0.10.2",
     "matplotlib": "matplotlib>=3.9",
+    "safetensors": "safetensors>=0.8",
     "torch": "torch>=2.11",
     "transformers": "transformers>=5.17",
     "triton": "triton>=3.6",

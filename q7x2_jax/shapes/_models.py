@@ -53,10 +53,10 @@ def find_model(name: ModelName) -> Model:
     path = Path(os.path.expanduser(name))
     is_folder = os.path.isdir(path)
     if name and os.path.exists(file := path / "config.json" if is_folder else path):
-        return _model(read_config(file), _TP_SIZES)
+        return model_of(read_config(file))
     for known, entry in _built_in().items():
         if plain(name) in (plain(known), plain(entry["repository"])):
-            return _model(language_config(known, entry["config"]), entry.get("tp", _TP_SIZES))
+            return model_of(language_config(known, entry["config"]), entry.get("tp", _TP_SIZES))
     if name and is_folder:
         raise ValueError(f"the folder {name} has no config.json")
     spellings = {plain(known): known for known in _built_in()}
@@ -73,7 +73,7 @@ def plain(name: str) -> str:
     return re.sub(r"[-_./\s]", "", name).casefold()
 
 
-def _model(config: Config, tp_sizes: Any) -> Model:
+def model_of(config: Config, tp_sizes: Any = _TP_SIZES) -> Model:
     return Model(config, read_attention(config), read_linear_attention(config), tuple(tp_sizes))
 
 

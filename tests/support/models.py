@@ -64,7 +64,7 @@ _WINDOW = {
     "num_hidden_layers": 4,
     "sliding_window": 16,
 }
-_VISION = {
+VISION = {
     "depth": 1,
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -101,7 +101,7 @@ def _build(family):
     config_class = config_class or getattr(transformers, f"{prefix}Config")
     config, kind = config_class(**copy.deepcopy(_COMMON | options)), "ForCausalLM"
     if family.endswith("multimodal"):
-        config = getattr(transformers, f"{prefix}Config")(text_config=config, vision_config=_VISION)
+        config = getattr(transformers, f"{prefix}Config")(text_config=config, vision_config=VISION)
         kind = "ForConditionalGeneration"
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -1,0 +1,139 @@
+"""Translates between the model's parameters and the arrays of transformers' checkpoints.
+
+Each pair of functions serves one kind of module. `write` takes JAX arrays, abstract ones too, and
+so also says which arrays a checkpoint must have. `read` takes NumPy arrays of those shapes.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from q7x2_jax._blocks.linear_attention import AXES
+from q7x2_jax._core.families import FAMILIES, family_name
+from q7x2_jax.models._layers import Attention, Mixture
+from q7x2_jax.nn import GatedDeltaNet
+from q7x2_jax.nn._transformers import read_weights, write_weights
+
+Arrays = dict[str, Any]
+
+
+class Part(NamedTuple):
+    """Some of a module's parameters, whose arrays in a checkpoint have names that start alike.
+
+    `read` may leave the reshaping to its caller.
+    """
+
+    prefix: str
+    module: Any
+    names: tuple[str, ...]
+    read: Callable[[Arrays], Arrays]
+    write: Callable[[Arrays], Arrays]
+
+    @property
+    def values(self) -> Arrays:
+        return {name: getattr(self.module, name).get_value() for name in self.names}
+
+
+def parts(model: Any) -> Iterator[Part]:
+    layout = FAMILIES[family_name(model.config["model_type"])].layout
+    yield _plain("model.embed_tokens.", model, "embedding")
+    for index, layer in enumerate(model.layers):
+        prefix, mixer, mlp = f"model.layers.{index}.", layer.mixer, layer.mlp
+        yield _plain(f"{prefix}input_layernorm.", layer, "mixer_norm")
+        if isinstance(mixer, GatedDeltaNet):
+            read, write = (
+                partial(x, layout, dims=mixer._dims) for x in (read_weights, write_weights)
+            )
+            yield Part(f"{prefix}linear_attn.", mixer, tuple(AXES), read, write)
+        else:
+            read = partial(_read_attention, mixer)
+            yield Part(f"{prefix}self_attn.", mixer, mixer.names, read, _write_attention)
+        yield _plain(f"{prefix}post_attention_layernorm.", layer, "mlp_norm")
+        if "up_kernel" in mlp.names:
+            own = f"{prefix}mlp.{'shared_expert.' * isinstance(mlp, Mixture)}"
+            yield Part(own, mlp, ("up_kernel", "down_kernel"), _read_mlp, _write_mlp)
+        yield from (
+            _transposed(f"{prefix}mlp.", mlp, name, stored)
+            for name, stored in _MIXTURE.items()
+            if name in mlp.names
+        )
+    yield _plain("model.norm.", model, "norm")
+    if model.head is not None:
+        yield _plain("lm_head.", model, "head")
+
+
+_MIXTURE = {
+    "router_kernel": "gate.weight",
+    "experts_up_kernel": "experts.gate_up_proj",
+    "experts_down_kernel": "experts.down_proj",
+    "shared_gate_kernel": "shared_expert_gate.weight",
+}
+_EXPERTS = {"experts.gate_up_proj": ("gate", "up"), "experts.down_proj": ("down",)}
+
+
+def by_expert(name: str, shape: tuple[int, ...]) -> tuple[list[str], tuple[int, ...]] | None:
+    """If the array holds all experts, the names and the shape of its parts when stored apart."""
+    for fused, kinds in _EXPERTS.items():
+        if name.endswith(fused):
+            stem, (count, rows, columns) = name.removesuffix(fused), shape
+            names = [f"{stem}experts.{i}.{x}_proj.weight" for i in range(count) for x in kinds]
+            return names, (rows // len(kinds), columns)
+    return None
+
+
+def _plain(prefix: str, module: Any, name: str) -> Part:
+    return Part(
+        prefix, module, (name,), lambda x: {name: x["weight"]}, lambda x: {"weight": x[name]}
+    )
+
+
+def _transposed(prefix: str, module: Any, name: str, stored: str) -> Part:
+    def write(values: Arrays) -> Arrays:
+        x = values[name]
+        return {stored: (x.reshape(*x.shape[:2], -1) if x.ndim == 4 else x).mT}
+
+    return Part(prefix, module, (name,), lambda arrays: {name: arrays[stored].mT}, write)
+
+
+def _read_mlp(arrays: Arrays) -> Arrays:
+    both = np.concatenate([arrays["gate_proj.weight"], arrays["up_proj.weight"]])
+    return {"up_kernel": both.T, "down_kernel": arrays["down_proj.weight"].T}
+
+
+def _write_mlp(values: Arrays) -> Arrays:
+    gate, up = jnp.unstack(values["up_kernel"], axis=1)
+    kernels = {"gate": gate, "up": up, "down": values["down_kernel"]}
+    return {f"{name}_proj.weight": x.T for name, x in kernels.items()}
+
+
+def _read_attention(module: Attention, arrays: Arrays) -> Arrays:
+    """Each query head's rows of `q_proj` are followed by its gate's."""
+    groups, size, hidden = (
+        module.heads.kv_heads,
+        module.heads.head_dim,
+        arrays["q_proj.weight"].shape[1],
+    )
+    q, gate = np.moveaxis(arrays["q_proj.weight"].reshape(groups, -1, 2, size, hidden), 2, 0)
+    k, v = (arrays[f"{x}_proj.weight"].reshape(groups, 1, size, hidden) for x in "kv")
+    return {
+        "qkv_kernel": np.moveaxis(np.concatenate([q, k, v], axis=1), 3, 0),
+        "gate_kernel": np.moveaxis(gate, 3, 0),
+        "q_norm": arrays["q_norm.weight"],
+        "k_norm": arrays["k_norm.weight"],
+        "out_kernel": arrays["o_proj.weight"].T,
+    }
+
+
+def _write_attention(values: Arrays) -> Arrays:
+    qkv, hidden = values["qkv_kernel"], len(values["qkv_kernel"])
+    gated = jnp.stack([qkv[:, :, :-2], values["gate_kernel"]], axis=3)
+    kernels = {"q": gated, "k": qkv[:, :, -2], "v": qkv[:, :, -1]}
+    return {
+        **{f"{name}_proj.weight": x.reshape(hidden, -1).T for name, x in kernels.items()},
+        "q_norm.weight": values["q_norm"],
+        "k_norm.weight": values["k_norm"],
+        "o_proj.weight": values["out_kernel"].reshape(-1, hidden).T,
+    }

@@ -1,0 +1,106 @@
+"""Picks the next token from its logits, and loops until every row has ended."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from q7x2_jax._core.checks import check_count, check_number
+
+FAILED = -1
+"""The token of a row whose logits are NaN."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sampler:
+    """Greedy without a key. The numbers are traced, so that new values need no compilation."""
+
+    key: Any = None
+    temperature: Any = None
+    top_p: Any = None
+    top_k: int | None = field(default=None, metadata={"static": True})
+
+    @classmethod
+    def checked(cls, key: Any, temperature: Any, top_k: Any, top_p: Any) -> "Sampler":
+        check_number("temperature", temperature)
+        if temperature < 0:
+            raise ValueError(f"temperature must not be negative, got {temperature}")
+        if top_k is not None:
+            check_count("top_k", top_k)
+        if top_p is not None:
+            check_number("top_p", top_p)
+            if not 0 < top_p <= 1:
+                raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
+        if temperature == 0:
+            return cls()
+        if key is None or isinstance(key, numbers.Number):
+            raise ValueError(
+                f"sampling with a temperature needs a key, such as jax.random.key(0), got {key!r}"
+            )
+        top_p = None if top_p in (None, 1) else float(top_p)
+        return cls(key, float(temperature), top_p, top_k and int(top_k))
+
+    def pick(self, logits: Float[Array, "B V"], step: Any) -> Int[Array, " B"]:
+        logits = logits.astype(jnp.float32)
+        best = logits.max(axis=1, keepdims=True)
+        if self.key is None:
+            tokens = jnp.argmax(logits, axis=1)
+        else:
+            tokens = self._draw((logits - best) / self.temperature, step)
+        is_broken = jnp.isnan(logits).any(axis=1) | jnp.isinf(best[:, 0])
+        return jnp.where(is_broken, FAILED, tokens).astype(jnp.int32)
+
+    def _draw(self, logits: Array, step: Any) -> Array:
+        key, vocabulary = jax.random.fold_in(self.key, step), logits.shape[1]
+        if self.top_k is None and self.top_p is None:
+            return jax.random.categorical(key, logits)
+        logits, tokens = lax.top_k(logits, min(self.top_k or vocabulary, vocabulary))
+        if self.top_p is not None:  # Keeps the fewest tokens whose probabilities reach it.
+            shares = jax.nn.softmax(logits)
+            logits = jnp.where(jnp.cumsum(shares, axis=1) - shares < self.top_p, logits, -jnp.inf)
+        return jnp.take_along_axis(tokens, jax.random.categorical(key, logits)[:, None], axis=1)[
+            :, 0
+        ]
+
+
+def decode(
+    advance: Callable[[Array, Any], tuple[Array, Any]],
+    logits: Float[Array, "B V"],
+    cache: Any,
+    sampler: Sampler,
+    end_ids: Int[Array, " ends"],
+    limit: Int[Array, ""],
+    room: int,
+) -> Int[Array, "B room"]:
+    """Up to `limit` tokens, of which `logits` give the first. `advance` gives the next logits."""
+
+    def has_ended(tokens: Array) -> Array:
+        return (tokens[:, None] == end_ids).any(axis=1) | (tokens == FAILED)
+
+    def goes_on(state: Any) -> Array:
+        step, tokens, *_ = state
+        return (step < limit) & ~has_ended(tokens).all()
+
+    def take_step(state: Any) -> Any:
+        step, tokens, out, cache = state
+        logits, cache = advance(tokens, cache)
+        tokens = jnp.where(has_ended(tokens), tokens, sampler.pick(logits, step))
+        return step + 1, tokens, out.at[:, step].set(tokens), cache
+
+    tokens = sampler.pick(logits, 0)
+    out = jnp.broadcast_to(tokens[:, None], (len(tokens), room))
+    steps, tokens, out, _ = lax.while_loop(goes_on, take_step, (jnp.int32(1), tokens, out, cache))
+    return jnp.where(jnp.arange(room) < steps, out, tokens[:, None])
+
+
+def round_up(length: int, smallest: int) -> int:
+    """One of a few sizes: steps of four while padding costs little, and of two from 1,024 on."""
+    while smallest < length:
+        smallest *= 4 if smallest < 1024 else 2
+    return smallest

@@ -1,0 +1,169 @@
+"""`CausalLM` against transformers, through checkpoints that each of them writes."""
+
+import copy
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+
+from q7x2_jax.models import CausalLM
+from tests.support import assert_close
+from tests.support.causal_lm import (
+    DENSE,
+    EXPERTS,
+    FULL,
+    IDS,
+    LINEAR,
+    MIXED,
+    loss_and_gradients,
+    with_layers,
+)
+from tests.support.models import GRADIENTS, OUTPUTS, VISION
+
+# By name, the prefix of transformers' classes, and the config. The first is scanned in part.
+MODELS = {
+    "dense": (
+        "Qwen3_5",
+        with_layers(DENSE, LINEAR, FULL, LINEAR, FULL, FULL) | {"pad_token_id": 3},
+    ),
+    "experts": ("Qwen3_5Moe", DENSE | EXPERTS),
+    "next": ("Qwen3Next", MIXED | {"norm_topk_prob": False, "tie_word_embeddings": True}),
+    "multimodal": ("Qwen3_5", DENSE | {"tie_word_embeddings": True}),
+    "multimodal experts": ("Qwen3_5Moe", DENSE | EXPERTS),
+}
+TEXT_MODELS = ["dense", "experts", "next"]
+
+
+@pytest.fixture(autouse=True)
+def float32_matmuls():
+    with jax.default_matmul_precision("float32"):
+        yield
+
+
+@functools.cache
+@torch.no_grad()
+def their_model(name):
+    prefix, values = MODELS[name]
+    values = {key: copy.deepcopy(x) for key, x in values.items() if key != "model_type"}
+    config_class = getattr(transformers, f"{prefix}TextConfig", transformers.Qwen3NextConfig)
+    config, kind = config_class(**values), "ForCausalLM"
+    if "multimodal" in name:
+        tied = config.tie_word_embeddings
+        config, kind = (
+            getattr(transformers, f"{prefix}Config")(
+                text_config=config, vision_config=VISION, tie_word_embeddings=tied
+            ),
+            "ForConditionalGeneration",
+        )
+    model = getattr(transformers, prefix + kind)(config).eval()
+    generator = torch.Generator().manual_seed(0)
+    for key, x in model.named_parameters():
+        x.normal_(-5 * ("dt_bias" in key), 0.25, generator=generator)
+    return model
+
+
+@pytest.fixture
+def both(name, tmp_path):
+    their_model(name).save_pretrained(tmp_path / "theirs", max_shard_size="20KB")
+    assert len(list(tmp_path.glob("theirs/*.safetensors"))) > 2
+    return CausalLM.from_pretrained(tmp_path / "theirs"), their_model(name)
+
+
+def read_back(model, folder):
+    model.save_pretrained(folder)
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return theirs
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_logits_and_the_checkpoint_that_we_write(both, tmp_path):
+    (ours, theirs), ids = both, torch.tensor(IDS).long()
+    wanted = theirs(ids).logits
+    logits, cache = ours(IDS)
+    assert cache is None
+    assert_close(logits, wanted, OUTPUTS)
+    torch.testing.assert_close(read_back(ours, tmp_path / "ours")(ids).logits, wanted)
+
+
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_the_loss_and_its_gradients(both, tmp_path):
+    (ours, theirs), labels = both, np.where(IDS % 5 == 0, -100, IDS[::-1])
+    wanted = theirs(torch.tensor(IDS).long(), labels=torch.tensor(labels).long()).loss
+    names, parameters = zip(*theirs.named_parameters(), strict=True)
+    exact = torch.autograd.grad(wanted, parameters)
+    loss, gradients = loss_and_gradients(ours, IDS, labels)
+    assert_close(loss, wanted, 1e-5)
+    found = dict(read_back(gradients, tmp_path / "gradients").named_parameters())
+    for key, gradient in zip(names, exact, strict=True):
+        assert gradient.any()
+        assert_close(found[key], gradient, GRADIENTS, key)
+
+
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_greedy_tokens_after_left_padding(both):
+    (ours, theirs), mask = both, np.arange(IDS.shape[1]) >= np.array([[0], [7], [13], [22]])
+    found = np.asarray(ours.generate(IDS, attention_mask=mask, max_new_tokens=12))
+    assert len(np.unique(found)) > 8
+    for row, real, tokens in zip(IDS, mask, found, strict=True):
+        prompt = torch.tensor(row[real]).long()[None]
+        wanted = theirs.generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, do_sample=False
+        )
+        assert tokens.tolist() == wanted[0, -12:].tolist()
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_experts_are_read_whether_stored_together_or_apart(apart, tmp_path):
+    from safetensors.torch import save_file
+
+    theirs, arrays = their_model("experts"), {}
+    for key, x in theirs.state_dict().items():
+        stem, _, last = key.rpartition(".")
+        if not (apart and stem.endswith("experts")):
+            arrays[key] = x
+            continue
+        kinds = last.removesuffix("_proj").split("_")
+        for i, expert in enumerate(x):
+            for kind, part in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                arrays[f"{stem}.{i}.{kind}_proj.weight"] = part.clone()
+    save_file(arrays, tmp_path / "model.safetensors")
+    theirs.config.save_pretrained(tmp_path)
+    wanted = theirs(torch.tensor(IDS).long()).logits
+    assert_close(CausalLM.from_pretrained(tmp_path)(IDS)[0], wanted, OUTPUTS)
+
+
+@torch.no_grad()
+def test_a_checkpoint_in_bfloat16_with_some_float32_keeps_its_bits(tmp_path):
+    theirs = copy.deepcopy(their_model("multimodal")).bfloat16()
+    for key, x in theirs.named_parameters():
+        if "A_log" in key:
+            x.data = x.float() + 1e-4
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours = CausalLM.from_pretrained(tmp_path / "theirs")
+    logits, _ = ours(IDS)
+    assert logits.dtype == "bfloat16"
+    wanted = copy.deepcopy(theirs).float()(torch.tensor(IDS).long()).logits
+    assert_close(logits, wanted, 5e-2)
+
+    ours.save_pretrained(tmp_path / "ours")
+    assert json.loads((tmp_path / "ours/config.json").read_text())["dtype"] == "bfloat16"
+    with safe_open(tmp_path / "ours/model.safetensors", "pt") as file:
+        for key, x in theirs.model.language_model.state_dict().items():
+            torch.testing.assert_close(file.get_tensor(f"model.{key}"), x, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["multimodal"])
+def test_saving_over_a_vision_tower_is_refused(both, tmp_path):
+    before = {x: x.read_bytes() for x in (tmp_path / "theirs").iterdir()}
+    with pytest.raises(ValueError, match=r"would lose the arrays there .* model\.visual\."):
+        both[0].save_pretrained(tmp_path / "theirs")
+    assert before == {x: x.read_bytes() for x in (tmp_path / "theirs").iterdir()}
