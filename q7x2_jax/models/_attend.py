@@ -18,6 +18,7 @@ from q7x2_jax._core.layer import FEW_TOKENS
 
 _MOST_QUERIES = {"cudnn": 1024, "xla": 512}  # In a block.
 _MOST_SCORES = 2**28  # In a block's mask for cuDNN, or in its scores for XLA.
+_EVEN = 2  # JAX does not differentiate cuDNN's kernel at an odd length.
 _KEY_ALIGNMENT = 64  # Of the rows of cuDNN's mask.
 
 
@@ -50,7 +51,7 @@ def _attend(implementation: Any, q: Array, k: Array, v: Array, first: Any, last:
     run = partial(jax.nn.dot_product_attention, implementation=implementation)
     (batch, length, heads, _), is_fused, dtype = q.shape, implementation == "cudnn", q.dtype
     if is_fused and first is None and last is None:
-        return run(q, k, v, is_causal=True)
+        return run(*(_padded(x, _EVEN) for x in (q, k, v)), is_causal=True)[:, :length]
 
     first = jnp.zeros((batch, length), jnp.int32) if first is None else first
     last = jnp.broadcast_to(
@@ -62,7 +63,7 @@ def _attend(implementation: Any, q: Array, k: Array, v: Array, first: Any, last:
     room = _MOST_SCORES // (batch * len(keys) * (1 if is_fused else heads))
     count = -(-length // min(max(room, 16), _MOST_QUERIES[implementation]))
     size = -(-length // count)
-    size += -size % 2 * is_fused  # cuDNN's backward pass takes no odd length.
+    size += -size % _EVEN if is_fused else 0
 
     def attend_block(k: Array, v: Array, block: tuple[Array, Array, Array]) -> Array:
         q, first, last = block

@@ -78,6 +78,7 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
     _check_fixed(config, _FIXED, "CausalLM")
     for kind in config.items("layer_types", str) or ():
         check_choice("each of config's layer_types", kind, ("linear_attention", "full_attention"))
+    check_choice("config's hidden_act", text.get("hidden_act", "silu"), ("silu", "swish"))
     config.size("linear_num_key_heads")  # It raises, where the stack would guess another model.
     pad_ids = token_ids("config's pad_token_id", text.get("pad_token_id"))
     ends = text.get("eos_token_id")
