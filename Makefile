@@ -25,6 +25,7 @@ endif
 VERSION_TESTS := tests/test_structure.py tests/equivalence tests/pallas_kernels/test_compile.py \
 	tests/pallas_kernels/test_interpreter.py tests/pallas_kernels/test_lowering.py \
 	tests/pallas_kernels/test_mosaic.py tests/q7x2_jax/cost/test_jax_estimate.py \
+	$(addprefix tests/q7x2_jax/models/test_,checkpoints.py mesh.py size.py) \
 	$(addprefix tests/q7x2_jax/test_,nn_parameters.py nn_sharding.py primitive.py sharding.py) \
 	$(addprefix tests/torch_bridge/test_,distributed.py estimate.py exchange.py jax_op.py ops.py) \
 	tests/torch_bridge/test_process.py::test_the_compile_cache_on_disk_follows_an_ops_defaults

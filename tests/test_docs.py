@@ -152,6 +152,11 @@ def test_the_flax_layers_options():
     assert named(section("docs/flax.md", "Options")) == options.keys() - {"self"}
 
 
+def test_the_models_options():
+    options = inspect.signature(q7x2_jax.models.CausalLM.__init__).parameters
+    assert named(section("docs/model.md", "Options")) == options.keys() - {"self"}
+
+
 def test_the_tensorcast_signatures():
     (code,) = blocks(PAGES["docs/torch-layers.md"], "text")
     signatures = re.findall(r"(linear_attn_\w+)\((.*?)\)", code, re.DOTALL)

@@ -113,6 +113,11 @@ class CausalLM(nnx.Module):
         """The text model's `config.json`."""
         return json.loads(self.options.settings.config)
 
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """The tokens that end a row in `generate` by default."""
+        return self.options.settings.end_ids
+
     def __call__(
         self,
         input_ids: Int[Array, "B T"],
@@ -189,9 +194,9 @@ class CausalLM(nnx.Module):
         """
         check_count("max_new_tokens", max_new_tokens, least=0)
         sampler = Sampler.checked(key, temperature, top_k, top_p)
-        end_ids = self.options.settings.end_ids
-        if eos_token_id is not None:
-            end_ids = token_ids("eos_token_id", eos_token_id)
+        end_ids = token_ids(
+            "eos_token_id", self.eos_token_ids if eos_token_id is None else eos_token_id
+        )
         batch = Batch.prompts(self._vocabulary, input_ids, attention_mask)
         batch = batch.padded(round_up(batch.ids.shape[1], 64))
         limit, room = np.int32(max_new_tokens), round_up(max_new_tokens, 256)

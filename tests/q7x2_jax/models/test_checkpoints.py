@@ -167,7 +167,7 @@ def test_the_generation_config_gives_the_end_tokens_and_is_kept(folder, tmp_path
     edit(folder / "config.json", eos_token_id=1)
     edit(folder / "generation_config.json", eos_token_id=[5, 6], top_k=20, do_sample=True)
     model = CausalLM.from_pretrained(folder)
-    assert model.options.settings.end_ids == (5, 6)
+    assert model.eos_token_ids == (5, 6)
     model.save_pretrained(tmp_path)
     kept = json.loads((tmp_path / "generation_config.json").read_text())
     assert kept == {"eos_token_id": [5, 6], "top_k": 20, "do_sample": True}
