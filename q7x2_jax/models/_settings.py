@@ -112,7 +112,7 @@ def _check_fixed(config: Config, fixed: Mapping[str, Any], reader: str) -> None:
 
 
 def _positive(config: Config, key: str, default: float) -> float:
-    value = default if config.get(key) is None else config.get(key)
+    value = config.values.get(key, default)
     if type(value) not in (int, float) or not 0 < value < math.inf:
         raise config.wrong(key, "a number above 0", value)
     return float(value)

@@ -42,6 +42,7 @@ def edit(path, **changes):
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "no RoPE scaling, got 'yarn'"),
         ({"rope_scaling": {"type": "linear"}}, "the type of rope_scaling .* got 'linear'"),
         ({"rope_parameters": {"rope_theta": "1e7"}}, "rope_theta must be a number above 0"),
+        ({"rope_parameters": {"rope_theta": None}}, "rope_theta must be a number above 0"),
         ({"attention_bias": True}, "attention_bias must be false"),
         ({"attn_output_gate": False}, "attn_output_gate must be true"),
         ({"hidden_act": "gelu"}, "hidden_act must be one of"),
