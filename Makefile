@@ -5,34 +5,42 @@ CONSTRAINTS ?=
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 INSTALL := $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(CONSTRAINTS))
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not large and not cards"
 
 # pip compiles no module, so Python has to keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark notebooks stubs version-test compile-test install-test
+.PHONY: demo test lint benchmark notebooks stubs jax-test version-test compile-test install-test
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not large and not cards"
+	$(PYTEST)
 ifneq ($(GPU),)  # These need the card to themselves, so JAX must give back what it has used.
 	$(BIN)/python -m pytest -m large tests/torch_bridge
 	XLA_PYTHON_CLIENT_ALLOCATOR=platform $(BIN)/python -m pytest -m large --ignore tests/torch_bridge
 endif
 
-# The tests that lean on what JAX, torch, Flax and transformers change between versions.
-VERSION_TESTS := tests/test_structure.py tests/equivalence tests/pallas_kernels/test_compile.py \
-	tests/pallas_kernels/test_interpreter.py tests/pallas_kernels/test_lowering.py \
-	tests/pallas_kernels/test_mosaic.py tests/q7x2_jax/cost/test_jax_estimate.py \
+# The tests that lean on what JAX changes between versions, and need no Flax.
+JAX_TESTS := tests/test_structure.py \
+	$(addprefix tests/pallas_kernels/test_,interpreter.py lowering.py mosaic.py) \
+	$(addprefix tests/q7x2_jax/test_,primitive.py sharding.py) \
+	$(addprefix tests/torch_bridge/test_,exchange.py jax_op.py)
+
+# Those, and the tests that lean on torch, Flax and transformers.
+VERSION_TESTS := $(JAX_TESTS) tests/equivalence tests/pallas_kernels/test_compile.py \
+	tests/q7x2_jax/cost/test_jax_estimate.py \
 	$(addprefix tests/q7x2_jax/models/test_,checkpoints.py mesh.py size.py) \
-	$(addprefix tests/q7x2_jax/test_,nn_parameters.py nn_sharding.py primitive.py sharding.py) \
-	$(addprefix tests/torch_bridge/test_,distributed.py estimate.py exchange.py jax_op.py ops.py) \
+	$(addprefix tests/q7x2_jax/test_,nn_parameters.py nn_sharding.py) \
+	$(addprefix tests/torch_bridge/test_,distributed.py estimate.py ops.py) \
 	tests/torch_bridge/test_process.py::test_the_compile_cache_on_disk_follows_an_ops_defaults
 
+jax-test: $(VENV)/.dev
+	$(PYTEST) $(JAX_TESTS)
+
 version-test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not large and not cards" \
-		$(VERSION_TESTS)
+	$(PYTEST) $(VERSION_TESTS)
 
 compile-test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m cards tests/pallas_kernels

@@ -110,7 +110,7 @@ def test_an_xla_without_triton_is_named():
 
 
 def test_a_flax_that_does_not_fit_jax_is_named_with_its_command():
-    advice = 'does not import with JAX .* pip install "flax>=.*" "jax!=0.12.2" --upgrade'
+    advice = 'does not import with JAX .* pip install "flax>=.*" "jax<0.12.2" --upgrade'
     with pytest.raises(ImportError, match=advice), _extras.needs("flax", "it"):
         from jax.tree_util import a_former_name  # noqa: F401
 

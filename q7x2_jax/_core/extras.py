@@ -21,7 +21,7 @@ REQUIREMENTS = {
     "transformers": "transformers>=5.17",
     "triton": "triton>=3.6",
 }
-CONSTRAINTS = {"flax": ["jax!=0.12.2"]}  # What a package needs of others, and does not say.
+CONSTRAINTS = {"flax": ["jax<0.12.2"]}  # What a package needs of others, and does not say.
 
 
 def command(module: str) -> str:
