@@ -1,6 +1,7 @@
 """What `install-test` does with an installed q7x2. The arguments name the functions to run."""
 
 import importlib
+import logging
 import sys
 from functools import partial
 from pathlib import Path
@@ -61,5 +62,6 @@ def torch_layer() -> None:
 
 if __name__ == "__main__":
     assert Path(q7x2_jax.__file__).is_relative_to(sys.prefix), q7x2_jax.__file__
+    logging.getLogger("q7x2").setLevel(logging.ERROR)  # A slow machine is no fault.
     for name in sys.argv[1:]:
         globals()[name]()

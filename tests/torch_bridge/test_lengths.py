@@ -2,18 +2,22 @@
 
 import collections
 import random
+import threading
 from functools import partial
 
 import pytest
 import torch
 
+import torch_bridge
 from pallas_kernels.runtime.card import H100
 from pallas_kernels.runtime.launch import launch_p
 from pallas_kernels.runtime.standalone import Operand
 from q7x2_jax._ops.delta_rule import chunked as chunk_rule
 from tests.support import assert_close
 from tests.support.jobs import program_for
+from tests.support.models import small_model, tokens
 from tests.support.samples import results_and_gradients, sample_ids, samples
+from torch_bridge._core import notice
 from torch_bridge._direct import plan
 from torch_bridge._general import run as _general
 
@@ -52,7 +56,7 @@ def test_the_general_path_compiles_a_few_sizes(monkeypatch, varying, most):
 
     def compiled(job, specs):  # Compiling them would only take time.
         seen.add(specs)
-        return lambda q, k, v, g, beta, state, offsets: [v, state]
+        return lambda q, k, v, g, beta, state, *_: [v, state]
 
     monkeypatch.setattr(_general, "_compiled", compiled)
     _general._exact_shapes.cache_clear()
@@ -61,6 +65,33 @@ def test_the_general_path_compiles_a_few_sizes(monkeypatch, varying, most):
         torch.ops.q7x2.chunk_gated_delta_rule(*args, **kwargs)
     _general._exact_shapes.cache_clear()
     assert 8 <= len(seen) <= most
+
+
+@torch.no_grad()
+def test_a_patched_model_compiles_each_op_three_times_for_all_short_lengths(monkeypatch):
+    seen, compile_job = collections.defaultdict(set), _general._compiled
+
+    def compiled(job, specs):
+        seen[job.definition.name].add((job, specs))
+        return compile_job(job, specs)
+
+    monkeypatch.setattr(_general, "_compiled", compiled)
+    model = torch_bridge.patch_transformers(small_model("qwen3_5"))
+    for length in [1, 5, 256, *random.Random(0).sample(range(2, 256), 17)]:
+        model(tokens(length=length))
+    assert len(seen) == 5
+    assert max(map(len, seen.values())) == 3
+
+
+def test_a_slow_compilation_is_announced_once(monkeypatch, caplog):
+    monkeypatch.setattr(notice, "_unsaid", threading.Lock())
+    for name, patience in (("quick", 1000), ("slow", 0), ("later", 0)):
+        monkeypatch.setattr(notice, "_PATIENCE_SECONDS", patience)
+        with notice.noticing_slow_compilation(name):
+            timers = [x for x in threading.enumerate() if getattr(x, "args", None) == [name]]
+            for timer in timers * (not patience):
+                timer.join()
+    assert [x.getMessage().split(",")[0] for x in caplog.records] == ["slow is compiling"]
 
 
 @pytest.mark.parametrize(("name", "index"), sample_ids())

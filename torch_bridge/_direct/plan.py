@@ -15,6 +15,7 @@ from pallas_kernels.runtime.standalone import Operand, mosaic_module, triton_ir
 from q7x2_jax._core.dispatch import warn_once
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import jax_dtype, torch_dtype
+from torch_bridge._core.notice import noticing_slow_compilation
 from torch_bridge._core.runtime import start_jax
 from torch_bridge._core.slots import NamedSlots
 from torch_bridge._core.torch_internals import raw_stream
@@ -58,7 +59,9 @@ def make_plan(job: Job, tensors: Sequence[Tensor | None], device: torch.device) 
         10 * properties.major + properties.minor,
         properties.multi_processor_count,
     )
-    return _make_plan(job, tensors, device, Card(capability, multiprocessors, bool(plugin_path())))
+    card = Card(capability, multiprocessors, bool(plugin_path()))
+    with torch.cuda.device(device), noticing_slow_compilation(job.definition.name):
+        return _make_plan(job, tensors, device, card)  # Mosaic compiles on the current device.
 
 
 def _make_plan(

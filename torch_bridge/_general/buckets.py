@@ -15,6 +15,7 @@ from q7x2_jax._core.declaration import Declaration, Role
 from q7x2_jax._core.refusals import refused_by_lengths, refused_by_mask, refused_by_offsets
 
 _TOKENS = Role.TOKENS, Role.ACTIVATION
+_SHORT_LENGTHS = 32, 256
 
 
 class Padding(Protocol):
@@ -29,13 +30,15 @@ def padding_for(declaration: Declaration, tensors: Sequence[Tensor | None]) -> P
     roles = [x.role for x in declaration.operands.values()]
     first, by_role = tensors[0], dict(zip(roles, tensors, strict=False))
     assert first is not None
+    leading, short = first.shape[: declaration.token_axes], short_length(declaration, first)
     if Role.OFFSETS in by_role:
-        return _Packed(first, by_role[Role.OFFSETS], has_pool=by_role.get(Role.SLOTS) is not None)
+        has_pool = by_role.get(Role.SLOTS) is not None
+        return _Packed(first, short, by_role[Role.OFFSETS], has_pool=has_pool)
     if Role.LENGTHS in by_role:
         return _Ragged(first, by_role[Role.LENGTHS])
     if Role.TABLE in by_role:
-        return _Positioned(first.shape[: declaration.token_axes], by_role[Role.TABLE])
-    return _Stacked(first.shape[: declaration.token_axes])
+        return _Positioned(leading, short, by_role[Role.TABLE])
+    return _Stacked(leading, short)
 
 
 def result_roles(declaration: Declaration) -> list[Role]:
@@ -43,6 +46,17 @@ def result_roles(declaration: Declaration) -> list[Role]:
     return [
         Role.STATE if x[0] in ("sequences", "N") else Role.TOKENS for x in declaration.result_axes
     ]
+
+
+def short_length(declaration: Declaration, first: Tensor) -> int | None:
+    """What rows of a few tokens are padded to. None for longer ones, and for single tokens.
+
+    Such a call takes far less time to run than to compile, so it always shares a program.
+    """
+    leading = first.shape[: declaration.token_axes]
+    if len(leading) < 2 or leading[1] < 2:
+        return None
+    return next((x for x in _SHORT_LENGTHS if leading[1] <= x), None)
 
 
 def _round_up(size: int, *, smallest: int, factor: int) -> int:
@@ -61,9 +75,10 @@ def _extend(tensor: Tensor, size: int, fill: int = 0) -> Tensor:
 class _Stacked:
     """For ops whose rows are independent: the leading axes become one, of a power of two."""
 
-    def __init__(self, leading: Sequence[int]) -> None:
+    def __init__(self, leading: Sequence[int], short: int | None) -> None:
         self.leading, self.rows = tuple(leading), math.prod(leading)
-        self.size = _round_up(self.rows, smallest=1 if len(leading) == 1 else 16, factor=2)
+        rows = self.rows if short is None else self.rows // leading[1] * short
+        self.size = _round_up(rows, smallest=1 if len(leading) == 1 else 16, factor=2)
         self.ones = (1,) * (len(leading) - 1)
         self.refused: Tensor | None = None
 
@@ -95,9 +110,9 @@ class _Stacked:
 class _Positioned(_Stacked):
     """For tokens that look up rows of a table. A table with a row for each token is padded too."""
 
-    def __init__(self, leading: Sequence[int], table: Tensor | None) -> None:
+    def __init__(self, leading: Sequence[int], short: int | None, table: Tensor | None) -> None:
         assert table is not None
-        super().__init__(leading)
+        super().__init__(leading, short)
         self.table_rows = len(table)
         self.table_size = max(self.table_rows, self.size)
 
@@ -144,7 +159,9 @@ class _Packed:
     offsets gets empty sequences, so that the others stay right, and its results become NaN here.
     """
 
-    def __init__(self, first: Tensor, cu_seqlens: Tensor | None, *, has_pool: bool) -> None:
+    def __init__(
+        self, first: Tensor, short: int | None, cu_seqlens: Tensor | None, *, has_pool: bool
+    ) -> None:
         self.batch, self.length = batch, length = first.shape[:2]
         row_starts = torch.arange(batch + 1, device=first.device) * length
         self.offsets, self.places = row_starts, torch.arange(batch, device=first.device)
@@ -163,8 +180,8 @@ class _Packed:
                 self.outside = (tokens < offsets[:, :1]) | (tokens >= offsets[:, -1:])
         # Coarser steps where two sizes vary, so that their pairs stay few.
         self.count = _round_up(len(self.offsets) - 1, smallest=1, factor=4)
-        smallest, factor = (64, 2) if self.count == 1 else (256, 4)
-        self.size = _round_up(batch * length, smallest=smallest, factor=factor)
+        smallest, factor = (32, 2) if self.count == 1 else (256, 4)
+        self.size = _round_up(batch * (short or length), smallest=smallest, factor=factor)
 
     def pad(self, role: Role, tensor: Tensor | None) -> Tensor | None:
         if role is Role.OFFSETS:

@@ -12,13 +12,14 @@ from torch import Tensor
 from q7x2_jax._core.declaration import Role
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import narrow
+from torch_bridge._core.notice import noticing_slow_compilation
 from torch_bridge._core.slots import NamedSlots
 from torch_bridge._core.torch_internals import assert_on_device
 from torch_bridge._exchange import dense, hold_until_done, lend, release_finished
-from torch_bridge._general.buckets import padding_for, result_roles
+from torch_bridge._general.buckets import padding_for, result_roles, short_length
 
 _EXACT_SHAPES = 4
-"""A job runs its first few shapes as they are, so that fixed shapes never pay for padding."""
+"""A job runs its first few shapes as they are, so that fixed shapes do not pay for padding."""
 
 _PAST = 2**31 - 1  # A slot that is past any pool.
 
@@ -70,9 +71,12 @@ def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
     return _keep(list(map(padding.crop, made, borrowed)), borrowed)
 
 
-def _runs_exact(job: Job, tensors: Sequence[Tensor | None]) -> bool:
-    if any(x is not None and x.numel() == 0 for x in tensors):
+def _runs_exact(job: Job, tensors: Sequence[Any]) -> bool:
+    declaration = job.definition.declaration
+    if declaration is None or any(x is not None and x.numel() == 0 for x in tensors):
         return True
+    if short_length(declaration, tensors[0]):
+        return False
     shapes = tuple(None if x is None else x.shape for x in tensors)
     with _choosing:
         exact = _exact_shapes(job)
@@ -135,7 +139,8 @@ def _compiled(job: Job, specs: tuple[Any, ...]) -> Any:
 
     function.__name__ = job.definition.name.replace("::", "_") + "_backward" * bool(job.wanted)
     sharding = next(x for x in specs if x is not None).sharding
-    return jax.jit(function, out_shardings=sharding).lower(*specs).compile()
+    with noticing_slow_compilation(job.definition.name):
+        return jax.jit(function, out_shardings=sharding).lower(*specs).compile()
 
 
 def _keep(results: list[Tensor], borrowed: list[Tensor]) -> list[Tensor]:

@@ -78,7 +78,7 @@ class Layer:
         tokens = rule_inputs(self, qkv, b, a, implementation, layout.starts)
         out = _recur(tokens, cache, layout.offsets, implementation)
         norm, output = self._norm_and_output()
-        out = norm(out.flatten(0, 2), z.reshape(-1, self.head_v_dim))
+        out = norm(out, z.reshape(out.shape))
         return layout.padding.restore(output(out.view(z.shape)))
 
     def extra_repr(self: Any) -> str:
