@@ -78,6 +78,8 @@ def check_storage(name: str, tensor: Tensor) -> None:
             f"{name} must be a dense tensor on a CPU or an NVIDIA GPU, got a {tensor.layout} one "
             f"on {tensor.device}"
         )
+    if tensor.is_cuda and torch.version.hip:  # torch calls AMD's GPUs "cuda" too.
+        raise TypeError(f"{name} must be on a CPU or an NVIDIA GPU, got a tensor on an AMD GPU")
 
 
 def dense(tensor: Tensor) -> Tensor:

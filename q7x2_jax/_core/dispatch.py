@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax
 
 from pallas_kernels.runtime.card import H100, Card
-from pallas_kernels.runtime.lowering.xla import has_compiler
+from pallas_kernels.runtime.lowering.xla import TARGET, has_compiler
 from q7x2_jax._core.checks import check_choice
 from q7x2_jax._core.extras import command
 
@@ -58,6 +58,30 @@ def check_implementation(implementation: object) -> None:
     check_choice("implementation", implementation, ("triton", "mosaic", "xla", None))
 
 
+def narrow_choice(
+    op_name: str, wanted: str | None, platform: str | None, is_exported: bool
+) -> str | None:
+    """What `wanted` comes to on a platform that has no kernels, or in a program that is exported.
+
+    `platform` is None for any but a CPU and NVIDIA's and AMD's GPUs.
+    """
+    if platform not in ("cpu", "cuda"):
+        reason = "the kernels need an NVIDIA GPU"
+        if wanted not in (None, "xla"):
+            raise ValueError(f'{op_name} cannot run with implementation="{wanted}": {reason}')
+    elif platform == "cuda" and is_exported:
+        reason = (
+            "XLA may change how it takes Triton kernels, so jax.export refuses them. To export "
+            "them all the same, name an implementation and pass "
+            f'disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("{TARGET}")]'
+        )
+    else:
+        return wanted
+    if wanted is None and platform is not None:
+        _warn_of_xla(op_name, reason)
+    return wanted or "xla"
+
+
 def choose(
     op_name: str,
     implementations: Mapping[str, Passes],
@@ -82,8 +106,12 @@ def choose(
     for name in ("mosaic", "triton"):
         if not obstacle(name):
             return name
-    warn_once(f'{op_name} runs on "xla", not on a kernel, because {obstacle("triton")}')
+    _warn_of_xla(op_name, obstacle("triton"))
     return "xla"
+
+
+def _warn_of_xla(op_name: str, reason: str | None) -> None:
+    warn_once(f'{op_name} runs on "xla", not on a kernel, because {reason}')
 
 
 def _device_obstacle(name: str, card: Card | None) -> str | None:

@@ -23,6 +23,11 @@ def backends_are_initialized() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
+def is_exported(context: Any) -> bool:
+    """Whether the program is being lowered by `jax.export`."""
+    return context.module_context.lowering_parameters.for_export
+
+
 def is_donated(context: Any, operand: Any) -> bool:
     """Whether the program being lowered has a donated argument of the operand's size.
 

@@ -6,7 +6,7 @@ implementation is chosen; and whoever reads a jaxpr sees the op by name, once.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,8 +20,8 @@ from pallas_kernels.runtime.card import H100, Card
 from q7x2_jax._core import sharding as _sharding
 from q7x2_jax._core.checks import Spec
 from q7x2_jax._core.declaration import DECLARATIONS, Role
-from q7x2_jax._core.dispatch import Passes, choose, target_card
-from q7x2_jax._core.jax_internals import apply_primitive, is_donated
+from q7x2_jax._core.dispatch import Passes, choose, narrow_choice, target_card
+from q7x2_jax._core.jax_internals import apply_primitive, is_donated, is_exported
 from q7x2_jax._core.layout import Layout
 from q7x2_jax._core.refusals import (
     nan_where,
@@ -135,8 +135,8 @@ class Pass(Primitive):
         self.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[self] = self._batch
         ad.primitive_jvps[self] = self._refuse_derivative
-        mlir.register_lowering(self, partial(self._lower, lambda: None))
-        mlir.register_lowering(self, partial(self._lower, target_card), platform="cuda")
+        for platform in ("cpu", "cuda", "rocm", None):
+            mlir.register_lowering(self, partial(self._lower, platform), platform=platform)
 
     def run(self, call: Call, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Binds the primitive, with None among the arguments and results."""
@@ -269,11 +269,12 @@ class Pass(Primitive):
             )
         return results, [0] * len(results)
 
-    def _lower(
-        self, find_card: Callable[[], Card | None], context: Any, *operands: Any, call: Call
-    ) -> Any:
+    def _lower(self, platform: str | None, context: Any, *operands: Any, call: Call) -> Any:
+        wanted = narrow_choice(self.op.name, call.implementation, platform, is_exported(context))
+        call = replace(call, implementation=wanted)
         spare = _spread((is_donated(context, x) for x in operands), call.present)
-        card, (_, layout) = find_card(), self._results(call, context.avals_in)
+        card = target_card() if platform == "cuda" else None
+        _, layout = self._results(call, context.avals_in)
 
         def compute(*parts: Array) -> list[Array]:
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

@@ -15,10 +15,10 @@ from q7x2_jax._ops.conv.op import causal_conv1d_split
 from q7x2_jax._ops.gating.op import gdn_gates
 from tests.support.jobs import program_for
 from tests.support.samples import sample_ids, samples
-from torch_bridge._direct.plan import _SMALL_OPS
+from torch_bridge._direct.plan import _SMALL_OPS, UNSERVED
 from torch_bridge._direct.triton_compiler import compile_ir
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 CARDS = {"sm_80": Card(80, 108), "sm_86": Card(86, 72), "sm_89": Card(89, 58), "sm_90": H100}
 FUNCTIONS = vars(q7x2_jax) | {"_causal_conv1d_split": causal_conv1d_split, "_gdn_gates": gdn_gates}
@@ -126,3 +126,12 @@ def test_the_largest_tiles(card, case):
 @pytest.mark.parametrize("case", [x for x in LARGEST_TILES if x.startswith(("rule", "patches"))])
 def test_the_largest_products_for_hopper_with_an_old_driver(case):
     assert_compiles(*LARGEST_TILES[case], H100, old_driver=True)
+
+
+def test_an_error_of_the_assembler_is_one_that_the_bridge_falls_back_on(monkeypatch):
+    def fail(*_, **__):
+        raise triton.runtime.errors.PTXASError("no such card")
+
+    monkeypatch.setattr(triton, "compile", fail)
+    with pytest.raises(UNSERVED, match=r"(?s)did not compile nothing.*no such card"):
+        compile_ir("", name="nothing", capability=90, warps=1, stages=1)

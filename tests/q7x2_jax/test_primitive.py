@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from q7x2_jax import FallbackWarning, chunk_gated_delta_rule, reference
+from q7x2_jax._core.dispatch import warn_once
 from tests.support import HAS_GPU, TRITON_CALL, assert_close, lower_for_cuda
 from tests.support.rule import rule_inputs
 
@@ -130,3 +132,31 @@ assert not q7x2_jax._core.jax_internals.backends_are_initialized()
 assert options.items() <= jax.config.values.items()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def output_of(**options):
+    warn_once.cache_clear()
+    return jax.jit(lambda arrays: chunk_gated_delta_rule(**arrays, **options)[0])
+
+
+@pytest.mark.parametrize("platform", ["rocm", "tpu"])
+def test_other_accelerators_get_xla_and_never_the_interpreter(platform):
+    with pytest.warns(FallbackWarning, match="NVIDIA") if platform == "rocm" else nullcontext():
+        found = output_of().trace(small()).lower(lowering_platforms=(platform,))
+    wanted = output_of(implementation="xla").trace(small()).lower(lowering_platforms=(platform,))
+    assert found.as_text() == wanted.as_text()
+    with pytest.raises(ValueError, match='"triton": the kernels need an NVIDIA GPU'):
+        output_of(implementation="triton").trace(small()).lower(lowering_platforms=(platform,))
+
+
+def test_an_export_for_cuda_has_kernels_only_if_they_are_asked_for():
+    with pytest.warns(FallbackWarning, match=r"jax\.export refuses them") as caught:
+        exported = jax.export.export(output_of(), platforms=["cpu", "cuda"])(small())
+    assert TRITON_CALL not in exported.mlir_module()
+    assert_close(exported.call(small()), reference.chunk_gated_delta_rule(**small())[0], 1e-4)
+
+    advice = eval(str(caught[0].message).partition("disabled_checks=")[2])
+    export = jax.export.export(
+        output_of(implementation="triton"), platforms=["cuda"], disabled_checks=advice
+    )
+    assert TRITON_CALL in export(small()).mlir_module()

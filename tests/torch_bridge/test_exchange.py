@@ -3,8 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
+import torch_bridge
 from torch_bridge import to_jax, to_torch
+from torch_bridge._core import execution, register
 
 
 @pytest.mark.parametrize(
@@ -63,3 +66,15 @@ def test_what_cannot_cross():
         to_jax(torch.zeros(2, device="meta"))
     with pytest.raises(TypeError, match="takes a concrete JAX array"):
         jax.jit(to_torch)(jnp.zeros(2))
+
+
+def test_a_tensor_on_an_amd_gpu_is_refused_as_such(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(execution, "make_plan", None)  # It would take the card for NVIDIA's.
+    op = torch_bridge.gated_rmsnorm
+    with FakeTensorMode():
+        x = torch.ones(3, 5, device="cuda")
+    monkeypatch.setattr(register, "is_real", lambda _: True)
+    for call in (lambda: op(x, x), lambda: torch_bridge.to_jax(x)):
+        with pytest.raises(TypeError, match="or an NVIDIA GPU, got a tensor on an AMD GPU"):
+            call()

@@ -45,7 +45,7 @@ def _route(job: Job, kinds: tuple[Any, ...]) -> Route:
     device = common_device(job.names, devices)
     tensors = [x if x is None else torch.empty(x[0], dtype=x[1], device="meta") for x in kinds]
     _, tree = job.definition.results([spec(x) for x in tensors[: len(job.names)]], job.options)
-    is_direct = job.definition.has_kernels and device.type == "cuda"
+    is_direct = job.definition.has_kernels and device.type == "cuda" and not torch.version.hip
     plan = make_plan(job, tensors, device) if is_direct else None
     return Route(plan or partial(_run_generally, job), tree)
 

@@ -60,4 +60,7 @@ def _compile(text: str, name: str, capability: int, **options: int) -> Any:
             return module
 
     target = GPUTarget("cuda", capability, 32)
-    return triton.compile(Source(), target=target, options=options | {"enable_fp_fusion": True})
+    try:
+        return triton.compile(Source(), target=target, options=options | {"enable_fp_fusion": True})
+    except triton.TritonError as error:  # Such as the assembler's, for a card that it lacks.
+        raise RuntimeError(f"Triton did not compile {name}: {error}") from error
