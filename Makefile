@@ -5,12 +5,12 @@ CONSTRAINTS ?=
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 INSTALL := $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(CONSTRAINTS))
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not large and not cards"
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not (large or cards or plugin)"
 
 # pip compiles no module, so Python has to keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark notebooks stubs jax-test version-test compile-test install-test
+.PHONY: demo test lint benchmark notebooks stubs jax-test version-test compile-test mosaic-test install-test
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,14 @@ version-test: $(VENV)/.dev
 
 compile-test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m cards tests/pallas_kernels
+
+# The plugin goes into a folder of its own, so that JAX does not look for a GPU in other tests.
+mosaic-test: $(VENV)/.dev
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') \
+		&& $(INSTALL) --no-deps --upgrade --target $(VENV)/plugin nvidia-cuda-nvcc nvidia-nvvm \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+	PYTHONPATH=$(VENV)/plugin JAX_PLATFORMS=cpu $(BIN)/python -m pytest -n 2 -m plugin \
+		tests/torch_bridge/test_mosaic_compiler.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The kernels go all the way to machine code, and fit the cards, with no GPU at hand."""
 
+import re
 from functools import partial
 
 import pytest
@@ -21,6 +22,7 @@ from torch_bridge._direct.triton_compiler import compile_ir
 triton = pytest.importorskip("triton")
 
 CARDS = {"sm_80": Card(80, 108), "sm_86": Card(86, 72), "sm_89": Card(89, 58), "sm_90": H100}
+CARDS |= {"sm_100": Card(100, 148), "sm_120": Card(120, 170)}
 FUNCTIONS = vars(q7x2_jax) | {"_causal_conv1d_split": causal_conv1d_split, "_gdn_gates": gdn_gates}
 every_op = pytest.mark.parametrize(
     ("name", "index"), [x for x in sample_ids() if "segment" not in x[0]]
@@ -48,6 +50,8 @@ def assert_compiles(name, args, kwargs, card, old_driver=False):
         options = {"name": kernel.name, "warps": kernel.warps, "stages": kernel.stages}
         binary = compile_ir(text, capability=card.capability, old_driver=old_driver, **options)
         assert binary.image.startswith(b"\x7fELF") or b".entry" in binary.image
+        if old_driver and not binary.image.startswith(b"\x7fELF"):
+            assert b".version 8." in binary.image and b"wgmma" not in binary.image
         assert binary.shared_bytes <= card.shared_bytes, kernel.name
 
 
@@ -59,6 +63,27 @@ def sample(name, index):
 def test_every_op_lowers_with_its_sizes_as_arguments(name, index):
     for text in lowered(name, *sample(name, index), H100).values():
         assert "(%size0: i32" in text
+
+
+def compile_product(**options):
+    ((kernel, text), *_) = (
+        x for x in lowered(*LARGEST_TILES["patches"], H100).items() if "tt.dot" in x[1]
+    )
+    return compile_ir(
+        text, name=kernel.name, warps=kernel.warps, stages=kernel.stages, **options
+    ).image
+
+
+def test_an_old_driver_gets_ptx_that_it_reads():
+    assert re.search(
+        rb"\.version 8\.0\s+\.target sm_80", compile_product(capability=90, old_driver=True)
+    )
+
+
+def test_blackwell_gets_amperes_products_from_a_triton_that_races(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.7.1")
+    image = compile_product(capability=103)
+    assert b"mma.sync" in image and b"tcgen05" not in image
 
 
 def test_the_triton_package_takes_the_lowered_kernels():

@@ -18,9 +18,12 @@ import jax
 import torch
 
 from pallas_kernels.runtime.standalone import MosaicModule
+from q7x2_jax._core.extras import command
 from torch_bridge._direct.binary import Binary
 
 _MOST_FILES = 256  # Of about half a megabyte.
+
+_PTX_VERSION = 9, 0  # What every driver for CUDA 13 reads.
 
 # The plugin gives PTX only by printing it, so it runs in a process of its own.
 _COMPILE = """
@@ -31,6 +34,24 @@ if status := cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(contex
 cuda.cuCtxSetCurrent(context)
 module = sys.stdin.buffer.read()
 ctypes.CDLL(sys.argv[1]).MosaicGpuCompile(module, len(module))
+"""
+
+# Before JAX 0.11.1, Mosaic looks for LLVM's GPU target before it has registered it. XLA registers
+# it when it compiles anything, for which a description of a GPU is enough.
+_REGISTER_TARGET = """
+import sys
+sys.path[:] = sys.argv[3:]
+import jax
+from jax._src import xla_bridge
+from jax._src.lib import xla_client
+from jax.experimental import topologies
+xla_bridge.discover_pjrt_plugins = lambda: None
+xla_bridge.register_plugin("cuda", library_path=sys.argv[1])
+xla_client.initialize_pjrt_plugin("cuda")
+card = 'gpu_device_info { cuda_compute_capability { major: 9 } } platform_name: "CUDA"'
+(gpu,) = topologies.get_topology_desc("", "cuda", target_config=card, topology="1x1x1").devices
+x = jax.ShapeDtypeStruct((), "int32", sharding=jax.sharding.SingleDeviceSharding(gpu))
+jax.jit(lambda x: x).lower(x).compile()
 """
 
 
@@ -50,6 +71,7 @@ def compile_module(module: MosaicModule, *, name: str, warps: int, arguments: in
     if ptx is None:
         ptx = _compile(module.bytecode, name)
         _keep(file, ptx)
+    ptx = re.sub(r"^\.version (\d+)\.(\d+)", _readable_version, ptx, count=1)
     entry = re.search(r"\.entry (\w+)\(([^)]*)\)", ptx)
     *words, maps = entry[2].split(",") if entry else [""]
     if entry is None or len(words) != arguments or "[" not in maps or "[" in "".join(words):
@@ -57,25 +79,32 @@ def compile_module(module: MosaicModule, *, name: str, warps: int, arguments: in
     return Binary(entry[1], ptx.encode(), 32 * warps, module.shared_bytes, module.tensor_maps)
 
 
+def _readable_version(found: re.Match[str]) -> str:
+    """Mosaic names the installed assembler's version, which may be newer than the driver."""
+    return ".version {}.{}".format(*min(_PTX_VERSION, (int(found[1]), int(found[2]))))
+
+
 def _compile(bytecode: bytes, name: str) -> str:
-    inherited = {key: x for key, x in os.environ.items() if not key.startswith("MOSAIC_GPU_DUMP")}
+    # Without its runtime library, the plugin stops before it loads the kernel onto the GPU.
+    dropped = "MOSAIC_GPU_DUMP", "MOSAIC_GPU_RUNTIME", "MOSAIC_GPU_NVSHMEM"
+    inherited = {key: x for key, x in os.environ.items() if not key.startswith(dropped)}
+    program = _REGISTER_TARGET * (jax.__version_info__ < (0, 11, 1)) + _COMPILE
+    arguments = str(plugin_path()), str(torch.cuda.current_device()), *sys.path
     done = subprocess.run(
-        [
-            sys.executable,
-            "-I",
-            "-c",
-            _COMPILE,
-            str(plugin_path()),
-            str(torch.cuda.current_device()),
-        ],
+        [sys.executable, "-I", "-c", program, *arguments],
         input=bytecode,
-        env=inherited | {"MOSAIC_GPU_DUMP_PTX": "1"},
+        env=inherited | {"MOSAIC_GPU_DUMP_PTX": "1", "JAX_PLATFORMS": "cpu"},
         capture_output=True,
     )
     _, start, rest = done.stdout.decode().partition(".version ")
     if not start or done.returncode:
+        reason = done.stderr.decode(errors="replace")[-500:].strip() or (
+            "it gives no reason, as when it finds no ptxas or libdevice. Those come with: "
+            + command("jax_plugins")
+        )
         raise RuntimeError(
-            f"JAX's CUDA plugin did not compile {name}: {done.stderr.decode()[-500:]}"
+            f"the CUDA plugin of JAX {jax.__version__} did not compile {name}, and ended with "
+            f"status {done.returncode}: {reason}"
         )
     return start + rest
 

@@ -2,13 +2,19 @@
 
 The package keeps what it compiles on disk, under `TRITON_CACHE_DIR` or `~/.triton/cache`.
 
-CUDA 12's assembler, which the package brings, miscompiles some kernels that use Hopper's `wgmma`:
-they give wrong values or leave their memory. So those stay PTX, for the driver to assemble.
+Most kernels come as machine code. These stay PTX, for the driver to assemble:
+
+- Those with Hopper's `wgmma`, if the package brings CUDA 12's assembler. It miscompiles some: they
+  give wrong values or leave their memory.
+- With Ampere's slower products: those for a driver from before CUDA 13, which has that assembler
+  too and loads nothing from a newer one; and those for Blackwell's data-centre cards before Triton
+  3.8, whose products there race (triton-lang/triton#10590) or do not compile.
 """
 
 import hashlib
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +25,36 @@ from torch_bridge._direct.binary import Binary
 def compile_ir(
     text: str, *, name: str, capability: int, warps: int, stages: int, old_driver: bool = False
 ) -> Binary:
-    """Compiles a kernel, which needs no GPU. Raises ImportError without the `triton` package.
-
-    An `old_driver` has CUDA 12's assembler too, and gets Ampere's slower products in its place.
-    """
-    compiled = _compile(text, name, capability, num_warps=warps, num_stages=stages)
-    image, ptx = compiled.asm["cubin"], compiled.asm["ptx"]
-    if "wgmma." in ptx and re.search(r"^\.version 8\.", ptx, re.MULTILINE):  # CUDA 13 has PTX 9.
-        if old_driver:
-            compiled = _compile(text, name, 80, num_warps=warps, num_stages=stages, ptx_version=80)
-        image = compiled.asm["ptx"].encode()
+    """Compiles a kernel, which needs no GPU. Raises ImportError without the `triton` package."""
+    compile_for = partial(_compile, text, name, num_warps=warps, num_stages=stages)
+    as_ampere = 100 <= capability < 120 and "tt.dot" in text and _triton_version() < (3, 8)
+    if not as_ampere:
+        compiled = compile_for(capability)
+        has_wgmma = "wgmma." in compiled.asm["ptx"]
+        is_cuda_12 = bool(re.search(r"^\.version 8\.", compiled.asm["ptx"], re.MULTILINE))
+        as_ampere = old_driver and (has_wgmma or not is_cuda_12)
+    if as_ampere:
+        compiled = compile_for(80, ptx_version=80)
+    is_ptx = as_ampere or (has_wgmma and is_cuda_12)
+    image = compiled.asm["ptx"].encode() if is_ptx else compiled.asm["cubin"]
     metadata = compiled.metadata
     if getattr(metadata, "global_scratch_size", 0):
         raise NotImplementedError(f"Triton wants scratch memory for {name}")
     return Binary(metadata.name, image, 32 * metadata.num_warps, metadata.shared)
 
 
-def _compile(text: str, name: str, capability: int, **options: int) -> Any:
+def _triton() -> Any:
     with needs("triton", "A direct launch"):
         import triton
+    return triton
+
+
+def _triton_version() -> tuple[int, ...]:
+    return tuple(map(int, _triton().__version__.split(".")[:2]))
+
+
+def _compile(text: str, name: str, capability: int, **options: int) -> Any:
+    triton = _triton()
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget, Language
     from triton.compiler import ASTSource
