@@ -80,8 +80,7 @@ def test_an_old_driver_gets_ptx_that_it_reads():
     )
 
 
-def test_blackwell_gets_amperes_products_from_a_triton_that_races(monkeypatch):
-    monkeypatch.setattr(triton, "__version__", "3.7.1")
+def test_blackwell_gets_amperes_products():
     image = compile_product(capability=103)
     assert b"mma.sync" in image and b"tcgen05" not in image
 

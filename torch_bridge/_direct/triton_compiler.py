@@ -7,8 +7,8 @@ Most kernels come as machine code. These stay PTX, for the driver to assemble:
 - Those with Hopper's `wgmma`, if the package brings CUDA 12's assembler. It miscompiles some: they
   give wrong values or leave their memory.
 - With Ampere's slower products: those for a driver from before CUDA 13, which has that assembler
-  too and loads nothing from a newer one; and those for Blackwell's data-centre cards before Triton
-  3.8, whose products there race (triton-lang/triton#10590) or do not compile.
+  too and loads nothing from a newer one; and those for Blackwell's data-centre cards. Their own
+  products race before Triton 3.8 (triton-lang/triton#10590), and 3.9 fails to compile some.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ def compile_ir(
 ) -> Binary:
     """Compiles a kernel, which needs no GPU. Raises ImportError without the `triton` package."""
     compile_for = partial(_compile, text, name, num_warps=warps, num_stages=stages)
-    as_ampere = 100 <= capability < 120 and "tt.dot" in text and _triton_version() < (3, 8)
+    as_ampere = 100 <= capability < 120 and "tt.dot" in text
     if not as_ampere:
         compiled = compile_for(capability)
         has_wgmma = "wgmma." in compiled.asm["ptx"]
@@ -43,18 +43,9 @@ def compile_ir(
     return Binary(metadata.name, image, 32 * metadata.num_warps, metadata.shared)
 
 
-def _triton() -> Any:
+def _compile(text: str, name: str, capability: int, **options: int) -> Any:
     with needs("triton", "A direct launch"):
         import triton
-    return triton
-
-
-def _triton_version() -> tuple[int, ...]:
-    return tuple(map(int, _triton().__version__.split(".")[:2]))
-
-
-def _compile(text: str, name: str, capability: int, **options: int) -> Any:
-    triton = _triton()
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget, Language
     from triton.compiler import ASTSource
