@@ -25,16 +25,16 @@ endif
 # The tests that lean on what JAX changes between versions, and need no Flax.
 JAX_TESTS := tests/test_structure.py \
 	$(addprefix tests/pallas_kernels/test_,interpreter.py lowering.py mosaic.py) \
-	$(addprefix tests/q7x2_jax/test_,primitive.py sharding.py) \
+	$(addprefix tests/q7x2_jax/core/test_,primitive.py sharding.py) \
 	$(addprefix tests/torch_bridge/test_,exchange.py jax_op.py)
 
 # Those, and the tests that lean on torch, Flax and transformers.
 VERSION_TESTS := $(JAX_TESTS) tests/equivalence tests/pallas_kernels/test_compile.py \
 	tests/q7x2_jax/cost/test_jax_estimate.py \
 	$(addprefix tests/q7x2_jax/models/test_,checkpoints.py mesh.py size.py) \
-	$(addprefix tests/q7x2_jax/test_,nn_parameters.py nn_sharding.py) \
-	$(addprefix tests/torch_bridge/test_,distributed.py estimate.py ops.py) \
-	tests/torch_bridge/test_process.py::test_the_compile_cache_on_disk_follows_an_ops_defaults
+	$(addprefix tests/q7x2_jax/nn/test_,parameters.py sharding.py) \
+	$(addprefix tests/torch_bridge/core/test_,distributed.py ops.py) tests/torch_bridge/estimate \
+	tests/torch_bridge/core/test_process.py::test_the_compile_cache_on_disk_follows_an_ops_defaults
 
 jax-test: $(VENV)/.dev
 	$(PYTEST) $(JAX_TESTS)
@@ -51,7 +51,7 @@ mosaic-test: $(VENV)/.dev
 		&& $(INSTALL) --no-deps --upgrade --target $(VENV)/plugin nvidia-cuda-nvcc nvidia-nvvm \
 		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
 	PYTHONPATH=$(VENV)/plugin JAX_PLATFORMS=cpu $(BIN)/python -m pytest -n 2 -m plugin \
-		tests/torch_bridge/test_mosaic_compiler.py
+		tests/torch_bridge/direct/test_mosaic_compiler.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -5,14 +5,16 @@ import pytest
 import torch
 
 from tests.support.processes import run_two
-from tests.torch_bridge.two_ranks import CHECKS
+from tests.torch_bridge.core.two_ranks import CHECKS
 from torch_bridge._core import runtime as _runtime
 
 
 @pytest.fixture(scope="module")
 def outputs(tmp_path_factory):
     store = (tmp_path_factory.mktemp("ranks") / "store").as_uri()
-    return run_two("-m", "tests.torch_bridge.two_ranks", store, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    return run_two(
+        "-m", "tests.torch_bridge.core.two_ranks", store, JAX_DISABLE_MOST_OPTIMIZATIONS="1"
+    )
 
 
 @pytest.mark.parametrize("check", [x.__name__ for x in CHECKS])
