@@ -223,11 +223,12 @@ class GatedDeltaNet(nnx.Module):
         )
         peers = None if axis_name is None else Peers.along(axis_name)
         self._check(x, attention_mask, cu_seqlens, segment_ids, cache, peers)
+        padding = Padding.of(x, attention_mask, cu_seqlens, segment_ids, peers)
         dtype = jnp.promote_types(x.dtype, self.param_dtype) if self.dtype is None else self.dtype
         return gated_delta_net(
             {name: getattr(self, name)[...] for name in AXES},
             jnp.asarray(x, dtype),
-            Padding.of(x, attention_mask, cu_seqlens, segment_ids, peers),
+            padding,
             cache,
             eps=self.eps,
             gate_activation=self.gate_activation,
