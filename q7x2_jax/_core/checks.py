@@ -156,11 +156,11 @@ def check_segments_alone(
     segment_ids: Any, cu_seqlens: Any, initial_state: Any = None, final: bool = False, **others: Any
 ) -> None:
     """Refuses the arguments that segment ids exclude."""
+    if segment_ids is None:
+        return
     others |= {"cu_seqlens": cu_seqlens, "initial_state": initial_state}
-    given = [name for name, x in others.items() if x is not None] + ["output_final_state"] * int(
-        final
-    )
-    if segment_ids is not None and given:
+    others["output_final_state"] = final or None
+    if given := [name for name, x in others.items() if x is not None]:
         raise ValueError(
             f"segment_ids and {given[0]} cannot both be given. The ids alone say where sequences "
             "and padding are. Where states are kept or cross devices, pass only the offsets from "
@@ -189,14 +189,14 @@ def as_arrays(*values: Any) -> tuple[Any, ...]:
     )
 
 
-def host_values(array: Any) -> np.ndarray | None:
-    """An array's values, if reading them needs neither tracing nor a wait for a GPU."""
+def host_values(array: Any, *, wait: bool = False) -> np.ndarray | None:
+    """An array's values, if it is not traced. Those on a GPU are read only with `wait`."""
     if isinstance(array, np.ndarray):
         return array
     if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
         return None
-    on_host = array.is_fully_addressable and all(d.platform == "cpu" for d in array.devices())
-    return np.asarray(array) if on_host else None
+    may_read = wait or all(d.platform == "cpu" for d in array.devices())
+    return np.asarray(array) if array.is_fully_addressable and may_read else None
 
 
 def _check_offsets(offsets: np.ndarray | None, length: int) -> None:

@@ -81,8 +81,8 @@ class Batch(NamedTuple):
 
 
 def _on_host(x: Any) -> Any:
-    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    return np.asarray(x) if is_concrete and x.is_fully_addressable else x
+    values = host_values(x, wait=True)
+    return x if values is None else values
 
 
 def _where_set(flags: Any) -> Any:

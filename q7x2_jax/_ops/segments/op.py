@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from q7x2_jax._core.checks import Sizes, Spec, check_count
+from q7x2_jax._core.checks import Sizes, Spec, check_count, host_values
 from q7x2_jax._core.declaration import Role, declare
 
 
 def _results(sizes: Sizes, call: Any) -> Spec:
     check_count("max_segments", call.max_segments, least=0)
     ids = call.segment_ids
-    # An eager call waits for a GPU, since an error is more helpful than NaN.
-    is_concrete = isinstance(ids, jax.Array) and not isinstance(ids, jax.core.Tracer)
-    if isinstance(ids, np.ndarray) or (is_concrete and ids.is_fully_addressable):
-        most = _bounds(np, np.asarray(ids)).sum(axis=1).max(initial=0) - 1
+    # An eager call waits for a GPU, since an error is more helpful than NaN. With room for a
+    # sequence at every token, there is nothing to check.
+    may_overflow = isinstance(ids, np.ndarray | jax.Array) and call.max_segments < sizes["T"]
+    if may_overflow and (values := host_values(ids, wait=True)) is not None:
+        most = _bounds(np, values).sum(axis=1).max(initial=0) - 1
         if most > call.max_segments:
             raise ValueError(
                 f"segment_ids has a row of {most} sequences, and max_segments is "
