@@ -37,3 +37,14 @@ def project(formula: str, x: Array, kernel: Array) -> Array:
 def rows_at(table: Array, indices: Array) -> Array:
     """`table[indices]`, for indices that are known to be in range."""
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def padded(x: Array, multiple: int, fill: int = 0) -> Array:
+    """`[B, T, ...]` with T rounded up to a multiple."""
+    widths = [(0, 0), (0, -x.shape[1] % multiple), *[(0, 0)] * (x.ndim - 2)]
+    return jnp.pad(x, widths, constant_values=fill)
+
+
+def in_blocks(x: Array, size: int, fill: int = 0) -> Array:
+    """`[B, T, ...]` as `[blocks, B, size, ...]`, for a scan."""
+    return padded(x, size, fill).reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from q7x2_jax._blocks.common import in_blocks, padded
 from q7x2_jax._core.dispatch import cuda_devices, target_card
 from q7x2_jax._core.layer import FEW_TOKENS
 
@@ -51,14 +52,14 @@ def _attend(implementation: Any, q: Array, k: Array, v: Array, first: Any, last:
     run = partial(jax.nn.dot_product_attention, implementation=implementation)
     (batch, length, heads, _), is_fused, dtype = q.shape, implementation == "cudnn", q.dtype
     if is_fused and first is None and last is None:
-        return run(*(_padded(x, _EVEN) for x in (q, k, v)), is_causal=True)[:, :length]
+        return run(*(padded(x, _EVEN) for x in (q, k, v)), is_causal=True)[:, :length]
 
     first = jnp.zeros((batch, length), jnp.int32) if first is None else first
     last = jnp.broadcast_to(
         jnp.arange(length, dtype=jnp.int32) if last is None else last, first.shape
     )
     if is_fused:
-        k, v = (_padded(x, _KEY_ALIGNMENT) for x in (k, v))
+        k, v = (padded(x, _KEY_ALIGNMENT) for x in (k, v))
     keys = jnp.arange(k.shape[1], dtype=jnp.int32)
     room = _MOST_SCORES // (batch * len(keys) * (1 if is_fused else heads))
     count = -(-length // min(max(room, 16), _MOST_QUERIES[implementation]))
@@ -72,17 +73,11 @@ def _attend(implementation: Any, q: Array, k: Array, v: Array, first: Any, last:
         k, v = k.astype(dtype), v.astype(dtype)
         return run(q, k, v, mask=mask[:, None], key_value_seq_lengths=ends)
 
-    q, first, last = (_padded(x, count * size) for x in (q, first, last))
+    q, first, last = (padded(x, count * size) for x in (q, first, last))
     if count == 1:
         return attend_block(k, v, (q, first, last))[:, :length]
-    blocks = tuple(
-        x.reshape(batch, count, size, *x.shape[2:]).swapaxes(0, 1) for x in (q, first, last)
-    )
+    blocks = tuple(in_blocks(x, size) for x in (q, first, last))
     # In float32, since their gradients are summed over the blocks.
     k, v = k.astype(jnp.float32), v.astype(jnp.float32)
     out = lax.map(partial(jax.checkpoint(attend_block, prevent_cse=False), k, v), blocks)
     return out.swapaxes(0, 1).reshape(q.shape)[:, :length]
-
-
-def _padded(x: Array, multiple: int) -> Array:
-    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple), *[(0, 0)] * (x.ndim - 2)])

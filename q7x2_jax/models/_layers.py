@@ -23,6 +23,7 @@ from q7x2_jax.models._placement import Placement, on_each_device
 from q7x2_jax.models._settings import Settings
 from q7x2_jax.models._tokens import Tokens
 from q7x2_jax.nn import GatedDeltaNet
+from q7x2_jax.nn._parameters import sharded_param
 from q7x2_jax.nn._transformers import read_config
 from q7x2_jax.shapes._heads import Attention as Heads
 
@@ -40,16 +41,17 @@ class Options:
 
     def parameter(self, shape: Shape, rngs: nnx.Rngs) -> nnx.Param:
         """A matrix is drawn as in transformers. A vector is a norm's, which scales by 1 + it."""
-        value = jnp.zeros(sizes(shape), self.param_dtype)
-        if len(shape) > 1:
+        if len(shape) == 1:
+            value = jnp.zeros(sizes(shape), self.param_dtype)
+        else:
             draw = jax.nn.initializers.normal(self.settings.initial_deviation)
-            value = draw(rngs.params(), value.shape, value.dtype)
+            value = draw(rngs.params(), sizes(shape), self.param_dtype)
         if self.placement == Placement():
             return nnx.Param(value)
         spec = tuple(
             self.placement.axes(x.role, x.size) if isinstance(x, Axis) else None for x in shape
         )
-        return nnx.Param(nnx.with_partitioning(lambda: value, spec)())
+        return sharded_param(value, spec)
 
 
 class Block(nnx.Module):
@@ -117,9 +119,8 @@ def _mix(
     )
     if cache is not None:
         rows = jnp.arange(len(q))[:, None]
-        places = jnp.where(
-            tokens.real, tokens.positions, cache.keys.shape[1]
-        )  # Padding is dropped.
+        past_end = cache.keys.shape[1]  # What is written there is dropped.
+        places = jnp.where(tokens.real, tokens.positions, past_end)
         cache = KeyValueCache(
             *(
                 old.at[rows, places].set(new, mode="drop")

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from q7x2_jax._blocks.common import in_blocks
+from q7x2_jax._ops.common.reference import nan_factor
 from q7x2_jax.models._tokens import IGNORED
 
 _MOST_LOGITS = 2**28  # In a block, for each device.
-_MOST_TOKENS = 2048  # Likewise. A block's products are no faster with more.
+_MOST_TOKENS = 2048  # Likewise.
 
 
 def mean_cross_entropy(
@@ -25,13 +27,7 @@ def mean_cross_entropy(
     (batch, length), devices = targets.shape, jax.sharding.get_abstract_mesh().size or 1
     room = min(_MOST_LOGITS // len(head), _MOST_TOKENS) * devices
     size = min(length, 1 << max(room // batch, 1).bit_length() - 1)
-
-    def in_blocks(x: Array, fill: int) -> Array:
-        padding = [(0, 0), (0, -length % size), *[(0, 0)] * (x.ndim - 2)]
-        x = jnp.pad(x, padding, constant_values=fill)
-        return x.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
-
-    total = _total(head.dtype, in_blocks(hidden, 0), head, in_blocks(targets, IGNORED))
+    total = _total(head.dtype, in_blocks(hidden, size), head, in_blocks(targets, size, IGNORED))
     return total / jnp.maximum(jnp.sum(targets != IGNORED), 1).astype(jnp.float32)
 
 
@@ -39,9 +35,7 @@ def _block_total(logits: Array, targets: Array) -> Array:
     logits, vocabulary = logits.astype(jnp.float32), logits.shape[2]
     chosen = jnp.sum(jnp.where(jnp.arange(vocabulary) == targets[..., None], logits, 0), axis=2)
     losses = jax.nn.logsumexp(logits, axis=2) - chosen
-    losses *= jnp.where(
-        (targets == IGNORED) | ((targets >= 0) & (targets < vocabulary)), 1, jnp.nan
-    )
+    losses *= nan_factor((targets != IGNORED) & ((targets < 0) | (targets >= vocabulary)), losses)
     return jnp.sum(jnp.where(targets == IGNORED, 0, losses))
 
 

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from q7x2_jax.nn._parameters import axis_names
+
 Names = tuple[str, ...]
 
 
@@ -25,9 +27,7 @@ class Placement:
 
     @classmethod
     def of(cls, sharding: Any) -> "Placement":
-        roles = {
-            role: (x,) if isinstance(x, str) else x or () for role, x in (sharding or {}).items()
-        }
+        roles = {role: axis_names(x) for role, x in (sharding or {}).items()}
         known = jax.sharding.get_abstract_mesh().axis_names
         for role, names in roles.items():
             if not set(names) <= set(known):
@@ -81,7 +81,7 @@ def on_automatic_axes(function: Callable[..., Any], out_specs: Any) -> Any:
         return function
 
     def explicit_part(spec: jax.P) -> jax.P:
-        parts = ((x,) if isinstance(x, str) else x or () for x in spec)
+        parts = map(axis_names, spec)
         return jax.P(*(tuple(x for x in names if x in explicit) or None for names in parts))
 
     out_sharding = jax.tree.map(explicit_part, out_specs)

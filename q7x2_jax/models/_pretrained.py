@@ -146,7 +146,7 @@ def save(model: Any, folder: Any) -> None:
 def _stored_arrays(model: Any) -> Iterator[tuple[str, np.ndarray]]:
     are_experts_apart = model.config["model_type"] == "qwen3_next"  # As in its own checkpoints.
     for part, values in _with_progress("Saving", [(x, x.values) for x in parts(model)]):
-        values = jax.device_get(values)
+        values = jax.device_get(values)  # A copy between devices would keep explicit mesh axes.
         with jax.set_mesh(None):
             arrays = jax.device_get(part.write(jax.device_put(values)))
         for name, x in arrays.items():

@@ -64,9 +64,8 @@ class Sampler:
         if self.top_p is not None:  # Keeps the fewest tokens whose probabilities reach it.
             shares = jax.nn.softmax(logits)
             logits = jnp.where(jnp.cumsum(shares, axis=1) - shares < self.top_p, logits, -jnp.inf)
-        return jnp.take_along_axis(tokens, jax.random.categorical(key, logits)[:, None], axis=1)[
-            :, 0
-        ]
+        ranks = jax.random.categorical(key, logits)
+        return jnp.take_along_axis(tokens, ranks[:, None], axis=1)[:, 0]
 
 
 def decode(

@@ -8,7 +8,7 @@ from typing import Any
 
 from q7x2_jax._blocks.stack import Stack, read_stack
 from q7x2_jax._core.checks import check_choice
-from q7x2_jax._core.families import family_name
+from q7x2_jax.nn._transformers import read_family
 from q7x2_jax.shapes._config import Config, language_config
 from q7x2_jax.shapes._models import model_of
 
@@ -54,18 +54,9 @@ class Settings:
 
 
 def read_settings(values: Mapping[str, Any]) -> Settings:
-    if not isinstance(values, Mapping):
-        raise TypeError(
-            f"config must be a dict, as in config.json or from to_dict(), got "
-            f"{type(values).__name__}"
-        )
-    values = json.loads(json.dumps(dict(values), default=str))
-    family = family_name(values.get("model_type"))
-    check_choice("config's model_type", family or values.get("model_type"), tuple(_TEXT_MODELS))
+    family, given = read_family(values, _TEXT_MODELS)
     model_type, architecture = _TEXT_MODELS[family]
-    text = values.get("text_config") or values
-    if not isinstance(text, dict):
-        raise TypeError(f"config's text_config must be a dict, got {type(text).__name__}")
+    text = json.loads(json.dumps(dict(given), default=str))
     if values.get("quantization_config") or text.get("quantization_config"):
         raise ValueError(
             "config has a quantization_config, and CausalLM reads no quantised weights"
@@ -78,7 +69,6 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
     _check_fixed(config, _FIXED, "CausalLM")
     for kind in config.items("layer_types", str) or ():
         check_choice("each of config's layer_types", kind, ("linear_attention", "full_attention"))
-    check_choice("config's hidden_act", text.get("hidden_act", "silu"), ("silu", "swish"))
     config.size("linear_num_key_heads")  # It raises, where the stack would guess another model.
     pad_ids = token_ids("config's pad_token_id", text.get("pad_token_id"))
     ends = text.get("eos_token_id")

@@ -44,7 +44,10 @@ def as_param(name: str, value: Array, sharding: Mapping[str, MeshAxes] | None) -
     if sharding is None:
         return nnx.Param(value)
     on_mesh = {axis: sharding.get(role) for role, axis in _SHARDED_AXES.items()}
-    spec: Any = tuple(on_mesh.get(axis) for axis in AXES[name].split())
+    return sharded_param(value, tuple(on_mesh.get(axis) for axis in AXES[name].split()))
+
+
+def sharded_param(value: Array, spec: Any) -> nnx.Param:
     # Flax has renamed this metadata more than once, and `with_partitioning` knows the name.
     return nnx.Param(nnx.with_partitioning(lambda: value, spec)())
 
@@ -71,6 +74,11 @@ def zeros_beside(
     return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), spec)
 
 
+def axis_names(axes: Any) -> tuple[Any, ...]:
+    """A mesh axis, a tuple of them or None, as a tuple."""
+    return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+
+
 def check_sharding(sharding: Any) -> None:
     if sharding is None:
         return
@@ -79,8 +87,7 @@ def check_sharding(sharding: Any) -> None:
     for role, axes in sharding.items():
         if role not in _SHARDED_AXES:
             raise ValueError(f'sharding can have the keys "embed" and "heads", got {role!r}')
-        names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
-        if not all(isinstance(name, str) for name in names):
+        if not all(isinstance(name, str) for name in axis_names(axes)):
             raise TypeError(
                 f"sharding[{role!r}] must name a mesh axis or a tuple of them, got {axes!r}"
             )

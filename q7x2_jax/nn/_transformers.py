@@ -1,6 +1,6 @@
 """Translates transformers' configurations and weights for the Gated DeltaNet layer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,23 +33,30 @@ class Format(NamedTuple):
     allow_neg_eigval: bool = False
 
 
-def read_config(config: Mapping[str, Any]) -> tuple[Format, dict[str, Any]]:
-    """The model's format, and the layer's constructor arguments."""
+def read_family(config: Any, families: Collection[str]) -> tuple[str, Mapping[str, Any]]:
+    """The model's family, which must be one of `families`, and its text model's settings."""
     if not isinstance(config, Mapping):
         raise TypeError(
             f"config must be a dict, as in config.json or from to_dict(), got "
             f"{type(config).__name__}"
         )
     name = family_name(config.get("model_type"))
-    check_choice("config's model_type", name or config.get("model_type"), tuple(FAMILIES))
-    family, text = FAMILIES[name], config.get("text_config") or config
+    check_choice("config's model_type", name or config.get("model_type"), tuple(families))
+    text = config.get("text_config") or config
     if not isinstance(text, Mapping):
         raise TypeError(f"config's text_config must be a dict, got {type(text).__name__}")
+    check_choice("config's hidden_act", text.get("hidden_act", "silu"), ("silu", "swish"))
+    return name, text
+
+
+def read_config(config: Mapping[str, Any]) -> tuple[Format, dict[str, Any]]:
+    """The model's format, and the layer's constructor arguments."""
+    name, text = read_family(config, FAMILIES)
+    family = FAMILIES[name]
     if missing := [key for key in _SIZES.values() if text.get(key) is None]:
         raise ValueError(f"config must give the layer's sizes, and lacks {', '.join(missing)}")
     for key in _SIZES.values():
         check_count(f"config's {key}", text[key])
-    check_choice("config's hidden_act", text.get("hidden_act", "silu"), ("silu", "swish"))
 
     arguments = {name: text[key] for name, key in _SIZES.items()}
     arguments["eps"] = text.get("rms_norm_eps", 1e-6)
