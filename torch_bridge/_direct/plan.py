@@ -59,9 +59,7 @@ def make_plan(job: Job, tensors: Sequence[Tensor | None], device: torch.device) 
         10 * properties.major + properties.minor,
         properties.multi_processor_count,
     )
-    card = Card(capability, multiprocessors, bool(plugin_path()))
-    with torch.cuda.device(device), noticing_slow_compilation(job.definition.name):
-        return _make_plan(job, tensors, device, card)  # Mosaic compiles on the current device.
+    return _make_plan(job, tensors, device, Card(capability, multiprocessors, bool(plugin_path())))
 
 
 def _make_plan(
@@ -128,7 +126,8 @@ class Plan:
         # From the end, since a buffer is given up after the last step that reads it.
         self._actions: list[tuple[Action, set[int]]] = []
         needed = buffers_of(program.results)
-        with self._context:
+        # Mosaic compiles on torch's current device.
+        with torch.cuda.device(device), noticing_slow_compilation(definition.name), self._context:
             for step in reversed(program.steps):
                 dead = buffers_of(step.inputs + step.outputs) - needed
                 spare = {buffer for buffer in dead if buffer >= arguments or buffer == pool}

@@ -14,6 +14,7 @@ Most kernels come as machine code. These stay PTX, for the driver to assemble:
 import hashlib
 import re
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,20 +28,27 @@ def compile_ir(
 ) -> Binary:
     """Compiles a kernel, which needs no GPU. Raises ImportError without the `triton` package."""
     compile_for = partial(_compile, text, name, num_warps=warps, num_stages=stages)
-    as_ampere = 100 <= capability < 120 and "tt.dot" in text
-    if not as_ampere:
-        compiled = compile_for(capability)
-        has_wgmma = "wgmma." in compiled.asm["ptx"]
-        is_cuda_12 = bool(re.search(r"^\.version 8\.", compiled.asm["ptx"], re.MULTILINE))
-        as_ampere = old_driver and (has_wgmma or not is_cuda_12)
-    if as_ampere:
-        compiled = compile_for(80, ptx_version=80)
-    is_ptx = as_ampere or (has_wgmma and is_cuda_12)
-    image = compiled.asm["ptx"].encode() if is_ptx else compiled.asm["cubin"]
+    compiled, stays_ptx = _choose_code(compile_for, capability, "tt.dot" in text, old_driver)
+    image = compiled.asm["ptx"].encode() if stays_ptx else compiled.asm["cubin"]
     metadata = compiled.metadata
     if getattr(metadata, "global_scratch_size", 0):
         raise NotImplementedError(f"Triton wants scratch memory for {name}")
     return Binary(metadata.name, image, 32 * metadata.num_warps, metadata.shared)
+
+
+def _choose_code(
+    compile_for: Callable[..., Any], capability: int, has_products: bool, old_driver: bool
+) -> tuple[Any, bool]:
+    """The compiled kernel, and whether the driver is to assemble its PTX."""
+    as_ampere = partial(compile_for, 80, ptx_version=80)
+    if 100 <= capability < 120 and has_products:
+        return as_ampere(), True
+    compiled = compile_for(capability)
+    has_wgmma = "wgmma." in compiled.asm["ptx"]
+    is_cuda_12 = bool(re.search(r"^\.version 8\.", compiled.asm["ptx"], re.MULTILINE))
+    if old_driver and (has_wgmma or not is_cuda_12):
+        return as_ampere(), True
+    return compiled, has_wgmma and is_cuda_12
 
 
 def _compile(text: str, name: str, capability: int, **options: int) -> Any:

@@ -9,7 +9,7 @@ import jax
 import torch
 from torch import Tensor
 
-from q7x2_jax._core.declaration import Role
+from q7x2_jax._core.declaration import Declaration, Role
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import narrow
 from torch_bridge._core.notice import noticing_slow_compilation
@@ -57,7 +57,7 @@ def _run_on_pool(job: Job, tensors: list[Any]) -> list[Tensor]:
 
 def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
     declaration, roles = job.definition.declaration, job.definition.roles
-    if declaration is None or _runs_exact(job, tensors):
+    if declaration is None or _runs_exact(job, declaration, tensors):
         return _run_exact(job, tensors)
     padding, made = padding_for(declaration, tensors), result_roles(declaration)
     padded: list[Any] = list(map(padding.pad, (*roles, *made), tensors))
@@ -71,9 +71,8 @@ def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
     return _keep(list(map(padding.crop, made, borrowed)), borrowed)
 
 
-def _runs_exact(job: Job, tensors: Sequence[Any]) -> bool:
-    declaration = job.definition.declaration
-    if declaration is None or any(x is not None and x.numel() == 0 for x in tensors):
+def _runs_exact(job: Job, declaration: Declaration, tensors: Sequence[Any]) -> bool:
+    if any(x is not None and x.numel() == 0 for x in tensors):
         return True
     if short_length(declaration, tensors[0]):
         return False
