@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+_QUEUED_LAUNCHES = 1024  # About as many as CUDA takes before it blocks the host.
+
 
 def sequence_numbers(offsets: Array, length: int) -> Array:
     """Each token's sequence within its row: −1 before the first, and N after the last."""
@@ -72,9 +74,9 @@ class Chunks(NamedTuple):
         numbers = jnp.searchsorted(passed, jnp.minimum(index, passed[-1] - 1), side="right")
         starts = starts[numbers] + (index - (passed - counts)[numbers]) * size
         steps = jnp.minimum(passed[-1], most)
-        # On a GPU the host has to wait for a loop whose length is data. That pays only with offsets
-        # for as many sequences as tokens, which segment ids give: most chunks are then empty.
-        if size == 1 or offsets.shape[1] <= length:
+        # On a GPU the host has to wait for a loop whose length is data. It waits for a loop that
+        # overfills the launch queue too, and that one may as well skip its empty chunks.
+        if size == 1 or most <= _QUEUED_LAUNCHES:
             steps = lax.platform_dependent(
                 steps, cpu=lambda x: x, default=lambda _: jnp.int32(most)
             )
