@@ -16,6 +16,7 @@ import torch
 import torch_bridge
 from benchmarks.clock import ON_GPU, finish
 from benchmarks.ops import normal, rule_inputs
+from benchmarks.serving import make_layer
 
 
 def host_microseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
@@ -42,12 +43,15 @@ def main() -> None:
     trained = {name: x.detach().requires_grad_() for name, x in prompt.items()}
     decode, chunked = torch_bridge.recurrent_gated_delta_rule, torch_bridge.chunk_gated_delta_rule
     slots = torch.zeros(1, dtype=torch.int32, device="cuda")
+    layer = make_layer()
+    token, cache = normal(1, 1, layer.hidden_size), layer.init_cache(1)
     calls = {
         "decode step": partial(decode, **step, output_final_state=True),
         "decode step, through torch.ops": partial(
             torch.ops.q7x2.recurrent_gated_delta_rule, **step, output_final_state=True
         ),
         "decode step in a pool": partial(decode, **step, state_indices=slots),
+        "layer's decode step": partial(torch.no_grad()(layer), token, cache=cache),
         "chunked forward": partial(chunked, **prompt),
         "chunked forward, recording a gradient": partial(chunked, **trained),
         "chunked forward and backward": lambda: torch.autograd.grad(

@@ -14,6 +14,7 @@ import q7x2_jax
 import torch_bridge
 from benchmarks.clock import DEVICE, ON_GPU
 from benchmarks.contest import Contender, Contest
+from benchmarks.gates import trained_rates
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 SHORTER = 1 if ON_GPU else 16
@@ -40,6 +41,7 @@ def _contest(
     peers: list[Contender],
     *,
     backward: bool = True,
+    triton: bool = False,
     **options: Any,
 ) -> Contest:
     in_jax, in_torch = (
@@ -47,19 +49,34 @@ def _contest(
     )
     xla = Contender("q7x2 xla", partial(in_jax, implementation="xla"), in_jax=True)
     ours = [Contender("q7x2", in_jax, in_jax=True), Contender("q7x2 torch", in_torch)]
+    if (
+        triton and ON_GPU and torch.cuda.get_device_capability() == (9, 0)
+    ):  # Else it is the default.
+        ours.append(Contender("q7x2 triton", partial(in_jax, implementation="triton"), in_jax=True))
     return Contest(inputs, [*ours, *[xla] * ON_GPU, *peers], xla, backward)
 
 
 def rule_inputs(
-    batch: int, length: int, heads: tuple[int, int], dtype: torch.dtype = DTYPE
+    batch: int,
+    length: int,
+    heads: tuple[int, int],
+    dtype: torch.dtype = DTYPE,
+    sizes: tuple[int, int] = (128, 128),
+    gates: str = "trained",
 ) -> dict[str, Tensor]:
+    """Unit q and k. The gates are a `"trained"` model's, `"forget"` within 320 tokens, or `"none"`."""
     q, k = (
-        functional.normalize(normal(batch, length, heads[0], 128, dtype=dtype), dim=-1)
+        functional.normalize(normal(batch, length, heads[0], sizes[0], dtype=dtype), dim=-1)
         for _ in "qk"
     )
-    g, beta = (normal(batch, length, heads[1], dtype=torch.float32) for _ in range(2))
-    v = normal(batch, length, heads[1], 128, dtype=dtype)
-    return {"q": q, "k": k, "v": v, "g": functional.logsigmoid(g) / 16, "beta": beta.sigmoid()}
+    noise, beta = (normal(batch, length, heads[1], dtype=torch.float32) for _ in range(2))
+    g = {
+        "trained": -torch.tensor(trained_rates(heads[1]), device=DEVICE) * (noise - 0.5).exp(),
+        "forget": functional.logsigmoid(noise) / 16,
+        "none": torch.zeros_like(noise),
+    }[gates]
+    v = normal(batch, length, heads[1], sizes[1], dtype=dtype)
+    return {"q": q, "k": k, "v": v, "g": g, "beta": beta.sigmoid()}
 
 
 def _transformers_rule(theirs: Any, q: Tensor, k: Tensor, v: Tensor, **gates: Tensor) -> Any:
@@ -75,24 +92,43 @@ def rule(
     length: int,
     heads: tuple[int, int] = (16, 32),
     *,
-    decay: bool = True,
     offsets: Any = None,
     dtype: torch.dtype = DTYPE,
+    normalize: bool = False,
+    **options: Any,
 ) -> Contest:
-    inputs = rule_inputs(batch, length // SHORTER, heads, dtype if ON_GPU else DTYPE)
-    inputs["g"] *= decay
-    peers = peer("FLA", "fla.ops.gated_delta_rule:chunk_gated_delta_rule", _by_keyword)
-    if dtype != torch.float32:
-        peers += peer("FlashQLA", "flash_qla:chunk_gated_delta_rule", _by_keyword)
-    if offsets is None:
+    inputs = rule_inputs(batch, length // SHORTER, heads, dtype if ON_GPU else DTYPE, **options)
+    theirs = partial(_by_keyword, use_qk_l2norm_in_kernel=normalize)
+    peers = peer("FLA", "fla.ops.gated_delta_rule:chunk_gated_delta_rule", theirs)
+    if dtype != torch.float32 and "sizes" not in options:
+        peers += peer("FlashQLA", "flash_qla:chunk_gated_delta_rule", theirs)
+    if offsets is None and not normalize:
         path = "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule"
         peers += peer("transformers", path, _transformers_rule, on_gpu=False)
-    else:
+    if offsets is not None:
         inputs["cu_seqlens"] = torch.tensor(offsets // SHORTER, dtype=torch.int32, device=DEVICE)
-    if ON_GPU and torch.cuda.get_device_capability() == (9, 0):  # Elsewhere it is the default.
-        triton = partial(q7x2_jax.chunk_gated_delta_rule, implementation="triton")
-        peers.insert(0, Contender("q7x2 triton", triton, in_jax=True))
-    return _contest("chunk_gated_delta_rule", inputs, peers)
+    return _contest("chunk_gated_delta_rule", inputs, peers, triton=True, normalize_qk=normalize)
+
+
+def kda(heads: int, *, bounded: bool = True) -> Contest:
+    """Raw inputs. Channels decay by −1e-4 to −1.3 a token; unbounded, one in twenty by about −8."""
+    length = 8192 // SHORTER
+    inputs = {name: normal(1, length, heads, 128) for name in "qkvg"}
+    bias = torch.empty(heads, 128, device=DEVICE).uniform_(-11, -1.5)
+    inputs |= {
+        "beta": normal(1, length, heads, dtype=torch.float32).sigmoid(),
+        "a_log": torch.zeros(heads, device=DEVICE),
+        "dt_bias": bias if bounded else bias.masked_fill(torch.rand_like(bias) < 0.05, 8.0),
+    }
+    bound = -5.0 if bounded else None
+
+    def in_fla(theirs: Any, a_log: Tensor, dt_bias: Tensor, **tokens: Tensor) -> Any:
+        gate = {"A_log": a_log, "dt_bias": dt_bias.flatten(), "lower_bound": bound}
+        raw = {"use_gate_in_kernel": True, "use_qk_l2norm_in_kernel": True}
+        return theirs(**tokens, **gate, **raw, safe_gate=bounded)[0]
+
+    peers = peer("FLA", "fla.ops.kda:chunk_kda", in_fla)
+    return _contest("chunk_gated_delta_rule", inputs, peers, normalize_qk=True, lower_bound=bound)
 
 
 def decode(batch: int) -> Contest:
@@ -132,7 +168,12 @@ CASES: dict[str, Callable[[], Contest]] = {
     "rule B": partial(rule, 1, 32768),
     "rule C": partial(rule, 8, 4096),
     "rule D": partial(rule, 1, 32768, (2, 8)),
-    "rule A, g = 0": partial(rule, 1, 8192, decay=False),
+    "rule E": partial(rule, 1, 8192, (16, 16)),
+    "rule F": partial(rule, 1, 8192, (16, 48)),
+    "rule OLMo-Hybrid": partial(rule, 1, 8192, (30, 30), sizes=(96, 192)),
+    "rule A, all heads forget": partial(rule, 1, 8192, gates="forget"),
+    "rule A, g = 0": partial(rule, 1, 8192, gates="none"),
+    "rule A, normalize_qk": partial(rule, 1, 8192, normalize=True),
     "rule A, 8 sequences": partial(rule, 1, 8192, offsets=_EIGHT),
     "rule A, 128 sequences": partial(rule, 1, 8192, offsets=np.arange(129) * 64),
     "rule A, 8 sequences in 256 offsets": partial(
@@ -144,6 +185,9 @@ CASES: dict[str, Callable[[], Contest]] = {
     "rule A, float16": partial(rule, 1, 8192, dtype=torch.float16),
     "rule A, float32": partial(rule, 1, 8192, dtype=torch.float32),
     "rule B, 33 uneven sequences": partial(rule, 1, 32768, offsets=_random_offsets(32768, 33)),
+    "kda 32": partial(kda, 32),
+    "kda 96": partial(kda, 96),
+    "kda 32, unbounded": partial(kda, 32, bounded=False),
     **{f"decode {batch}": partial(decode, batch) for batch in (1, 64, 256)},
     "conv": conv,
     "norm": norm,

@@ -17,6 +17,7 @@ from q7x2_jax._ops.delta_rule.recurrent import (
 )
 from q7x2_jax._ops.gated_norm.op import gated_rmsnorm as gated_rmsnorm
 from q7x2_jax._ops.gating.op import fused_gdn_gating as fused_gdn_gating
+from q7x2_jax._ops.mixer import op as _mixer  # noqa: F401
 from q7x2_jax._ops.padding_mask.op import apply_padding_mask as apply_padding_mask
 from q7x2_jax._ops.parametric_attention.op import parametric_attention as parametric_attention
 from q7x2_jax._ops.parametric_attention.op import (
@@ -24,6 +25,7 @@ from q7x2_jax._ops.parametric_attention.op import (
 )
 from q7x2_jax._ops.patch_embed.op import patch_embed as patch_embed
 from q7x2_jax._ops.patch_embed.op import round_tf32 as round_tf32
+from q7x2_jax._ops.products import row as _row  # noqa: F401
 from q7x2_jax._ops.rope.op import rope_cache as rope_cache
 from q7x2_jax._ops.rope.op import split_qkv_rmsnorm_rope as split_qkv_rmsnorm_rope
 from q7x2_jax._ops.segments.op import cu_seqlens_from_segment_ids as cu_seqlens_from_segment_ids

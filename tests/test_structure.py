@@ -50,6 +50,8 @@ PRIVATE = {
         "torch._inductor.config:unsafe_marked_cacheable_functions",
         "torch._library.effects:EffectType",
         "torch.library:Library._destroy",
+        "torch.nn.modules.module:_global_forward_hooks",
+        "torch.nn.modules.module:_global_forward_pre_hooks",
         "torch.library:Library._register_effectful_op",
     ],
 }

@@ -32,7 +32,7 @@ class Padding(NamedTuple):
     @classmethod
     def of_mask(cls, attention_mask: Tensor, x: Tensor) -> "Padding":
         """For tokens `x: [B, T, ...]`, to which the mask's last T columns belong."""
-        _check_beside("attention_mask", attention_mask, x)
+        check_beside("attention_mask", attention_mask, x)
         (batch, length), shape = x.shape[:2], attention_mask.shape
         check_mask_shape(shape, batch, length)
         mask, refused = attention_mask.detach().flatten(1), None
@@ -54,14 +54,8 @@ class Padding(NamedTuple):
     @classmethod
     def of_offsets(cls, cu_seqlens: Tensor, x: Tensor) -> "Padding":
         """For tokens `x: [B, T, ...]`, of which those outside the offsets are padding."""
-        _check_beside("cu_seqlens", cu_seqlens, x)
-        (batch, length), shape = x.shape[:2], cu_seqlens.shape
-        if not ((len(shape) == 1 and batch == 1) or shape[:-1] == (batch,)) or shape[-1] == 0:
-            raise ValueError(
-                f"cu_seqlens must have shape [B={batch}, N+1], or [N+1] if B is 1, "
-                f"got {list(shape)}"
-            )
-        offsets = cu_seqlens.view(batch, shape[-1])
+        check_offsets(cu_seqlens, x)
+        length, offsets = x.shape[1], cu_seqlens.view(x.shape[0], cu_seqlens.shape[-1])
         positions = torch.arange(length, device=x.device)
         within = (offsets[:, :1] <= positions) & (positions < offsets[:, -1:])
         # The ops give NaN for refused offsets, which must not be cleared as padding.
@@ -70,7 +64,7 @@ class Padding(NamedTuple):
     @classmethod
     def of_segments(cls, segment_ids: Tensor, x: Tensor) -> "Padding":
         """For tokens `x: [B, T, ...]`. Padding between sequences becomes a sequence of zeros."""
-        _check_beside("segment_ids", segment_ids, x)
+        check_beside("segment_ids", segment_ids, x)
         dtype, (batch, length) = segment_ids.dtype, x.shape[:2]
         if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
             raise TypeError(f"segment_ids must have an integer dtype, got {dtype}")
@@ -84,6 +78,22 @@ class Padding(NamedTuple):
         positions = torch.arange(length + 1, dtype=torch.int32, device=x.device)
         end = torch.where(is_bound, positions, 0).amax(1, keepdim=True)
         return cls(segment_ids[..., None] != 0, torch.where(is_bound, positions, end).sort().values)
+
+    def without_rows(self, state_indices: Tensor, x: Tensor) -> "Padding":
+        """Also counts the tokens of a pool's padding rows, which have a negative slot."""
+        if state_indices.ndim == 2:
+            return self
+        (batch, length), offsets = x.shape[:2], self.offsets
+        is_kept = (state_indices >= 0).view(batch, -1)
+        if offsets is not None and is_kept.shape[1] > 1:
+            offsets = offsets.view(batch, -1).contiguous()
+            positions = torch.arange(length, device=x.device).repeat(batch, 1)
+            numbers = torch.searchsorted(offsets, positions, right=True)
+            is_kept = functional.pad(is_kept, (1, 1)).gather(1, numbers)
+        if offsets is not None:
+            is_kept = is_kept | refused_by_offsets(offsets.view(batch, -1), length)[:, None]
+        real = is_kept[..., None]
+        return self._replace(real=real if self.real is None else self.real & real)
 
     def refuse(self, rows: Tensor) -> "Padding":
         """The same, with `[B]` more rows refused."""
@@ -116,12 +126,21 @@ class Padding(NamedTuple):
         return torch.where(self.real[(..., *[None] * (x.ndim - 3))], x, 0)
 
 
+def check_offsets(cu_seqlens: Tensor, x: Tensor) -> None:
+    check_beside("cu_seqlens", cu_seqlens, x)
+    batch, shape = x.shape[0], cu_seqlens.shape
+    if not ((len(shape) == 1 and batch == 1) or shape[:-1] == (batch,)) or shape[-1] == 0:
+        raise ValueError(
+            f"cu_seqlens must have shape [B={batch}, N+1], or [N+1] if B is 1, got {list(shape)}"
+        )
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether the host has a tensor's values at hand, and so can raise an error about them."""
     return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.is_cpu
 
 
-def _check_beside(name: str, tensor: Tensor, x: Tensor) -> None:
+def check_beside(name: str, tensor: Tensor, x: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.device != x.device:

@@ -15,5 +15,5 @@ def _register(declaration: Declaration) -> Any:
     return op
 
 
-globals().update({name: _register(x) for name, x in DECLARATIONS.items()})
+globals().update({name: _register(x) for name, x in DECLARATIONS.items() if x.in_torch})
 __all__ = [name for name, x in DECLARATIONS.items() if not x.is_private]

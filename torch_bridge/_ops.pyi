@@ -35,6 +35,10 @@ def causal_conv1d(
     cu_seqlens: Tensor | None = None,
     segment_ids: Tensor | None = None,
     activation: Literal["silu"] | None = "silu",
+    state_indices: Tensor | None = None,
+    start_indices: Tensor | None = None,
+    snapshot_at: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
 def causal_conv1d_split(
@@ -47,6 +51,10 @@ def causal_conv1d_split(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
     activation: Literal["silu"] | None = "silu",
+    state_indices: Tensor | None = None,
+    start_indices: Tensor | None = None,
+    snapshot_at: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]: ...
 def causal_conv1d_update(
@@ -56,7 +64,9 @@ def causal_conv1d_update(
     bias: Tensor | None = None,
     *,
     activation: Literal["silu"] | None = "silu",
+    cu_seqlens: Tensor | None = None,
     state_indices: Tensor | None = None,
+    start_indices: Tensor | None = None,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def chunk_gated_delta_rule(
@@ -72,6 +82,14 @@ def chunk_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     segment_ids: Tensor | None = None,
     normalize_qk: bool = False,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    state_layout: Literal["kv", "vk"] = "kv",
+    state_indices: Tensor | None = None,
+    start_indices: Tensor | None = None,
+    snapshot_at: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
     chunk_size: int = 64,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
@@ -104,6 +122,28 @@ def gdn_gates(
     beta_scale: float = 1.0,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor]: ...
+def mixer_step(
+    qkv: Tensor,
+    z: Tensor,
+    b: Tensor,
+    g: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    start_indices: Tensor | None = None,
+    beta_scale: float = 1.0,
+    lower_bound: float | None = None,
+    eps: float = 1e-06,
+    activation: str = "silu",
+    channels_first: bool = False,
+    implementation: Literal["triton", "mosaic", "xla"] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]: ...
 def parametric_attention(
     x: Tensor,
     query: Tensor,
@@ -144,10 +184,28 @@ def recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     segment_ids: Tensor | None = None,
     normalize_qk: bool = False,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    state_layout: Literal["kv", "vk"] = "kv",
     state_indices: Tensor | None = None,
+    start_indices: Tensor | None = None,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
 def round_tf32(x: Tensor, *, ties: Literal["even", "away"] = "even") -> Tensor: ...
+def row_products(
+    x: Tensor,
+    w0: Tensor,
+    w1: Tensor | None = None,
+    w2: Tensor | None = None,
+    w3: Tensor | None = None,
+    w4: Tensor | None = None,
+    w5: Tensor | None = None,
+    *,
+    implementation: Literal["triton", "mosaic", "xla"] | None = None,
+) -> tuple[
+    Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None
+]: ...
 def split_qkv_rmsnorm_rope(
     qkv: Tensor,
     cos_sin_cache: Tensor,

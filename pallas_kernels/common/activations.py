@@ -1,6 +1,7 @@
 """Elementwise functions of float32 tiles, with their derivatives."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +12,13 @@ def sigmoid(x: Array) -> Array:
 
 
 def softplus(x: Array) -> Array:
-    return jnp.maximum(x, 0.0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+    """`log(1 + e)` is `2·atanh(s)` with `s = e / (2 + e) ≤ 1/3`, whose series is short."""
+    e = jnp.exp2(jnp.abs(x) * -math.log2(math.e))
+    s = e / (2 + e)
+    series: Any = 2 / 13
+    for power in range(11, 0, -2):
+        series = series * (s * s) + 2 / power
+    return jnp.maximum(x, 0.0) + s * series
 
 
 def activate(name: str | None, x: Array) -> tuple[Array, Array]:

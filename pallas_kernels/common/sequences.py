@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.tiles import Span, ceil_div, iota, load, pick, store
+from pallas_kernels.common.tiles import Span, ceil_div, div, iota, load, pick, store
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 from pallas_kernels.runtime.residuals import residual
 
@@ -38,12 +38,17 @@ class Sequence(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A launch argument: the rows' length, and `count + 1` offsets for each row if packed."""
+    """A launch argument: the rows' length, and `count + 1` offsets for each row if packed.
+
+    With `skips`, the walks over segments leave some sequences to another kernel. It holds −1 for a
+    sequence that they take, and for any other the position from which they go on.
+    """
 
     length: Index
     count: Index
     offsets: Ref | None
     has_vectors: bool = True  # Whether the kernel can gather several offsets at once.
+    skips: Ref | None = None
 
     def for_mosaic(self) -> "Rows":
         return self._replace(has_vectors=False)
@@ -57,11 +62,37 @@ class Rows(NamedTuple):
 
     def extent(self, row: Index) -> tuple[Index, Index]:
         """The tokens of `row` that are not padding."""
-        return self._offset(row, 0), self._offset(row, self.count)
+        return self.offset(row, 0), self.offset(row, self.count)
 
     def sequence(self, row: Index, number: Index) -> Sequence:
-        start, end = self._offset(row, number), self._offset(row, number + 1)
+        start, end = self.offset(row, number), self.offset(row, number + 1)
         return Sequence(row * self.count + number, start, end)
+
+    def row_of(self, number: Index) -> Index:
+        """The row of a sequence, by its number among all rows."""
+        return div(number, self.count)
+
+    def length_of(self, number: Index) -> Index:
+        row = self.row_of(number)
+        sequence = self.sequence(row, number - row * self.count)
+        return sequence.end - sequence.start
+
+    def takes(self, sequence: Sequence) -> Array | bool:
+        return True if self.skips is None else self.skips[sequence.number] < 0
+
+    def after_skips(self, row: Index, position: Index, stop: Index) -> Index:
+        """Moves on from a skipped sequence, until one is taken or `stop` is passed."""
+        if (skips := self.skips) is None:
+            return position
+
+        def look(position: Array) -> tuple[Array, Array]:
+            return position, lax.cond(
+                position < stop,
+                lambda: skips[self.sequence_at(row, position).number],
+                lambda: jnp.int32(-1),
+            )
+
+        return lax.while_loop(lambda x: x[1] >= 0, lambda x: look(x[1]), look(position))[0]
 
     def sequence_at(self, row: Index, position: Index) -> Sequence:
         """The sequence that holds `position`. For padding, it is the nearest one."""
@@ -73,9 +104,9 @@ class Rows(NamedTuple):
             stride = ceil_div(high - low, _PROBES if self.has_vectors else 2)
             if self.has_vectors:
                 probes = jnp.minimum(low + iota((_PROBES,), 0) * stride, high - 1)
-                low = jnp.max(jnp.where(self._offset(row, probes) <= position, probes, 0))
+                low = jnp.max(jnp.where(self.offset(row, probes) <= position, probes, 0))
             else:
-                low = pick(self._offset(row, low + stride) <= position, low + stride, low)
+                low = pick(self.offset(row, low + stride) <= position, low + stride, low)
             return low, jnp.minimum(low + stride, high)
 
         bounds = jnp.int32(0), jnp.int32(self.count)
@@ -111,7 +142,8 @@ class Rows(NamedTuple):
         """
         low = row * self.length + stretch * stretch_size
         if self.offsets is None:
-            visit(self.sequence_at(row, low), low)
+            sequence = self.sequence_at(row, low)
+            pl.when(self.takes(sequence))(lambda: visit(sequence, low))
             return
         first, last = self.extent(row)
         high = jnp.minimum(low + stretch_size, last)
@@ -120,9 +152,33 @@ class Rows(NamedTuple):
             sequence = self.sequence_at(row, position)
             position = next_boundary(sequence, position, segment_size)
             pl.when(position < jnp.minimum(sequence.end, high))(lambda: visit(sequence, position))
-            return jnp.minimum(position + segment_size, sequence.end)
+            return self.after_skips(row, jnp.minimum(position + segment_size, sequence.end), high)
 
-        lax.while_loop(lambda position: position < high, step, jnp.maximum(low, first))
+        begin = self.after_skips(row, jnp.maximum(low, first), high)
+        lax.while_loop(lambda position: position < high, step, begin)
+
+    def with_cut(
+        self,
+        row: Index,
+        stretch: Index,
+        size: Index,
+        visit: Callable[[Sequence, Index], Any],
+        otherwise: Any = None,
+    ) -> Any:
+        """Visits the boundary between two segments of one sequence, if the stretch has one.
+
+        Stretches and segments are of one size, so it has no more than one.
+        """
+        low = row * self.length + stretch * size
+        first, last = self.extent(row)
+
+        def search() -> Any:
+            sequence = self.sequence_at(row, low)
+            cut = next_boundary(sequence, low, size)
+            is_inside = (sequence.start < cut) & (cut < sequence.end) & self.takes(sequence)
+            return lax.cond(is_inside, lambda: visit(sequence, cut), lambda: otherwise)
+
+        return lax.cond((first <= low) & (low < last), search, lambda: otherwise)
 
     def fold_overlaps(
         self,
@@ -175,7 +231,7 @@ class Rows(NamedTuple):
         self, row: Index, share: Index, shares: Index, visit: Callable[[Sequence], None]
     ) -> None:
         """Calls `visit(sequence)` for the empty ones in a program's share of the sequences."""
-        if self.offsets is None:
+        if self.offsets is None or self.skips is not None:
             return
 
         @pl.loop(0, ceil_div(self.count - share + shares, shares) - 1)
@@ -183,7 +239,8 @@ class Rows(NamedTuple):
             sequence = self.sequence(row, share + i * shares)
             pl.when(sequence.end <= sequence.start)(lambda: visit(sequence))
 
-    def _offset(self, row: Index, number: Index) -> Index:
+    def offset(self, row: Index, number: Index) -> Index:
+        """Where a row's sequence starts. For number `count`, it is where the last one ends."""
         if self.offsets is None:
             return (row + number) * self.length
         offset = self.offsets[row * (self.count + 1) + number]

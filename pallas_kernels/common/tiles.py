@@ -64,13 +64,19 @@ def sync_threads() -> None:
         memory.barrier_p.bind()
 
 
+def all_of(*flags: Array | None) -> Array | None:
+    """A `where` that is true if all are. None is always true."""
+    given = [x for x in flags if x is not None]
+    return functools.reduce(operator.and_, given) if given else None
+
+
 def _mask(index: tuple[Any, ...], where: Array | None) -> Array | None:
     shape = memory.tile_shape(*_starts_and_sizes(index))
     masks = [] if where is None else [jnp.broadcast_to(where, shape)]
     for axis, span in enumerate(item for item in index if isinstance(item, Span)):
         if span.count is not None:
             masks.append(iota(shape, axis) < span.count)
-    return functools.reduce(operator.and_, masks) if masks else None
+    return all_of(*masks)
 
 
 def _starts_and_sizes(index: tuple[Any, ...]) -> tuple[list[Index], tuple[int | None, ...]]:

@@ -123,9 +123,11 @@ def _causal_conv_backward(
                     sums = [total + own * x for total, x in zip(sums, [*window, 1.0], strict=True)]
                 return window[-memory:], slopes[-memory:], sums
 
-            window = history(
-                inputs.x, inputs.state, sequence.number, sequence, start, channels, memory
-            )
+            def read_state(token: Index, where: Array) -> Array:
+                return load_float(inputs.state, sequence.number, token, channels, where=where)
+
+            given = None if inputs.state is None else read_state
+            window = history(inputs.x, given, sequence, start, channels, memory)
             steps = ceil_div(end - start + memory, unroll)
             return lax.fori_loop(0, steps, step, (window, [zero] * memory, sums))[2]
 
@@ -148,4 +150,4 @@ def _causal_conv_backward(
         if out.state is not None:
             rows.for_each_empty(place.row, place.stretch, place.stretches, pass_through)
 
-    at_own_place(settings, rows, stretch_size, work)
+    at_own_place(settings, ceil_div(rows.length, stretch_size), work)

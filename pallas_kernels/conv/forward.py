@@ -1,13 +1,15 @@
 """The convolution's forward pass; the package's docstring has the formula."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common.activations import activate
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
-from pallas_kernels.common.slots import Slot, Slots
-from pallas_kernels.common.tiles import Span, ceil_div, load, store
+from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, store
 from pallas_kernels.conv.walk import (
     ConvBlock,
     Filter,
@@ -26,31 +28,70 @@ def forward(
     bias: Array | None,
     state: Array | None,
     offsets: Array | None,
-    indices: Array | None = None,
     *,
     activation: str | None,
     parts: tuple[int, ...],
     final_state: bool,
     card: Card,
 ) -> tuple[Array | None, ...]:
-    """The parts of y, and the final state or the pool."""
+    """The parts of y, and the final state."""
     batch, length, channels = x.shape
     settings, stretch_size = choose_settings(parts, activation, x, card, backward=False)
-    if indices is not None:
-        stretch_size = length  # The program that overwrites a slot must be the one that reads it.
     rows = flat_rows(length, offsets)
     final = Output((batch * rows.count, weight.shape[1] - 1, channels), x.dtype)
-    *_, slots, outputs = launch(
+    *_, (_, final), outputs = launch(
         _causal_conv,
         settings,
         rows,
         stretch_size,
         (*flatten(x), weight, bias),
-        Slots.of(state, final if final_state else None, indices),
+        (*flatten(state), final if final_state else None),
         [Output((batch * length, size), x.dtype) for size in parts],
         programs=sum(settings.blocks) * ceil_div(length, stretch_size) * batch,
     )
-    return *unflatten(batch, *outputs), slots.result(batch)
+    return unflatten(batch, *outputs, final)
+
+
+class Walker(NamedTuple):
+    """Writes one block of channels of y."""
+
+    settings: Settings
+    place: ConvBlock
+    x_ref: Ref
+    y_ref: Ref
+    convolve: Filter
+
+    @classmethod
+    def of(
+        cls, settings: Settings, place: ConvBlock, inputs: tuple[Ref, ...], outputs: list[Ref]
+    ) -> "Walker":
+        x_ref, weight_ref, bias_ref = inputs
+        convolve = Filter.read(weight_ref, bias_ref, place.channels)
+        return cls(settings, place, x_ref, outputs[place.part], convolve)
+
+    def walk(
+        self, start: Index, end: Index, before: list[Array], finish: Callable[[Array], Array]
+    ) -> None:
+        """The tokens `[start, end)`, which follow those `before`. `finish` maps each result."""
+        memory, unroll, place = len(before), self.settings.unroll, self.place
+
+        def step(i: Array, window: list[Array]) -> list[Array]:
+            tokens = [start + i * unroll + j for j in range(unroll)]
+            loaded = [load(self.x_ref, t, place.channels, where=t < end) for t in tokens]
+            for token, x in zip(tokens, loaded, strict=True):
+                window = [*window[-memory:], x.astype(jnp.float32)]
+                y = finish(activate(self.settings.activation, self.convolve(window))[0])
+                store(self.y_ref, token, place.columns, value=y, where=token < end)
+            return window[-memory:]
+
+        lax.fori_loop(0, ceil_div(end - start, unroll), step, before)
+
+    def clear_padding(self, rows: Rows, stretch: Index, stretch_size: Index) -> None:
+        def clear(token: Span) -> None:
+            blank = rows.nan_if_refused(self.place.row, jnp.zeros(self.settings.width))
+            store(self.y_ref, token.start, self.place.columns, value=blank)
+
+        rows.for_each_padding(self.place.row, stretch, stretch_size, 1, clear)
 
 
 def _causal_conv(
@@ -58,51 +99,34 @@ def _causal_conv(
     rows: Rows,
     stretch_size: Index,
     inputs: tuple[Ref, ...],
-    slots: Slots,
+    states: tuple[Ref | None, Ref | None],
     outputs: list[Ref],
 ) -> None:
-    x_ref, weight_ref, bias_ref = inputs
-    memory, unroll = weight_ref.shape[1] - 1, settings.unroll
+    (initial_ref, final_ref), memory = states, inputs[1].shape[1] - 1
 
     def work(place: ConvBlock) -> None:
-        y_ref, channels = outputs[place.part], place.channels
-        convolve = Filter.read(weight_ref, bias_ref, channels)
+        walker, channels = Walker.of(settings, place, inputs, outputs), place.channels
 
         def before(sequence: Sequence, position: Index) -> list[Array]:
-            slot = slots.find(sequence.number).index
-            return history(x_ref, slots.source, slot, sequence, position, channels, memory)
+            def read_state(token: Index, where: Array) -> Array:
+                return load_float(initial_ref, sequence.number, token, channels, where=where)
 
-        def save_state(sequence: Sequence, slot: Slot) -> None:
+            given = None if initial_ref is None else read_state
+            return history(walker.x_ref, given, sequence, position, channels, memory)
+
+        def save_state(sequence: Sequence) -> None:
             for row, token in enumerate(before(sequence, sequence.end)):
                 token = rows.nan_if_refused(place.row, token)
-                store(slots.final, slot.index, row, channels, value=token, where=slot.is_usable)
-
-        def pass_through(sequence: Sequence) -> None:
-            save_state(sequence, slots.find(sequence.number))
+                store(final_ref, sequence.number, row, channels, value=token)
 
         def walk(sequence: Sequence, start: Index, end: Index, _: None) -> None:
-            slot = slots.unless_shared(slots.find(sequence.number))
-
-            def step(i: Array, window: list[Array]) -> list[Array]:
-                tokens = [start + i * unroll + j for j in range(unroll)]
-                loaded = [load(x_ref, token, channels, where=token < end) for token in tokens]
-                for token, x in zip(tokens, loaded, strict=True):
-                    window = [*window[-memory:], x.astype(jnp.float32)]
-                    y = slot.output(activate(settings.activation, convolve(window))[0])
-                    store(y_ref, token, place.columns, value=y, where=token < end)
-                return window[-memory:]
-
-            lax.fori_loop(0, ceil_div(end - start, unroll), step, before(sequence, start))
-            if slots.final is not None:
-                pl.when(end == sequence.end)(lambda: save_state(sequence, slot))
-
-        def clear(token: Span) -> None:
-            blank = rows.nan_if_refused(place.row, jnp.zeros(settings.width))
-            store(y_ref, token.start, place.columns, value=blank)
+            walker.walk(start, end, before(sequence, start), lambda y: y)
+            if final_ref is not None:
+                pl.when(end == sequence.end)(lambda: save_state(sequence))
 
         rows.fold_overlaps(place.row, place.stretch, stretch_size, walk, None)
-        rows.for_each_padding(place.row, place.stretch, stretch_size, 1, clear)
-        if slots.final is not None and slots.indices is None:
-            rows.for_each_empty(place.row, place.stretch, place.stretches, pass_through)
+        walker.clear_padding(rows, place.stretch, stretch_size)
+        if final_ref is not None:
+            rows.for_each_empty(place.row, place.stretch, place.stretches, save_state)
 
-    at_own_place(settings, rows, stretch_size, work)
+    at_own_place(settings, ceil_div(rows.length, stretch_size), work)

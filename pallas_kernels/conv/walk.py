@@ -3,14 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import sequences
-from pallas_kernels.common.tiles import Span, block, ceil_div, load_float, pick, program_index
+from pallas_kernels.common.tiles import (
+    Span,
+    all_of,
+    block,
+    ceil_div,
+    div,
+    iota,
+    load_float,
+    pick,
+    program_index,
+    store,
+)
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Ref
 
@@ -50,10 +61,7 @@ class ConvBlock(NamedTuple):
     row: Index
 
 
-def at_own_place(
-    settings: Settings, rows: sequences.Rows, stretch_size: Index, work: Callable[[ConvBlock], None]
-) -> None:
-    stretches = ceil_div(rows.length, stretch_size)
+def at_own_place(settings: Settings, stretches: Index, work: Callable[[ConvBlock], None]) -> None:
     number, stretch, row = program_index(sum(settings.blocks), stretches)
     first_blocks, first_channels = (
         list(accumulate(sizes, initial=0)) for sizes in (settings.blocks, settings.parts)
@@ -86,24 +94,72 @@ class Filter(NamedTuple):
         )
 
 
+@dataclass(frozen=True)
+class StateLayout:
+    """Where the W − 1 tokens of a convolution's state lie in a row of `Stored`.
+
+    Channels come in groups of `group`, if the row also holds those of other convolutions.
+    """
+
+    tokens: int
+    token_stride: int
+    channel_stride: int = 1
+    first: int = 0
+    group: int | None = None
+    group_stride: int = 0
+
+    def read(self, ref: Ref | None, index: Index, channels: Span, where: Any) -> list[Array]:
+        """The tokens in float32, oldest first. Without a ref they are 0."""
+        if ref is None:
+            return [jnp.zeros(channels.size, jnp.float32)] * self.tokens
+        places, mask = self._places(channels, where)
+        return [load_float(ref, index, x, where=mask) for x in places]
+
+    def write(self, ref: Ref, index: Index, channels: Span, window: Sequence[Array]) -> None:
+        places, mask = self._places(channels, None)
+        for place, token in zip(places, window, strict=True):
+            store(ref, index, place, value=token, where=mask)
+
+    def _places(self, channels: Span, where: Any) -> tuple[list[Array], Array | None]:
+        places = channels.start + iota((channels.size,), 0)
+        if self.group is not None:
+            places = div(places, self.group) * self.group_stride + lax.rem(places, self.group)
+        places = self.first + places * self.channel_stride
+        mask = where if channels.count is None else all_of(where, channels.exists())
+        return [places + token * self.token_stride for token in range(self.tokens)], mask
+
+
 def history(
     x_ref: Ref,
-    state_ref: Ref | None,
-    slot: Index,
+    read_state: Callable[[Index, Array], Array] | None,
     sequence: sequences.Sequence,
     position: Index,
     channels: Span,
     count: int,
 ) -> list[Array]:
-    """The `count` tokens before `position`, oldest first, reaching back into the state."""
+    """The `count` tokens before `position`, oldest first.
+
+    `read_state(token, where)` gives a token of the sequence's initial state, or 0.
+    """
     tokens = []
     for back in range(count, 0, -1):
         missing = jnp.int32(sequence.start - position + back)
         token = load_float(
             x_ref, pick(missing > 0, 0, position - back), channels, where=missing <= 0
         )
-        if state_ref is not None:
-            row = pick(missing > 0, count - missing, 0)
-            token += load_float(state_ref, slot, row, channels, where=missing > 0)
+        if read_state is not None:
+            token += read_state(pick(missing > 0, count - missing, 0), missing > 0)
         tokens.append(token)
     return tokens
+
+
+def held(window: Sequence[Array]) -> Callable[[Index, Array], Array]:
+    """A `read_state` for a state in registers, which stays right when its slot is overwritten."""
+
+    def read(token: Index, where: Array) -> Array:
+        found = jnp.zeros_like(window[0])
+        for i, x in enumerate(window):
+            found = jnp.where(where & (token == i), x, found)
+        return found
+
+    return read

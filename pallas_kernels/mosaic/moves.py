@@ -256,6 +256,7 @@ class Window(NamedTuple):
     ref: Ref
     corner: Sequence[Index]
     axes: tuple[int, ...]  # The array's axes along the rows and the columns.
+    strides: tuple[int, ...] = (1, 1)  # The steps along them.
 
     def read(self, count: Index = SIDE) -> Array:
         """A vector is 0 from `count` on."""
@@ -301,6 +302,6 @@ class Window(NamedTuple):
         exists = arith.cmpi(arith.CmpIPredicate.slt, index[-1], count)
         if clamp:
             index = *index[:-1], arith.select(exists, index[-1], mgpu.c(0, count.type))
-        for axis, step in zip(self.axes, index, strict=True):
-            place[axis] = arith.addi(place[axis], step)
+        for axis, step, stride in zip(self.axes, index, self.strides, strict=False):
+            place[axis] = arith.addi(place[axis], arith.muli(step, mgpu.c(stride, step.type)))
         return place, exists

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float, Int
 
-from q7x2_jax._blocks.common import Arrays, Axis, Shape, project
+from q7x2_jax._blocks.common import Arrays, Axis, Shape, project, project_each
 from q7x2_jax._blocks.stack import Stack
 from q7x2_jax._ops.rope.op import split_qkv_rmsnorm_rope
 from q7x2_jax.shapes._heads import Attention
@@ -28,16 +28,18 @@ def attention_shapes(stack: Stack, heads: Attention) -> dict[str, Shape]:
 
 
 def attention(
-    weights: Arrays, x: Float[Array, "B T D"], mix: Callable[[Array], tuple[Array, Any]]
+    weights: Arrays,
+    x: Float[Array, "B T D"],
+    mix: Callable[[Array], tuple[Array, Any]],
+    implementation: Any = None,
 ) -> tuple[Float[Array, "B T D"], Any]:
     """`mix` takes `[B, T, Hkv, G + 2, size]`, and gives `[B, T, Hq, size]` and the cache."""
-    y, cache = mix(project("btd,dkgc->btkgc", x, weights["qkv_kernel"]))
+    kernels = [weights[name] for name in ("qkv_kernel", "gate_kernel") if name in weights]
+    qkv, *gate = project_each("btd,dkgc->btkgc", x, kernels, implementation)
+    y, cache = mix(qkv)
     y = y.reshape(*x.shape[:2], *weights["out_kernel"].shape[:3])
-    if "gate_kernel" in weights:
-        # XLA would merge the two products of x, and so copy their weights at each call.
-        apart = jax.lax.optimization_barrier(x)
-        y *= jax.nn.sigmoid(project("btd,dkgc->btkgc", apart, weights["gate_kernel"]))
-    return project("btkgc,kgcd->btd", y, weights["out_kernel"]), cache
+    y = y * jax.nn.sigmoid(*gate) if gate else y
+    return project("btkgc,kgcd->btd", y, weights["out_kernel"], implementation), cache
 
 
 def split_heads(

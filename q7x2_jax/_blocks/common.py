@@ -1,10 +1,14 @@
 """What the blocks share."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+
+from q7x2_jax._ops.products.row import is_one_row, multiply_row
 
 Arrays = Mapping[str, Array]
 
@@ -30,8 +34,25 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     return (wide * (1 + weight.astype(jnp.float32))).astype(x.dtype)
 
 
-def project(formula: str, x: Array, kernel: Array) -> Array:
-    return jnp.einsum(formula, x, kernel.astype(x.dtype))
+def project(formula: str, x: Array, kernel: Array, implementation: Any = None) -> Array:
+    """An einsum over x's last axes, and the kernel's first ones or its last."""
+    return project_each(formula, x, [kernel], implementation)[0]
+
+
+def project_each(
+    formula: str, x: Array, kernels: Sequence[Array], implementation: Any = None
+) -> list[Array]:
+    left, right, _ = re.split(",|->", formula)
+    summed, transposed = len(set(left) & set(right)), right[0] not in left
+    depth = math.prod(x.shape[-summed:])
+    if is_one_row(x, depth):
+        matrices = [w if transposed else w.reshape(depth, -1) for w in kernels]
+        rows = multiply_row(x.reshape(1, 1, depth), matrices, transposed, implementation)
+        shapes = (w.shape[:1] if transposed else w.shape[summed:] for w in kernels)
+        return [y.reshape(x.shape[:-summed] + own) for y, own in zip(rows, shapes, strict=True)]
+    # XLA would merge products of one x, and so copy their weights at each call.
+    apart = (lax.optimization_barrier(x) if i else x for i in range(len(kernels)))
+    return [jnp.einsum(formula, y, w.astype(x.dtype)) for y, w in zip(apart, kernels, strict=True)]
 
 
 def rows_at(table: Array, indices: Array) -> Array:

@@ -1,6 +1,8 @@
 """The gated MLP, and the mixture of experts."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from q7x2_jax._blocks.common import Arrays, Axis, Shape, project, rows_at
 from q7x2_jax._blocks.stack import Experts
+from q7x2_jax._ops.products.experts import expert_products
 
 
 def mlp_shapes(hidden: int, width: int) -> dict[str, Shape]:
@@ -16,9 +19,11 @@ def mlp_shapes(hidden: int, width: int) -> dict[str, Shape]:
     return {"up_kernel": (outer, 2, inner), "down_kernel": (inner, outer)}
 
 
-def mlp(weights: Arrays, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
-    inner = _swiglu(project("btd,dni->btni", x, weights["up_kernel"]))
-    return project("bti,id->btd", inner, weights["down_kernel"])
+def mlp(
+    weights: Arrays, x: Float[Array, "B T D"], implementation: Any = None
+) -> Float[Array, "B T D"]:
+    inner = _swiglu(project("btd,dni->btni", x, weights["up_kernel"], implementation))
+    return project("bti,id->btd", inner, weights["down_kernel"], implementation)
 
 
 def _swiglu(both: Float[Array, "*rows 2 I"]) -> Float[Array, "*rows I"]:
@@ -43,14 +48,17 @@ def run_experts(
     shares: Float[Array, "B T k"],
     up: Float[Array, "E D 2 I"],
     down: Float[Array, "E I D"],
+    *,
+    implementation: Any = None,
 ) -> Float[Array, "B T D"]:
     """Sorts the tokens by expert, so that each expert multiplies only its own rows."""
     (count, width, hidden), active = down.shape, chosen.shape[2]
     order = jnp.argsort(chosen.ravel())
-    sizes = jnp.zeros(count, jnp.int32).at[chosen].add(1, wrap_negative_indices=False)
+    sizes = jnp.zeros(count + 1, jnp.int32).at[chosen + 1].add(1, wrap_negative_indices=False)
+    multiply = partial(expert_products, offsets=sizes.cumsum()[None], implementation=implementation)
     rows = rows_at(x.reshape(-1, hidden), lax.div(order, active))
-    rows = lax.ragged_dot(rows, up.reshape(count, hidden, 2 * width), sizes)
-    rows = lax.ragged_dot(_swiglu(rows.reshape(-1, 2, width)), down, sizes)
+    rows = multiply(rows[None], up.reshape(count, hidden, 2 * width))
+    (rows,) = multiply(_swiglu(rows.reshape(1, -1, 2, width)), down)
     rows = rows_at(rows, jnp.argsort(order)).reshape(*chosen.shape, hidden)
     return (rows * shares[..., None]).sum(axis=2)
 
@@ -60,8 +68,9 @@ def mixture(
     x: Float[Array, "B T D"],
     experts: Experts,
     run: Callable[..., Array] = run_experts,
+    implementation: Any = None,
 ) -> Float[Array, "B T D"]:
-    scores = project("btd,de->bte", x, weights["router_kernel"]).astype(jnp.float32)
+    scores = project("btd,de->bte", x, weights["router_kernel"], implementation).astype(jnp.float32)
     shares, chosen = lax.top_k(jax.nn.softmax(scores), experts.active)
     if experts.normalize_shares:
         shares /= shares.sum(axis=2, keepdims=True)
@@ -69,7 +78,9 @@ def mixture(
     y = run(x, chosen, shares.astype(x.dtype), *kernels)
     if not experts.shared_width:
         return y
-    shared = mlp(weights, x)
+    shared = mlp(weights, x, implementation)
     if experts.shared_gate:
-        shared *= jax.nn.sigmoid(project("btd,do->bto", x, weights["shared_gate_kernel"]))
+        shared *= jax.nn.sigmoid(
+            project("btd,do->bto", x, weights["shared_gate_kernel"], implementation)
+        )
     return y + shared

@@ -1,4 +1,4 @@
-"""The Gated DeltaNet layer's sequence of ops, and the shapes of its weights and its cache.
+"""The linear-attention layers, and the shapes of their weights and their cache.
 
 q, k, v, z, b and a each have their own projection, and q, k and v their own convolution. A kernel's
 operands are dense, so cutting them out of one wide array would copy them.
@@ -7,7 +7,7 @@ The weights' names and shapes are a stored format. Value heads are laid out as `
 them that read each key head, so that cutting any weight along Hk leaves a device with whole groups.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -15,15 +15,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pallas_kernels.common.slots import SlotIndices
+from pallas_kernels.mixer_step import MixerInputs, MixerOptions
 from q7x2_jax import parallel
 from q7x2_jax._blocks.padding import Padding, past_tokens
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import is_decode_step, unless_mosaic
+from q7x2_jax._core.layer import fits_one_kernel, is_decode_step, unless_mosaic
 from q7x2_jax._ops.conv.op import causal_conv1d
-from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
-from q7x2_jax._ops.delta_rule.recurrent import recurrent_gated_delta_rule
-from q7x2_jax._ops.gated_norm.op import gated_rmsnorm
-from q7x2_jax._ops.gating.op import gdn_gates
+from q7x2_jax._ops.mixer.op import step
+from q7x2_jax._ops.mixer.sequence import Memory, mix
+from q7x2_jax._ops.products.row import is_one_row, multiply_row
 from q7x2_jax.parallel._peers import Peers
 
 AXES = {
@@ -43,8 +44,17 @@ AXES = {
 }
 
 
+_CHANNEL_AXES = AXES | {"a_kernel": "D Hk G K", "dt_bias": "Hk G K"}
+_LOW_RANK_AXES = _CHANNEL_AXES | {
+    "z_kernel": "R Hk G V",
+    "a_kernel": "R Hk G K",
+    "z_down_kernel": "D R",
+    "a_down_kernel": "D R",
+}
+
+
 class Dims(NamedTuple):
-    """The sizes of the axes in `AXES`."""
+    """The sizes of the weights' axes. The decay and the output gate may pass through R channels."""
 
     D: int
     Hk: int
@@ -52,9 +62,16 @@ class Dims(NamedTuple):
     K: int
     V: int
     W: int
+    has_channel_gates: bool = False
+    R: int | None = None
+
+    @property
+    def axes(self) -> dict[str, str]:
+        """Of each weight, by its name."""
+        return _LOW_RANK_AXES if self.R else _CHANNEL_AXES if self.has_channel_gates else AXES
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(getattr(self, axis) for axis in AXES[name].split())
+        return tuple(getattr(self, axis) for axis in self.axes[name].split())
 
     def cache_shapes(self, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         conv = rows, self.W - 1, self.Hk, 2 * self.K + self.G * self.V
@@ -62,7 +79,7 @@ class Dims(NamedTuple):
 
 
 class GatedDeltaNetCache(NamedTuple):
-    """What a `GatedDeltaNet` carries from one call to the next, with a row for each sequence.
+    """What a layer carries from one call to the next, with a row for each sequence or slot.
 
     Attributes:
         conv: The convolutions' last W−1 inputs, oldest first. Each key head has its channels of q,
@@ -85,89 +102,86 @@ def gated_delta_net(
     gate_activation: Literal["silu", "sigmoid"] = "silu",
     allow_neg_eigval: bool = False,
     implementation: Implementation | None = None,
+    lower_bound: float | None = None,
     peers: Peers | None = None,
+    indices: SlotIndices | None = None,
 ) -> tuple[Float[Array, "B T D"], GatedDeltaNetCache | None]:
-    """The layer's output in x's dtype, and its next cache. `peers` share the rows' tokens."""
-    (batch, length, width), (_, key_heads, group, value_size) = x.shape, weights["v_kernel"].shape
-    key_size, offsets, others = (
-        weights["k_kernel"].shape[2],
-        padding.offsets,
-        unless_mosaic(implementation),
-    )
-    has_masked_parts = peers is not None and padding.is_from_mask
+    """The layer's output in x's dtype, and its next cache.
 
-    x = padding.remove(x)
-    # XLA would merge products that share x, and so copy their weights and results at each call.
-    apart = jax.lax.optimization_barrier
-    q, k, v, z, b, a = (
-        _project(*apart((x, weights[f"{name}_kernel"].astype(x.dtype).reshape(width, -1))))
-        for name in "qkvzba"
-    )
-    convolve: Any = partial(causal_conv1d, implementation=others)
-    if has_masked_parts:
-        assert peers is not None
-        convolve = partial(_convolve_masked_parts, peers, implementation=others)
-    elif peers is not None:
-        convolve = partial(parallel.causal_conv1d, axis_name=peers.axis_name, implementation=others)
-    (q, k, v), conv = _convolve(convolve, weights, (q, k, v), offsets, cache and cache.conv)
-    beta, g = gdn_gates(
-        *(b, a, weights["a_log"].reshape(-1), weights["dt_bias"].reshape(-1)),
-        beta_scale=2.0 if allow_neg_eigval else 1.0,
-        implementation=others,
-    )
-    if has_masked_parts:
-        # A device's padding lies inside the row, so it must neither decay nor write.
-        is_real = (jnp.arange(length)[None] >= offsets[:, :1])[..., None]
-        beta, g, offsets = jnp.where(is_real, beta, 0), jnp.where(is_real, g, 0), None
-    rule: Any = chunk_gated_delta_rule
+    `peers` share the rows' tokens. With `indices`, the cache is a pool.
+    """
+    key_size, value_size = weights["k_kernel"].shape[2], weights["v_kernel"].shape[3]
+    options = MixerOptions(key_size, 1.0 + allow_neg_eigval, lower_bound, eps, gate_activation)
+    x, others = padding.remove(x), unless_mosaic(implementation)
+    inputs = _mixer_inputs(weights, x, others)
+    conv, recurrent = cache or (None, None)
+    memory = Memory(conv, recurrent, padding.offsets, indices)
     if peers is not None:
-        rule = partial(parallel.chunk_gated_delta_rule, axis_name=peers.axis_name)
-    elif cache is not None and is_decode_step(length, offsets):
-        rule, implementation = recurrent_gated_delta_rule, others
-    o, recurrent = rule(
-        q.reshape(batch, length, key_heads, key_size),
-        k.reshape(batch, length, key_heads, key_size),
-        v.reshape(batch, length, key_heads * group, value_size),
-        g=g,
-        beta=beta,
-        initial_state=cache and cache.recurrent,
-        output_final_state=cache is not None,
-        cu_seqlens=offsets,
-        normalize_qk=True,
-        implementation=implementation,
-    )
-    o = gated_rmsnorm(
-        *(o, z.reshape(o.shape), weights["norm_scale"]),
-        eps=eps,
-        activation=gate_activation,
-        implementation=others,
-    )
-    y = _project(o.reshape(z.shape), weights["out_kernel"].astype(x.dtype).reshape(-1, width), x)
-    return padding.restore(y), None if conv is None else GatedDeltaNetCache(conv, recurrent)
+        y, *states = _mix_across(peers, padding, inputs, memory, options, implementation)
+    elif cache and is_decode_step(x.shape[1], indices) and fits_one_kernel(key_size, value_size):
+        y, *states = step(inputs, memory, options, others)
+    else:
+        y, *states = mix(inputs, memory, options, implementation)
+    y = y.reshape(inputs.v.shape)
+    (y,) = _project(y, [weights["out_kernel"].reshape(y.shape[2], -1)], others, like=x)
+    return padding.restore(y), None if cache is None else GatedDeltaNetCache(*states)
 
 
-def _convolve(
-    convolve: Any, weights: Mapping[str, Array], qkv: tuple[Array, ...], offsets: Any, past: Any
-) -> tuple[list[Array], Array | None]:
-    """The convolved q, k and v, and the cache's next `conv` in the dtype of this one."""
-    (_, key_size, taps), outputs, states = weights["k_conv"].shape, [], []
-    parts: Any = [None] * 3 if past is None else jnp.split(past, [key_size, 2 * key_size], axis=3)
-    for name, x, part in zip("qkv", qkv, parts, strict=True):
-        y, state = convolve(
-            x,
-            weights[f"{name}_conv"].reshape(-1, taps),
-            initial_state=None if part is None else part.reshape(*part.shape[:2], x.shape[2]),
-            output_final_state=part is not None,
-            cu_seqlens=offsets,
-        )
-        outputs.append(y)
-        if state is not None:
-            states.append(state.reshape(part.shape).astype(part.dtype))
-    return outputs, jnp.concatenate(states, axis=3) if states else None
+def _mixer_inputs(weights: Mapping[str, Array], x: Array, implementation: Any) -> MixerInputs:
+    def project(x: Array, *names: str) -> list[Array]:
+        kernels = (weights[f"{name}_kernel"] for name in names)
+        return _project(x, [w.reshape(len(w), -1) for w in kernels], implementation)
+
+    if "a_down_kernel" in weights:
+        q, k, v, z, b, a = project(x, *"qkv", "z_down", "b", "a_down")
+        z, a = *project(z, "z"), *project(a, "a")
+    else:
+        q, k, v, z, b, a = project(x, *"qkvzba")
+    per_channel = weights["dt_bias"].shape[2:]
+    return MixerInputs(
+        q,
+        k,
+        v,
+        z.reshape(*b.shape, weights["norm_scale"].size),
+        b,
+        a.reshape(*b.shape, *per_channel),
+        weights["q_conv"].reshape(q.shape[2], -1),
+        weights["k_conv"].reshape(k.shape[2], -1),
+        weights["v_conv"].reshape(v.shape[2], -1),
+        weights["a_log"].reshape(-1),
+        weights["dt_bias"].reshape(-1, *per_channel),
+        weights["norm_scale"],
+    )
+
+
+def _mix_across(
+    peers: Peers, padding: Padding, inputs: MixerInputs, memory: Memory, *options: Any
+) -> Any:
+    convolve: Any = partial(parallel.causal_conv1d, axis_name=peers.axis_name)
+    rule: Any = partial(parallel.chunk_gated_delta_rule, axis_name=peers.axis_name)
+    if padding.is_from_mask:
+        convolve, rule = partial(_convolve_masked_parts, peers), partial(_on_masked_parts, rule)
+    return mix(inputs, memory, *options, convolve=convolve, rule=rule)
+
+
+def _on_masked_parts(
+    rule: Any, *qkv: Array, g: Array, beta: Array, cu_seqlens: Array, **options: Any
+) -> Any:
+    """A device's padding lies inside the row, so it must neither decay nor write."""
+    is_real = (jnp.arange(g.shape[1])[None] >= cu_seqlens[:, :1])[..., None]
+    no_decay = -jnp.inf if "a_log" in options else 0
+    g = jnp.where(jnp.expand_dims(is_real, range(3, g.ndim)), g, no_decay)
+    return rule(*qkv, g=g, beta=jnp.where(is_real, beta, 0), **options)
 
 
 def _convolve_masked_parts(
-    peers: Peers, x: Array, weight: Array, *, initial_state: Any, cu_seqlens: Array, **options: Any
+    peers: Peers,
+    x: Array,
+    weight: Array,
+    *,
+    cu_seqlens: Array,
+    initial_state: Any = None,
+    **options: Any,
 ) -> tuple[Array, Array | None]:
     """`causal_conv1d` on rows that are spread over `peers`, each part with offsets of its own."""
     past = initial_state
@@ -178,7 +192,17 @@ def _convolve_masked_parts(
     return y, None if initial_state is None else last
 
 
-def _project(x: Array, kernel: Array, like: Array | None = None) -> Array:
+def _project(
+    x: Array, kernels: Sequence[Array], implementation: Any, like: Array | None = None
+) -> list[Array]:
+    if is_one_row(x, x.shape[2]):
+        return multiply_row(x, kernels, False, implementation)
+    # XLA would merge products that share x, and so copy their weights and results at each call.
+    apart: Any = jax.lax.optimization_barrier if len(kernels) > 1 else lambda pair: pair
+    return [_multiply(*apart((x, kernel.astype(x.dtype))), like=like) for kernel in kernels]
+
+
+def _multiply(x: Array, kernel: Array, *, like: Array | None) -> Array:
     """`x @ kernel`. On explicit mesh axes it is sharded as `like`, or by x's rows and the heads."""
     rows = jax.typeof(x if like is None else like).sharding
     columns = jax.typeof(kernel).sharding

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Int
 from q7x2_jax._core.checks import as_int32, check_mask
 from q7x2_jax._core.refusals import nan_where, refused_by_mask, refused_by_offsets
 from q7x2_jax._ops.common.segments import Segments
+from q7x2_jax._ops.common.sequences import sequence_numbers
 from q7x2_jax.parallel._peers import Peers
 
 
@@ -58,6 +59,19 @@ class Padding(NamedTuple):
             real = lax.dynamic_slice_in_dim(real, first, length, axis=1)
         start = jnp.sum(~real, axis=1, dtype=jnp.int32)
         return cls(real, jnp.stack([start, jnp.full_like(start, length)], axis=1), refused)
+
+    def without_rows(self, state_indices: Any, shape: tuple[int, ...]) -> "Padding":
+        """Also counts the tokens of a pool's padding rows, which have a negative slot."""
+        if state_indices.ndim == 2:
+            return self
+        is_kept = jnp.asarray(state_indices >= 0).reshape(shape[0], -1)
+        if self.offsets is not None and not self.is_from_mask:
+            offsets = jnp.atleast_2d(as_int32(self.offsets))
+            numbers = sequence_numbers(offsets, shape[1]) + 1
+            is_kept = jnp.take_along_axis(jnp.pad(is_kept, ((0, 0), (1, 1))), numbers, 1)
+            is_kept |= refused_by_offsets(offsets, shape[1])[:, None]
+        is_kept = jnp.broadcast_to(is_kept, shape[:2])
+        return self._replace(real=is_kept if self.real is None else self.real & is_kept)
 
     @property
     def is_from_mask(self) -> bool:

@@ -85,14 +85,6 @@ class Sizes(dict[str, Any]):
             count = self["N+1"] - 1
         self["sequences"] = self["B"] * count
 
-    def pool(self, name: str, pool: Any, axes: str, state_indices: Any) -> None:
-        """Checks a pool of states, whose axes after the first are `axes`, and the slots in use."""
-        if pool is None:
-            raise ValueError(f"state_indices needs a pool as {name}, got None")
-        self.floats(name, pool, f"P {axes}")
-        self.integers("state_indices", state_indices, "sequences")
-        _check_slots(host_values(state_indices), self["P"])
-
     def shape(self, axes: str) -> tuple[Any, ...]:
         return tuple(self[axis] for axis in axes.split())
 
@@ -133,6 +125,13 @@ def check_epsilon(eps: Any) -> None:
     check_number("eps", eps)
     if eps < 0:
         raise ValueError(f"eps must not be negative, got {eps}")
+
+
+def check_lower_bound(lower_bound: Any) -> None:
+    if lower_bound is not None:
+        check_number("lower_bound", lower_bound)
+        if lower_bound >= 0:
+            raise ValueError(f"lower_bound must be negative, got {lower_bound}")
 
 
 def check_mask_shape(shape: tuple[Any, ...], batch: Any, length: Any) -> None:
@@ -209,21 +208,6 @@ def _check_offsets(offsets: np.ndarray | None, length: int) -> None:
     if (falls := after < before).any():
         raise ValueError(
             f"cu_seqlens must never decrease, got {after[falls][0]} after {before[falls][0]}"
-        )
-
-
-def _check_slots(slots: np.ndarray | None, size: int) -> None:
-    if slots is None or slots.size == 0:
-        return
-    if slots.max() >= size:
-        raise ValueError(
-            f"state_indices must be below the pool's size, P={size}, got {slots.max()}"
-        )
-    named, uses = np.unique(slots[slots >= 0], return_counts=True)
-    if (uses > 1).any():
-        raise ValueError(
-            f"state_indices must name each slot once, got slot {named[uses.argmax()]} "
-            f"{uses.max()} times. Mark padding rows with -1."
         )
 
 

@@ -16,8 +16,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from jaxtyping import AbstractArray
 
+from pallas_kernels.common.slots import SlotIndices
 from q7x2_jax._core.checks import Sizes, as_arrays, check_choice, check_flag, check_mask
 from q7x2_jax._core.cost.work import Use, Work
+from q7x2_jax._core.pool_checks import check_no_pool, check_pool_use
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -33,7 +35,10 @@ class Role(enum.Enum):
     TABLE = enum.auto()  # Rows that POSITIONS look up. It has no gradient.
     OFFSETS = enum.auto()  # The bounds of packed sequences.
     LENGTHS = enum.auto()  # Of the sequences that lie end to end on the first axis.
-    SLOTS = enum.auto()  # An index into the pool for each sequence.
+    SLOTS = enum.auto()  # The slots of the pool that each sequence writes.
+    STARTS = enum.auto()  # The slot that it starts from.
+    SNAPSHOT_AT = enum.auto()  # The number of its tokens after which it takes a snapshot.
+    SNAPSHOTS = enum.auto()  # The slot for that.
     POSITIONS = enum.auto()  # They broadcast to the tokens.
     MASK = enum.auto()  # `[B, ..., S]`, of which the last columns belong to the tokens.
     IDS = enum.auto()  # `[B, T]` segment ids, in which 0 is padding.
@@ -47,12 +52,24 @@ class Role(enum.Enum):
         return not self.is_index and self is not Role.TABLE
 
 
+POOL_ROLES = Role.SLOTS, Role.STARTS, Role.SNAPSHOT_AT, Role.SNAPSHOTS
+"""In the order of `SlotIndices`."""
+
+
 class ArrayArgument(NamedTuple):
-    """An array argument. An axis such as `*rows` stands for any number of axes."""
+    """An array argument. An axis such as `*rows` stands for any number of axes.
+
+    `shorter` is a second form that it may take, with only the first few of its axes.
+    """
 
     axes: tuple[str, ...]
     role: Role
     is_optional: bool
+    shorter: tuple[str, ...] | None = None
+
+    def axes_for(self, array: Any) -> str:
+        is_short = self.shorter is not None and len(getattr(array, "shape", ())) < len(self.axes)
+        return " ".join(self.shorter or () if is_short else self.axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,12 +83,14 @@ class Declaration:
         results: Takes the axes' sizes and the call's arguments, as attributes. It makes the checks
             that axes and roles do not imply, and returns a `Spec` in place of each result.
         after: By an array's name, a check of the same form that must precede the later arrays'.
+        state_axes: Takes the call, and gives by name the states' axes that an option has changed.
         cost: The work of one pass, for the cost model.
         cost_variants: What the formula may add to the op's kind, after a slash.
         token_axes: How many leading axes of the first array count independent tokens. A negative
             number counts the axes that do not, and None stands for all.
         has_kernels: Whether a call consists of kernel launches on an NVIDIA GPU.
         is_private: Whether only q7x2's layers call it.
+        in_torch: Whether the bridge offers it.
     """
 
     function: Callable[..., Any]
@@ -79,11 +98,13 @@ class Declaration:
     result_axes: tuple[tuple[str, ...], ...]
     results: Callable[[Sizes, Any], Any]
     after: Mapping[str, Callable[[Sizes, Any], Any]] = field(default_factory=dict)
+    state_axes: Callable[[Any], Mapping[str, str]] = lambda call: {}
     cost: Callable[[Use], Work] | None = None
     cost_variants: tuple[str, ...] = ()
     token_axes: int | None = 2
     has_kernels: bool = True
     is_private: bool = False
+    in_torch: bool = True
 
     @property
     def name(self) -> str:
@@ -101,41 +122,54 @@ class Declaration:
         """Checks a call, and returns its results' specs. It reads values only from the host."""
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        sizes = self._check_arrays(bound.arguments)
         for name, parameter in self.signature.parameters.items():
             if parameter.annotation is bool:
                 check_flag(name, bound.arguments[name])
             elif choices := _choices(parameter.annotation):
                 check_choice(name, bound.arguments[name], choices)
+        sizes = self._check_arrays(bound.arguments)
+        if self.with_role(Role.STATE):
+            self._check_states(sizes, bound.arguments)
         return self.results(sizes, SimpleNamespace(**bound.arguments))
 
     def _check_arrays(self, given: Mapping[str, Any]) -> Sizes:
         sizes, activation = Sizes(), None
-        for name, (axes, role, is_optional) in self.operands.items():
-            if (x := given[name]) is None and is_optional:
+        for name, operand in self.operands.items():
+            x, role = given[name], operand.role
+            if x is None and operand.is_optional:
                 continue
             if role is Role.ACTIVATION:
-                sizes.floats(name, x, " ".join(axes), like=activation)
+                sizes.floats(name, x, operand.axes_for(x), like=activation)
                 activation = x
             elif role in (Role.LENGTHS, Role.IDS):
-                sizes.integers(name, x, " ".join(axes))
+                sizes.integers(name, x, operand.axes_for(x))
             elif role is Role.MASK:
                 check_mask(x, sizes["B"], sizes["T"])
             elif not role.is_index and role is not Role.STATE:
-                sizes.floats(name, x, " ".join(axes))
+                sizes.floats(name, x, operand.axes_for(x))
             if name in self.after:
                 self.after[name](sizes, SimpleNamespace(**given))
-        if state := self.with_role(Role.STATE):
-            offsets, slots = (
-                given.get(self.with_role(x) or "") for x in (Role.OFFSETS, Role.SLOTS)
-            )
-            axes, _, is_optional = self.operands[state]
-            sizes.packing(offsets)
-            if slots is not None:
-                sizes.pool(state, given[state], " ".join(axes[1:]), slots)
-            elif given[state] is not None or not is_optional:
-                sizes.floats(state, given[state], " ".join(axes))
         return sizes
+
+    def _check_states(self, sizes: Sizes, given: Mapping[str, Any]) -> None:
+        offsets, *rest = (given.get(self.with_role(x) or "") for x in (Role.OFFSETS, *POOL_ROLES))
+        indices = SlotIndices(*rest)
+        sizes.packing(offsets)
+        for name, operand in self.operands.items():
+            if operand.role is not Role.STATE:
+                continue
+            axes = self.state_axes(SimpleNamespace(**given)).get(name, " ".join(operand.axes))
+            if indices.state is not None:
+                if given[name] is None:
+                    raise ValueError(f"state_indices needs a pool as {name}, got None")
+                axes = "P " + axes.split(maxsplit=1)[1]
+            if given[name] is not None or not operand.is_optional:
+                sizes.floats(name, given[name], axes)
+        if indices.state is None:
+            check_no_pool(indices)
+        else:
+            by_token = self.operands[self.with_role(Role.SLOTS) or ""].shorter is not None
+            check_pool_use(sizes, indices, offsets, by_token=by_token)
 
 
 DECLARATIONS: dict[str, Declaration] = {}
@@ -165,15 +199,17 @@ def declare(
 
         signature = inspect.signature(function)
         operands = {
-            name: ArrayArgument(axes, role_of.get(name, Role.PARAMETER), x.default is None)
+            name: ArrayArgument(
+                forms[-1], role_of.get(name, Role.PARAMETER), x.default is None, *forms[:-1]
+            )
             for name, x in signature.parameters.items()
-            if (axes := _axes(x.annotation)) is not None
+            if (forms := _forms(x.annotation))
         }
         if unknown := role_of.keys() - operands.keys():
             raise TypeError(f"{function.__name__} has no array named {min(unknown)}")
         returns = signature.return_annotation
         members = typing.get_args(returns) if typing.get_origin(returns) is tuple else [returns]
-        made = tuple(_axes(x) or () for x in members)
+        made = tuple((_forms(x) or [()])[-1] for x in members)
         declaration = Declaration(checked, operands, made, results, **traits)
         DECLARATIONS[function.__name__] = declaration
         return checked
@@ -181,12 +217,12 @@ def declare(
     return decorate
 
 
-def _axes(annotation: Any) -> tuple[str, ...] | None:
-    """The axes of `Float[Array, "B T"]` or the like, which may be optional. None for no array."""
-    for member in (annotation, *typing.get_args(annotation)):
-        if isinstance(member, type) and issubclass(member, AbstractArray):
-            return tuple(member.dim_str.split())  # jaxtyping has no public way to read it.
-    return None
+def _forms(annotation: Any) -> list[tuple[str, ...]]:
+    """The axes of each `Float[Array, "B T"]` or the like in an annotation, shortest first."""
+    members = (annotation, *typing.get_args(annotation))
+    arrays = [x for x in members if isinstance(x, type) and issubclass(x, AbstractArray)]
+    # jaxtyping has no public way to read them.
+    return sorted((tuple(x.dim_str.split()) for x in arrays), key=len)
 
 
 def _choices(annotation: Any) -> tuple[Any, ...]:

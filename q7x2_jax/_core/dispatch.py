@@ -44,14 +44,14 @@ class Passes:
         backward: Takes the inputs, the outputs' cotangents and the options, and returns a gradient
             for each input that can have one. If None, the `"xla"` forward pass is differentiated.
         obstacle: Takes the inputs and options, and says why they cannot be served, if so.
-        recycles: The name of a state that `forward` can overwrite. It then gets
-            `state_is_spare=True` if the state is donated. Otherwise XLA would copy it first.
+        recycles: The names of states that `forward` can overwrite. It then gets `spare`, which says
+            for each whether it is donated. Otherwise XLA would copy it first.
     """
 
     forward: Callable[..., Sequence[Any]]
     backward: Callable[..., Sequence[Any]] | None = None
     obstacle: Callable[..., str | None] = _serves_all
-    recycles: str | None = None
+    recycles: tuple[str, ...] = ()
 
 
 def check_implementation(implementation: object) -> None:

@@ -2,27 +2,31 @@
 
 from typing import Any, Literal
 
+from pallas_kernels.delta_rule.common.settings import FEW_TOKENS as FEW_TOKENS
+from pallas_kernels.mixer_step import fits_one_kernel as fits_one_kernel
 from q7x2_jax._core.checks import (
     check_choice,
     check_count,
     check_epsilon,
     check_flag,
-    sequences_in_row,
+    check_lower_bound,
 )
 from q7x2_jax._core.dispatch import check_implementation
 
 Precision = Literal["tf32", "tf32x3", "float32"]
 
-FEW_TOKENS = 8
-"""Up to here, the recurrent rule's one launch serves in place of the chunked rule's several."""
-
 ACTIVATIONS: dict[str, Any] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 """Our name for each of transformers' activations that we have."""
 
 
-def is_decode_step(length: int, offsets: Any) -> bool:
-    """Whether rows that go on from a cache have a few tokens, or one for each packed sequence."""
-    return length <= FEW_TOKENS or length <= sequences_in_row(offsets)
+def is_decode_step(length: int, indices: Any) -> bool:
+    """Whether rows that go on from a state take the recurrent form of the rule.
+
+    Longer rows take the chunked form, which finds any short sequences among their offsets itself.
+    """
+    if indices is None:
+        return length <= FEW_TOKENS
+    return indices.state.ndim == 2 or (length <= FEW_TOKENS and indices.snapshot is None)
 
 
 def unless_mosaic(implementation: str | None) -> Any:
@@ -36,7 +40,8 @@ def check_options(
     """Checks the arguments that both constructors have."""
     for name, size in sizes.items():
         check_count(name, size)
-    check_head_counts(sizes["num_k_heads"], sizes["num_v_heads"])
+    if "num_k_heads" in sizes:
+        check_head_counts(sizes["num_k_heads"], sizes["num_v_heads"])
     check_kernel_size(sizes["conv_kernel_size"])
     check_epsilon(eps)
     if eps == 0:
@@ -44,6 +49,13 @@ def check_options(
     check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
     check_flag("allow_neg_eigval", allow_neg_eigval)
     check_implementation(implementation)
+
+
+def check_channel_options(*, low_rank: Any, lower_bound: Any, **others: Any) -> None:
+    """The same for a layer with a decay for each channel."""
+    check_options(**others)
+    check_flag("low_rank", low_rank)
+    check_lower_bound(lower_bound)
 
 
 def check_head_counts(num_k_heads: int, num_v_heads: int) -> None:

@@ -19,11 +19,12 @@ from jax.interpreters import ad, batching, mlir
 from pallas_kernels.runtime.card import H100, Card
 from q7x2_jax._core import sharding as _sharding
 from q7x2_jax._core.checks import Spec
-from q7x2_jax._core.declaration import DECLARATIONS, Role
+from q7x2_jax._core.declaration import DECLARATIONS, POOL_ROLES, Role
 from q7x2_jax._core.dispatch import Passes, choose, narrow_choice, target_card
 from q7x2_jax._core.jax_internals import apply_primitive, is_donated, is_exported
 from q7x2_jax._core.layout import Layout
 from q7x2_jax._core.refusals import (
+    PAST_ANY_POOL,
     nan_where,
     refused_by_lengths,
     refused_by_mask,
@@ -56,7 +57,7 @@ class Op:
 
     Their arrays have the op's axes, in lower case and with three changes: all heads are `h`, states
     are `b n ...` for the n sequences of each row, and offsets are `b offsets`. The batch axis `b`
-    comes first in all that have it, and `...` is any number of axes.
+    comes first in all that have it, and `...` is any number of axes. An array may lack last axes.
 
     Args:
         function: The declared op.
@@ -71,6 +72,7 @@ class Op:
         axes: For inputs that the function reshapes, or does not have.
         outputs: The axes of each output, if the function reshapes them.
         suffix: Tells apart the primitives of one op.
+        has_gradient: If not, its callers see to that.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Op:
         axes: Mapping[str, str] | None = None,
         outputs: Sequence[str] | None = None,
         suffix: str = "",
+        has_gradient: bool = True,
     ) -> None:
         self.declaration = declaration = DECLARATIONS[function.__name__]
         self.name, self.input_names = declaration.name + suffix, inputs.split()
@@ -100,7 +103,8 @@ class Op:
             if Role.STATE in self.roles:
                 outputs[-1] = self.inputs[self.roles.index(Role.STATE)]
         self.outputs = tuple(outputs)
-        self.differentiable = 0 if has_pool else sum(x.has_gradient for x in self.roles if x)
+        has_gradient = has_gradient and not has_pool
+        self.differentiable = has_gradient * sum(x.has_gradient for x in self.roles if x)
         # Rows that write to one pool have to be on one device.
         self.separable = {*separable.split(), *["b", "mapped"] * all(map(_is_batched, outputs))}
         self.forward = Pass(self, backward=False)
@@ -119,6 +123,8 @@ class Op:
             if x is not None and role in _REFUSERS:
                 refused = _REFUSERS[role](x, inputs[0].shape[1])
                 screened[index] = jnp.where(refused[:, None], jnp.zeros_like(x), x)
+            elif x is not None and role is Role.STARTS and refused is not None:
+                screened[index] = jnp.where(refused[:, None], PAST_ANY_POOL, x)
         return screened, refused
 
 
@@ -169,12 +175,10 @@ class Pass(Primitive):
         if self.is_backward:
             results = (passes.backward or partial(_differentiate_rows, op))(*arguments, **options)
         else:
-            if (
-                passes.recycles is not None
-                and spare
-                and spare[op.input_names.index(passes.recycles)]
-            ):
-                options["state_is_spare"] = True
+            if passes.recycles and spare:
+                options["spare"] = tuple(
+                    bool(spare[op.input_names.index(x)]) for x in passes.recycles
+                )
             results = passes.forward(*arguments, **options)
 
         def by_row(x: Array) -> Array:
@@ -290,8 +294,10 @@ class Pass(Primitive):
 
 
 def _own_axes(axes: Sequence[str], role: Role, has_pool: bool) -> str:
-    if role in (Role.OFFSETS, Role.SLOTS, Role.MASK):
-        return {Role.OFFSETS: "b offsets", Role.SLOTS: "b n", Role.MASK: "b t"}[role]
+    if role in POOL_ROLES:
+        return "b n depth"
+    if role in (Role.OFFSETS, Role.MASK):
+        return "b offsets" if role is Role.OFFSETS else "b t"
     names = ["h" if x in ("Hk", "Hv") else "b ..." if x[0] == "*" else x.lower() for x in axes]
     if role is Role.STATE:
         names[0] = "p" if has_pool else "b n"

@@ -9,6 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+PAST_ANY_POOL = 2**31 - 1
+"""A slot that gets a sequence refused."""
+
 
 def refused_by_offsets(offsets: Any, length: int) -> Any:
     """For `[B, N + 1]` offsets, the rows in which they decrease or leave `[0, length]`."""

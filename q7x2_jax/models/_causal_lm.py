@@ -296,7 +296,7 @@ def _empty_cache(model: CausalLM, rows: int, max_length: int) -> CausalLMCache:
 def _logits(model: CausalLM, batch: Batch, cache: CausalLMCache | None) -> Any:
     def run(model: CausalLM, batch: Batch, cache: CausalLMCache | None) -> Any:
         x, tokens, cache = model._hidden(batch, cache)
-        return project("btd,vd->btv", tokens.restored(x), model._head), cache
+        return project("btd,vd->btv", tokens.restored(x), model._head, model.options.others), cache
 
     specs = rows_like(batch.ids), cache and model._cache_specs(len(batch.ids))
     return on_automatic_axes(run, specs)(model, batch, cache)
@@ -319,13 +319,13 @@ def _generate(
     def run(model: CausalLM, batch: Batch, sampler: Sampler, end_ids: Any, limit: Any) -> Array:
         def advance(tokens: Array, cache: CausalLMCache) -> tuple[Array, Any]:
             x, _, after = model._hidden(Batch(tokens[:, None]), cache)
-            return project("bd,vd->bv", x[:, 0], model._head), after
+            return project("bd,vd->bv", x[:, 0], model._head, model.options.others), after
 
         rows, length = batch.ids.shape
         x, _, cache = model._hidden(batch, model._zero_cache(rows, length + room), is_first=True)
         assert cache is not None
         last = nan_where(cache.lengths == 0, x[jnp.arange(rows), cache.lengths - 1])
-        logits = project("bd,vd->bv", last, model._head)
+        logits = project("bd,vd->bv", last, model._head, model.options.others)
         return decode(advance, logits, cache, sampler, end_ids, limit, room)
 
     return on_automatic_axes(run, rows_like(batch.ids))(model, batch, sampler, end_ids, limit)

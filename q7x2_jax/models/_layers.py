@@ -39,6 +39,11 @@ class Options:
     remat: bool
     implementation: Implementation | None
 
+    @property
+    def others(self) -> Implementation | None:
+        """The implementation of every op but the chunked rule."""
+        return unless_mosaic(self.implementation)
+
     def parameter(self, shape: Shape, rngs: nnx.Rngs) -> nnx.Param:
         """A matrix is drawn as in transformers. A vector is a norm's, which scales by 1 + it."""
         if len(shape) == 1:
@@ -90,7 +95,8 @@ class Attention(Block):
             partial(_mix, self.options, is_first), (P(spec[0]), P(), P(), spec, spec), (spec, spec)
         )
         norms = weights["q_norm"], weights["k_norm"]
-        return attention.attention(weights, x, partial(mix, tokens, angles, norms, cache))
+        mix = partial(mix, tokens, angles, norms, cache)
+        return attention.attention(weights, x, mix, self.options.others)
 
     def spec(self, rows: int) -> P:
         """Of the cache, and of other arrays whose third axis counts heads."""
@@ -108,7 +114,7 @@ def _mix(
     qkv: Array,
 ) -> tuple[Array, KeyValueCache | None]:
     """From the projection to the attention's output, for one device's rows and heads."""
-    implementation = unless_mosaic(options.implementation)
+    implementation = options.others
     q, k, v = attention.split_heads(
         qkv,
         angles,
@@ -140,7 +146,7 @@ class MLP(Block):
         super().__init__(options, feed_forward.mlp_shapes(stack.hidden, stack.mlp_width), rngs)
 
     def __call__(self, x: Array) -> Array:
-        return feed_forward.mlp(self.weights, x)
+        return feed_forward.mlp(self.weights, x, self.options.others)
 
 
 class Mixture(Block):
@@ -156,11 +162,12 @@ class Mixture(Block):
         rows, cut = P(axes("rows", len(x))), axes("heads", self.experts.width)
 
         def run(*arrays: Array) -> Array:
-            y = feed_forward.run_experts(*arrays)
+            y = feed_forward.run_experts(*arrays, implementation=self.options.others)
             return lax.psum(y, cut) if cut else y
 
         specs = rows, rows, rows, P(None, None, None, cut), P(None, cut)
-        return feed_forward.mixture(self.weights, x, self.experts, on_each_device(run, specs, rows))
+        everywhere = on_each_device(run, specs, rows)
+        return feed_forward.mixture(self.weights, x, self.experts, everywhere, self.options.others)
 
 
 class DecoderLayer(nnx.Module):

@@ -16,7 +16,7 @@ from q7x2_jax.models._layers import DecoderLayer
 from q7x2_jax.models._tokens import Tokens
 
 _LONGEST_PERIOD = 8
-_COSTLY = "ragged_dot_general", "q7x2_chunk_gated_delta_rule", "dot_product_attention_fwd_wrapper"
+_COSTLY = "q7x2_expert_products", "q7x2_chunk_gated_delta_rule", "dot_product_attention_fwd_wrapper"
 
 call_layer = jax.jit(DecoderLayer.__call__, static_argnames="is_first")
 """Layers of one kind share a trace."""

@@ -7,7 +7,14 @@ with needs("flax", "q7x2_jax.nn"):
 
 from q7x2_jax._blocks.linear_attention import GatedDeltaNetCache
 from q7x2_jax.nn._gated_delta_net import GatedDeltaNet
+from q7x2_jax.nn._kimi_delta_attention import KimiDeltaAttention
 from q7x2_jax.nn._parametric_attention import ParametricAttention
 from q7x2_jax.nn._patch_embed import PatchEmbed
 
-__all__ = ["GatedDeltaNet", "GatedDeltaNetCache", "ParametricAttention", "PatchEmbed"]
+__all__ = [
+    "GatedDeltaNet",
+    "GatedDeltaNetCache",
+    "KimiDeltaAttention",
+    "ParametricAttention",
+    "PatchEmbed",
+]

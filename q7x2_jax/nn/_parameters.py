@@ -1,4 +1,4 @@
-"""The first values and the sharding of a Gated DeltaNet layer's parameters."""
+"""The first values and the sharding of a linear-attention layer's parameters."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.nn.initializers import Initializer
 
-from q7x2_jax._blocks.linear_attention import AXES, Dims
+from q7x2_jax._blocks.linear_attention import Dims
 
 MeshAxes = str | tuple[str, ...] | None
 
@@ -25,13 +25,13 @@ def initial_value(name: str, dims: Dims, key: Array, dtype: Any, kernel_init: In
 
     if name.endswith("_kernel"):
         # An initialiser reads the fans from a matrix's shape.
-        heads = math.prod(shape) // dims.D
-        matrix = (heads, dims.D) if name == "out_kernel" else (dims.D, heads)
+        inputs = math.prod(shape[:-1]) if name == "out_kernel" else shape[0]
+        matrix = inputs, math.prod(shape) // inputs
         value = kernel_init(key, matrix, dtype).reshape(shape)
     elif name.endswith("_conv"):
         value = uniform(-(dims.W**-0.5), dims.W**-0.5)
     elif name == "a_log":
-        value = jnp.log(uniform(0.01, 16))
+        value = jnp.log(uniform(1 if dims.has_channel_gates else 0.01, 16))
     elif name == "dt_bias":
         step = jnp.exp(uniform(math.log(1e-3), math.log(0.1)))
         value = jnp.log(jnp.expm1(step))  # The inverse of softplus.
@@ -40,11 +40,11 @@ def initial_value(name: str, dims: Dims, key: Array, dtype: Any, kernel_init: In
     return value.astype(dtype)
 
 
-def as_param(name: str, value: Array, sharding: Mapping[str, MeshAxes] | None) -> nnx.Param:
+def as_param(axes: str, value: Array, sharding: Mapping[str, MeshAxes] | None) -> nnx.Param:
     if sharding is None:
         return nnx.Param(value)
     on_mesh = {axis: sharding.get(role) for role, axis in _SHARDED_AXES.items()}
-    return sharded_param(value, tuple(on_mesh.get(axis) for axis in AXES[name].split()))
+    return sharded_param(value, tuple(on_mesh.get(axis) for axis in axes.split()))
 
 
 def sharded_param(value: Array, spec: Any) -> nnx.Param:

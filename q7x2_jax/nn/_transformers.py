@@ -1,5 +1,6 @@
-"""Translates transformers' configurations and weights for the Gated DeltaNet layer."""
+"""Translates transformers' configurations and weights for the linear-attention layers."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from jax import Array
 
 from q7x2_jax._blocks.linear_attention import Dims
 from q7x2_jax._core.checks import check_choice, check_count, check_flag, check_number, dtype_of
-from q7x2_jax._core.families import FAMILIES, family_name
+from q7x2_jax._core.families import FAMILIES, channel_settings, family_name
 from q7x2_jax._core.layer import ACTIVATIONS
 
 _SIZES = {
@@ -31,6 +32,15 @@ class Format(NamedTuple):
     eps: float = 1e-6
     gate_activation: str = "silu"
     allow_neg_eigval: bool = False
+    lower_bound: float | None = None
+
+
+def default_format(dims: Dims) -> Format:
+    if not dims.has_channel_gates:
+        return Format()
+    if dims.R:
+        return Format("kimi_linear", 1e-5, "sigmoid")
+    return Format("bailing_hybrid", 1e-6, "sigmoid", lower_bound=-5.0)
 
 
 def read_family(config: Any, families: Collection[str]) -> tuple[str, Mapping[str, Any]]:
@@ -49,10 +59,15 @@ def read_family(config: Any, families: Collection[str]) -> tuple[str, Mapping[st
     return name, text
 
 
-def read_config(config: Mapping[str, Any]) -> tuple[Format, dict[str, Any]]:
+def read_config(
+    config: Mapping[str, Any], has_channel_gates: bool = False
+) -> tuple[Format, dict[str, Any]]:
     """The model's format, and the layer's constructor arguments."""
-    name, text = read_family(config, FAMILIES)
+    served = [name for name, x in FAMILIES.items() if x.has_channel_gates == has_channel_gates]
+    name, text = read_family(config, served)
     family = FAMILIES[name]
+    if has_channel_gates:
+        return _read_channel_config(name, text)
     if missing := [key for key in _SIZES.values() if text.get(key) is None]:
         raise ValueError(f"config must give the layer's sizes, and lacks {', '.join(missing)}")
     for key in _SIZES.values():
@@ -70,7 +85,22 @@ def read_config(config: Mapping[str, Any]) -> tuple[Format, dict[str, Any]]:
     if (key := "linear_allow_neg_eigval") in family.defaults:
         arguments["allow_neg_eigval"] = text.get(key, family.defaults[key])
         check_flag(f"config's {key}", arguments["allow_neg_eigval"])
-    return Format(family.layout, *(arguments[x] for x in Format._fields[1:])), arguments
+    return Format(family.layout, *(arguments[x] for x in Format._fields[1:-1])), arguments
+
+
+def _read_channel_config(name: str, text: Mapping[str, Any]) -> tuple[Format, dict[str, Any]]:
+    found = channel_settings(name, text) | {"hidden_size": ("hidden_size", text.get("hidden_size"))}
+    for argument, (key, value) in found.items():
+        if argument != "lower_bound":
+            check_count(f"config's {key}", value)
+        elif value is not None:
+            check_number(f"config's {key}", value)
+    eps = text.get("rms_norm_eps", FAMILIES[name].defaults.get("rms_norm_eps", 1e-6))
+    check_number("config's rms_norm_eps", eps)
+    own = Format(name, eps, "sigmoid", False, found["lower_bound"][1])
+    arguments = {argument: value for argument, (_, value) in found.items()}
+    arguments |= dict(zip(own._fields[1:], own[1:], strict=True))
+    return own, arguments | {"low_rank": name != "bailing_hybrid"}
 
 
 def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[str, Any]:
@@ -96,19 +126,28 @@ def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[st
             )
         return array
 
-    # OLMo-Hybrid's files hold the convolution in three parts, and `save_pretrained` cuts it into
+    if dims.has_channel_gates:
+        _rename_gate(unread, dims)
+    # Some files hold the convolution in three parts. OLMo-Hybrid's `save_pretrained` cuts it into
     # thirds whatever the sizes of q, k and v.
-    if family == "olmo_hybrid" and "conv1d.weight" not in unread:
+    if (family == "olmo_hybrid" or dims.has_channel_gates) and "conv1d.weight" not in unread:
         unread["conv1d.weight"] = jnp.concatenate([pop(f"{x}_conv1d.weight") for x in "qkv"])
     keys, heads = dims.Hk * dims.K, dims.Hk * dims.G
     convs = _split(take("conv1d.weight", 2 * keys + heads * dims.V, 1, dims.W), keys, keys)
     norm, out = _norm_and_output(family)
-    projections = zip("qkvzba", _read_projections(family, take, dims), strict=True)
+    if dims.has_channel_gates:
+        projections = {
+            x: take(name, *_as_torch(dims, x)) for name, x in _channel_names(dims).items()
+        }
+    else:
+        rows = zip("qkvzba", _read_projections(family, take, dims), strict=True)
+        projections = {f"{x}_kernel": own.reshape(-1, dims.D) for x, own in rows}
+    gate = "forget_gate." * dims.has_channel_gates
     found = {
-        **{f"{x}_kernel": rows.reshape(-1, dims.D).T for x, rows in projections},
+        **{name: x.T for name, x in projections.items()},
         **{f"{x}_conv": taps for x, taps in zip("qkv", convs, strict=True)},
-        "a_log": take("A_log", heads),
-        "dt_bias": take("dt_bias", heads),
+        "a_log": take(f"{gate}A_log", heads),
+        "dt_bias": take(f"{gate}dt_bias", math.prod(dims.shape("dt_bias"))),
         "norm_scale": take(f"{norm}.weight", dims.V),
         "out_kernel": take(f"{out}.weight", dims.D, heads * dims.V).T,
     }
@@ -130,13 +169,18 @@ def write_weights(family: str, parameters: Mapping[str, Array], dims: Dims) -> d
 
 
 def _write_one_layer(family: str, dims: Dims, parameters: Mapping[str, Array]) -> dict[str, Array]:
-    rows = {x: parameters[f"{x}_kernel"].reshape(dims.D, -1).T for x in "qkvzba"}
+    def as_torch(name: str) -> Array:
+        return parameters[name].reshape(len(parameters[name]), -1).T
+
+    rows = {x: as_torch(f"{x}_kernel") for x in "qkvzba"}
 
     def by_key_head(names: str) -> Array:
         parts = [rows[x].reshape(dims.Hk, -1, dims.D) for x in names]
         return jnp.concatenate(parts, axis=1).reshape(-1, dims.D)
 
-    if family == "olmo_hybrid":
+    if dims.has_channel_gates:
+        projections = {name: as_torch(x) for name, x in _channel_names(dims).items()}
+    elif family == "olmo_hybrid":
         projections = {f"{x.replace('z', 'g')}_proj.weight": value for x, value in rows.items()}
     elif family == "qwen3_next":
         projections = {f"in_proj_{x}.weight": by_key_head(x) for x in ("qkvz", "ba")}
@@ -147,10 +191,11 @@ def _write_one_layer(family: str, dims: Dims, parameters: Mapping[str, Array]) -
         }
     norm, out = _norm_and_output(family)
     taps = [parameters[f"{x}_conv"].reshape(-1, 1, dims.W) for x in "qkv"]
+    gate, rates = "forget_gate." * dims.has_channel_gates, parameters["a_log"].reshape(-1)
     return projections | {
         "conv1d.weight": jnp.concatenate(taps),
-        "A_log": parameters["a_log"].reshape(-1),
-        "dt_bias": parameters["dt_bias"].reshape(-1),
+        f"{gate}A_log": rates[None, None, :, None] if family == "kimi_linear" else rates,
+        f"{gate}dt_bias": parameters["dt_bias"].reshape(-1),
         f"{norm}.weight": parameters["norm_scale"],
         f"{out}.weight": parameters["out_kernel"].reshape(-1, dims.D).T,
     }
@@ -167,7 +212,30 @@ def _whole(x: Array) -> Array:
 
 
 def _norm_and_output(family: str) -> tuple[str, str]:
-    return ("o_norm", "o_proj") if family == "olmo_hybrid" else ("norm", "out_proj")
+    return ("norm", "out_proj") if family.startswith("qwen") else ("o_norm", "o_proj")
+
+
+def _channel_names(dims: Dims) -> dict[str, str]:
+    """Our name for each projection of a layer with channel gates, by transformers' name."""
+    names = {x: x for x in "qkvb"}
+    if dims.R:
+        names |= {"g_a": "z_down", "g_b": "z", "forget_gate.f_a": "a_down", "forget_gate.f_b": "a"}
+    else:
+        names |= {"g": "z", "forget_gate.f": "a"}
+    return {f"{theirs}_proj.weight": f"{ours}_kernel" for theirs, ours in names.items()}
+
+
+def _as_torch(dims: Dims, name: str) -> tuple[int, int]:
+    inputs, *outputs = dims.shape(name)
+    return math.prod(outputs), inputs
+
+
+def _rename_gate(weights: dict[str, Any], dims: Dims) -> None:
+    """Files hold the decay's weights beside the others, and `A_log` has one axis or four."""
+    for name in [x for x in weights if x.startswith(("f_", "A_log", "dt_bias"))]:
+        weights[f"forget_gate.{name}"] = weights.pop(name)
+    if tuple(getattr(weights.get(name := "forget_gate.A_log"), "shape", ())) == (1, 1, dims.Hk, 1):
+        weights[name] = weights[name].reshape(-1)
 
 
 def _read_projections(family: str, take: Callable[..., Any], dims: Dims) -> list[Any]:

@@ -11,7 +11,8 @@ from q7x2_jax._core.checks import as_arrays, by_row
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.sharding import sharded_like, vary_alike
 from q7x2_jax._ops.delta_rule.chunked import chunk_rule
-from q7x2_jax._ops.delta_rule.shared import rescaled, split_scale
+from q7x2_jax._ops.delta_rule.shared import StateLayout, rescaled, split_scale
+from q7x2_jax._ops.delta_rule.xla import log_decay, turned
 from q7x2_jax.parallel._part import Part, describe_part, where, zeros
 from q7x2_jax.parallel._peers import AxisName, Peers
 from q7x2_jax.parallel._relay import relay
@@ -22,7 +23,7 @@ def chunk_gated_delta_rule(
     k: Float[Array, "B T Hk K"],
     v: Float[Array, "B T Hv V"],
     *,
-    g: Float[Array, "B T Hv"],
+    g: Float[Array, "B T Hv"] | Float[Array, "B T Hv K"],
     beta: Float[Array, "B T Hv"],
     axis_name: AxisName,
     scale: float | None = None,
@@ -30,6 +31,10 @@ def chunk_gated_delta_rule(
     output_final_state: bool = False,
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
     normalize_qk: bool = False,
+    a_log: Float[Array, " Hv"] | None = None,
+    dt_bias: Float[Array, " Hv"] | Float[Array, "Hv K"] | None = None,
+    lower_bound: float | None = None,
+    state_layout: StateLayout = "kv",
     chunk_size: int = 64,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "sequences Hv K V"] | None]:
@@ -61,13 +66,28 @@ def chunk_gated_delta_rule(
         output_final_state=output_final_state,
         cu_seqlens=cu_seqlens,
         normalize_qk=normalize_qk,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        state_layout=state_layout,
         chunk_size=chunk_size,
         implementation=implementation,
     )
     static_scale, rescale = split_scale(scale, k.shape[3])
     rule = Rule(peers, implementation, static_scale, bool(normalize_qk), int(chunk_size))
-    out, state = run(rule, Tokens(q, k, v, g, beta), initial_state, cu_seqlens, final is not None)
+    if a_log is not None:
+        g = _activate(g, a_log, dt_bias, lower_bound)
+    given = turned(initial_state, state_layout == "vk")
+    out, state = run(rule, Tokens(q, k, v, g, beta), given, cu_seqlens, final is not None)
+    state = turned(state, state_layout == "vk")
     return rescaled(out, rescale), None if final is None else state.reshape(final.shape)
+
+
+def _activate(g: Array, a_log: Array, dt_bias: Array | None, lower_bound: float | None) -> Array:
+    """The relay reads the decays, and so cannot leave this to the kernels."""
+    x = g.astype(jnp.float32)
+    x += 0 if dt_bias is None else dt_bias
+    return log_decay(x, a_log.astype(jnp.float32).reshape(-1, *[1] * (g.ndim - 3)), lower_bound)
 
 
 class Tokens(NamedTuple):
@@ -89,11 +109,13 @@ class Rule(NamedTuple):
 
     def local(self, tokens: Tokens, state: Any, offsets: Any, final_state: bool = True) -> Any:
         return chunk_rule(
-            *(*tokens, state, offsets),
+            *(*tokens, None, None, state, offsets),
             implementation=self.implementation,
             scale=self.scale,
             normalize=self.normalize,
             chunk=self.chunk,
+            lower_bound=None,
+            values_first=False,
             final_state=final_state,
         )
 
@@ -126,6 +148,7 @@ def _edge(part: Part, tokens: Tokens, size: int) -> Tokens:
 def _retention(rule: Rule, part: Part, tokens: Tokens, size: int) -> Array:
     """A token decays the state by exp(g), and stretches it by at most |1 − β‖k‖²|."""
     _, k, _, g, beta = (x.astype(jnp.float32) for x in _edge(part, tokens, size))
+    g = g.max(axis=3) if g.ndim == 4 else g
     if rule.normalize:
         return g
     g, beta = (x.reshape(*k.shape[:3], -1) for x in (g, beta))

@@ -1,21 +1,18 @@
 """The kernels go all the way to machine code, and fit the cards, with no GPU at hand."""
 
 import re
-from functools import partial
 
 import pytest
 import torch
 
-import q7x2_jax
 from pallas_kernels import gated_norm, gating, rope
 from pallas_kernels.parametric_attention import settings as attention
 from pallas_kernels.runtime.card import H100, Card
 from pallas_kernels.runtime.launch import launch_p
 from pallas_kernels.runtime.standalone import Operand, triton_ir
-from q7x2_jax._ops.conv.op import causal_conv1d_split
-from q7x2_jax._ops.gating.op import gdn_gates
+from q7x2_jax._core.declaration import DECLARATIONS
 from tests.support.jobs import program_for
-from tests.support.samples import sample_ids, samples
+from tests.support.samples import sample_ids, samples, tensors_of
 from torch_bridge._direct.plan import _SMALL_OPS, UNSERVED
 from torch_bridge._direct.triton_compiler import compile_ir
 
@@ -23,17 +20,20 @@ triton = pytest.importorskip("triton")
 
 CARDS = {"sm_80": Card(80, 108), "sm_86": Card(86, 72), "sm_89": Card(89, 58), "sm_90": H100}
 CARDS |= {"sm_100": Card(100, 148), "sm_120": Card(120, 170)}
-FUNCTIONS = vars(q7x2_jax) | {"_causal_conv1d_split": causal_conv1d_split, "_gdn_gates": gdn_gates}
+FUNCTIONS = {"_" * x.is_private + name: x.function for name, x in DECLARATIONS.items()}
 every_op = pytest.mark.parametrize(
     ("name", "index"), [x for x in sample_ids() if "segment" not in x[0]]
 )
 every_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
-empty = partial(torch.empty, device="meta")
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
 
 
 def lowered(name, args, kwargs, card):
     """Forward and backward consist of launches and the small ops that the bridge can replay."""
-    passes = [False] if "state_indices" in kwargs else [False, True]
+    passes = [False, True][: 1 + any(x.requires_grad for x in tensors_of(args))]
     kwargs = kwargs | {"implementation": "triton"}
     programs = (program_for(FUNCTIONS[name], args, kwargs, card, backward=x) for x in passes)
     steps = [step for program in programs for step in program.steps]
@@ -101,6 +101,12 @@ def rule(dtype, key_size, length=8192):
     return (k, k, v), dict.fromkeys(["g", "beta"], empty(1, length, 2))
 
 
+def channel_rule(dtype, key_size):
+    qkv, gates = rule(dtype, key_size)
+    raw = {"g": empty(1, 8192, 2, key_size, dtype=dtype), "a_log": empty(2), "normalize_qk": True}
+    return qkv, gates | raw
+
+
 def patches(dtype, precision):
     arrays = empty(64, 1, 224, 224, dtype=dtype), empty(768, 1, 16, 16, dtype=dtype)
     return arrays, {"precision": precision}
@@ -126,6 +132,9 @@ LARGEST_TILES = {
     "rule, float16": ("chunk_gated_delta_rule", *rule(torch.float16, 128)),
     "rule, float32": ("chunk_gated_delta_rule", *rule(torch.float32, 128)),
     "rule, float32, 256": ("chunk_gated_delta_rule", *rule(torch.float32, 256)),
+    "rule, channels": ("chunk_gated_delta_rule", *channel_rule(torch.bfloat16, 128)),
+    "rule, channels, 256": ("chunk_gated_delta_rule", *channel_rule(torch.float16, 256)),
+    "rule, channels, float32": ("chunk_gated_delta_rule", *channel_rule(torch.float32, 128)),
     "decode": ("recurrent_gated_delta_rule", *rule(torch.bfloat16, 256, length=1)),
     "conv": ("causal_conv1d", (empty(1, 8192, 8192), empty(8192, 8)), {}),
     "gating": ("fused_gdn_gating", *wide_gating(gating.LARGEST_WIDTH)),

@@ -39,6 +39,25 @@ def rule_inputs(
     return arrays
 
 
+def channel_inputs(*args, **options):
+    """The same with a gate for each channel, from −0.001 to −1 a token."""
+    arrays, rng = rule_inputs(*args, **options), np.random.default_rng(4)
+    shape = (*arrays["g"].shape, arrays["k"].shape[3])
+    rates = np.exp(rng.uniform(-7, 0, shape[2:])).astype(np.float32)
+    return arrays | {"g": -rates * np.exp(normal(rng, *shape) - 0.5)}
+
+
+def raw_inputs(*args, per_channel=True, **options):
+    """The same with raw gates in the activations' dtype, and their parameters."""
+    arrays, rng = rule_inputs(*args, **options), np.random.default_rng(4)
+    shape = (*arrays["g"].shape, *arrays["k"].shape[3:] * per_channel)
+    return arrays | {
+        "g": normal(rng, *shape, dtype=arrays["v"].dtype),
+        "a_log": normal(rng, shape[2], scale=0.3),
+        "dt_bias": rng.uniform(-6, -1, shape[2:]).astype(np.float32),
+    }
+
+
 def unit(x, dtype):
     return (x / np.linalg.norm(x, axis=-1, keepdims=True)).astype(jnp.dtype(dtype))
 

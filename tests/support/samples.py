@@ -2,7 +2,7 @@
 
 import torch
 
-LAYER_ONLY = ("_causal_conv1d_split", "_gdn_gates")
+LAYER_ONLY = ("_causal_conv1d_split", "_gdn_gates", "_mixer_step", "_row_products")
 
 
 def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
@@ -58,14 +58,53 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
     step, pool = rule(grad=False), normal(batch + 2, 4, 16, 32, grad=False)
     (x, *parameters), (still_x, *still_parameters) = conv(), conv(grad=False)
     ids = (torch.arange(length, device=device) >= offsets[:, 1:2]).long() + 1
+    raw = {"g": normal(batch, length, 4, 16), "a_log": normal(4), "dt_bias": normal(4, 16) - 3}
+    raw["dt_bias"] = raw["dt_bias"].detach().requires_grad_()
+    numbers = torch.arange(batch * count, device=device)
+    in_pool = {
+        "cu_seqlens": offsets,
+        "state_indices": numbers.where(numbers != 1, -1),
+        "start_indices": (numbers % 2 * (batch * count + 1) - 1),
+    }
+    snapshots = {"snapshot_at": numbers * 0, "snapshot_indices": numbers * 0 - 1}
+    by_token = {
+        "state_indices": torch.arange(batch * length, device=device).view(batch, length) - 3
+    }
+    by_token["start_indices"] = torch.full((batch,), -1, device=device)
+
+    def pooled(call, slots, *state_shape, **indices):
+        return call[0], call[1] | indices | {
+            "initial_state": normal(slots, *state_shape, grad=False)
+        }
+
+    def layer_step(rows):
+        sizes = (batch, length, 192), (batch, length, 4, 32), *[(batch, length, 4)] * 2
+        sizes += (192, 4), (4,), (4,), (32,), (rows, 3, 192), (rows, 4, 16, 32)
+        return tuple(normal(*size, grad=False) for size in sizes)
+
     return {
-        "chunk_gated_delta_rule": [rule(), packed(rule(), 4, 16, 32)],
+        "chunk_gated_delta_rule": [
+            rule(),
+            packed(rule(), 4, 16, 32),
+            (rule()[0], rule()[1] | raw | {"lower_bound": -5.0}),
+            pooled(
+                rule(False), batch * count + 1, 4, 32, 16, state_layout="vk", **in_pool, **snapshots
+            ),
+        ],
         "recurrent_gated_delta_rule": [
             packed(rule(), 4, 16, 32),
             (step[0], step[1] | {"initial_state": pool, "state_indices": slots}),
         ],
-        "causal_conv1d": [packed((conv(), {}), 3, 24)],
-        "_causal_conv1d_split": [(conv(), {"parts": (4, 4, 16)})],
+        "causal_conv1d": [
+            packed((conv(), {}), 3, 24),
+            pooled((conv(False), {}), batch * count + 1, 3, 24, **in_pool, **snapshots),
+        ],
+        "_causal_conv1d_split": [
+            (conv(), {"parts": (4, 4, 16)}),
+            pooled((conv(False), {"parts": (4, 4, 16)}), batch * length, 3, 24, **by_token),
+        ],
+        "_mixer_step": [(layer_step(batch), {}), (layer_step(batch * count + 1), in_pool)],
+        "_row_products": [(tuple(normal(*x, 24, grad=False) for x in ((1, 1), (40,), (3,))), {})],
         "causal_conv1d_update": [
             ((x, normal(batch, 3, 24), *parameters), {}),
             (

@@ -10,6 +10,10 @@ from q7x2_jax._core.declaration import DECLARATIONS
 PATH = Path(__file__).parents[2] / "torch_bridge/_ops.pyi"
 
 
+def _one_tensor(match):
+    return "Tensor | None" if match[1] else "Tensor"
+
+
 def stubs():
     public = [name for name, x in DECLARATIONS.items() if not x.is_private]
     lines = [
@@ -17,9 +21,11 @@ def stubs():
         "from typing import Literal\n\nfrom torch import Tensor\n",
         f"__all__ = {sorted(public)}",
     ]
-    for name, declaration in sorted(DECLARATIONS.items()):
+    for name, declaration in sorted(x for x in DECLARATIONS.items() if x[1].in_torch):
         text = str(declaration.signature).replace("typing.", "")
         text = re.sub(r"[\w.]+\[[\w.]*Array, '.*?'\]", "Tensor", text)
+        text = re.sub(r"Union\[Tensor, Tensor(, NoneType)?\]", _one_tensor, text)
+        text = text.replace("Tensor | Tensor", "Tensor")
         text = re.sub(r"Optional\[(Tensor|Literal\[.*?\])\]", r"\1 | None", text)
         lines.append(f"def {name}{text}: ...")
     ruff = [sys.executable, "-m", "ruff", "format", "--stdin-filename", PATH]

@@ -43,20 +43,17 @@ class Definition:
         return [x.role for x in self.declaration.operands.values()]
 
     @cached_property
-    def pool(self) -> str | None:
-        """The state that is updated in place whenever slots are given. It is the last result."""
-        return self.signature.tensor_names[self.pool_position] if Role.SLOTS in self.roles else None
+    def pools(self) -> list[int]:
+        """The states that are updated in place when slots are given. They are the last results."""
+        states = [i for i, role in enumerate(self.roles) if role is Role.STATE]
+        return states if Role.SLOTS in self.roles else []
 
     @cached_property
     def signature(self) -> Signature:
         return Signature(self.function)
 
     @cached_property
-    def pool_position(self) -> int:
-        return self.roles.index(Role.STATE)
-
-    @cached_property
-    def indices_position(self) -> int:
+    def _slots_position(self) -> int:
         return self.roles.index(Role.SLOTS)
 
     @cached_property
@@ -64,8 +61,9 @@ class Definition:
         """Where the segment ids are, if the op takes them in place of offsets."""
         return self.roles.index(Role.IDS) if {Role.IDS, Role.OFFSETS} <= {*self.roles} else None
 
-    def updates_pool(self, tensors: Sequence[Any]) -> bool:
-        return self.pool is not None and tensors[self.indices_position] is not None
+    def updated_pools(self, tensors: Sequence[Any]) -> list[int]:
+        """The positions of the tensors that a call writes to."""
+        return self.pools if self.pools and tensors[self._slots_position] is not None else []
 
     def results(self, arrays: Sequence[Any], options: Sequence[Any]) -> tuple[list[Spec], Any]:
         """The results' specs, and the tree that they are the leaves of."""

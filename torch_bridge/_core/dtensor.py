@@ -41,14 +41,14 @@ def call_on_shards(
         for x in tensors
     ]
     inputs, outputs = roles(definition, [spec(x) for x in tensors], options)
-    pool = definition.pool_position if definition.updates_pool(tensors) else None
+    pools = definition.updated_pools(tensors)
 
     chosen: Roles = []  # What each of the mesh's dimensions cuts.
     for axis in range(mesh.ndim):
         wishes = [
             inputs[i][x.placements[axis].dim]
             for i, x in enumerate(spread)
-            if x is not None and pool in (None, i) and type(x.placements[axis]) is Shard
+            if x is not None and (i in pools or not pools) and type(x.placements[axis]) is Shard
         ]
         even = (x for x in wishes if x and _divides(x, [*chosen, x], mesh.shape, tensors, inputs))
         chosen.append(next(even, None))
@@ -59,11 +59,12 @@ def call_on_shards(
             for role in chosen
         )
 
-    if pool is not None and spread[pool].placements != placements(inputs[pool]):
-        raise ValueError(
-            f"{names[pool]} is a pool, which is updated in place, so it must be replicated or "
-            f"sharded evenly over its heads or channels, got {spread[pool].placements}"
-        )
+    for pool in pools:
+        if spread[pool].placements != placements(inputs[pool]):
+            raise ValueError(
+                f"{names[pool]} is a pool, which is updated in place, so it must be replicated or "
+                f"sharded evenly over its heads or channels, got {spread[pool].placements}"
+            )
 
     def shard(index: int, x: Any) -> Tensor:
         wanted = placements(inputs[index])
@@ -78,8 +79,7 @@ def call_on_shards(
         x if x is None else DTensor.from_local(x, mesh, placements(outputs[i] if outputs else []))
         for i, x in enumerate([found] if is_single else found)
     ]
-    if pool is not None:
-        results[-1] = tensors[pool]
+    results[len(results) - len(pools) :] = [tensors[i] for i in pools]
     return results[0] if is_single else type(found)(results)
 
 
@@ -93,7 +93,7 @@ def roles(
     made = [described] if isinstance(described, Spec) else described
     outputs = list(map(_read, declaration.result_axes, made))
     kept = set.intersection(*(set(x) for x in outputs if x))
-    if definition.updates_pool(arrays):
+    if definition.updated_pools(arrays):
         kept.discard("batch")  # Any row may write to any slot.
     axes = [x.axes for x in declaration.operands.values()]
     inputs = [[x if x in kept else None for x in own] for own in map(_read, axes, arrays)]

@@ -14,6 +14,7 @@ from torch_bridge._core.dtypes import spec
 from torch_bridge._core.runtime import start_jax
 from torch_bridge._core.torch_internals import is_observed
 from torch_bridge._direct.plan import make_plan
+from torch_bridge._direct.pools import run_on_pools
 from torch_bridge._exchange import check_storage
 from torch_bridge._general import run as _general
 
@@ -47,6 +48,8 @@ def _route(job: Job, kinds: tuple[Any, ...]) -> Route:
     _, tree = job.definition.results([spec(x) for x in tensors[: len(job.names)]], job.options)
     is_direct = job.definition.has_kernels and device.type == "cuda" and not torch.version.hip
     plan = make_plan(job, tensors, device) if is_direct else None
+    if plan is not None and job.definition.updated_pools(tensors):
+        return Route(partial(run_on_pools, plan, lambda own: route(job, own).run(own)), tree)
     return Route(plan or partial(_run_generally, job), tree)
 
 

@@ -55,7 +55,7 @@ def register(definition: Definition) -> Callable[..., Any]:
         tensors = arguments[:count]
         results, _ = definition.results([spec(x) for x in tensors], static(arguments[count:]))
         like = next(x for x in tensors if x is not None)
-        made = results[: len(results) - definition.updates_pool(tensors)]
+        made = results[: len(results) - len(definition.updated_pools(tensors))]
         return [like.new_empty(x.shape, dtype=torch_dtype(x.dtype)) for x in made]
 
     def run_backward(cotangents: list[Any], wanted: list[bool], *arguments: Any) -> list[Tensor]:
@@ -74,16 +74,20 @@ def register(definition: Definition) -> Callable[..., Any]:
         arguments = f"Tensor?[] _cotangents, bool[] _wanted, {arguments}"
         backward = define(f"{stem}_backward({arguments}) -> Tensor[]", run_backward, fake_backward)
         eager = register_gradient(definition, library, forward, backward)
-    if definition.pool is not None:
-        arguments = signature.private_arguments(written=definition.pool)
-        # torch cannot compile an op that both writes to a tensor and returns a list.
-        in_pool = define(
-            f"{stem}_in_pool({arguments}) -> Tensor",
-            lambda *arguments: run_forward(*arguments)[0],
-            lambda *arguments: fake_forward(*arguments)[0],
-        )
+    written = [signature.tensor_names[i] for i in definition.pools]
+    if written:
+        assert definition.declaration is not None
+        made = len(definition.declaration.result_axes) - len(written)
 
-    schema = f"{name}({signature.public_arguments(written=definition.pool)}) -> {signature.returns}"
+        def unlisted(run: Callable[..., list[Tensor]]) -> Callable[..., Any]:
+            """torch cannot compile an op that both writes to a tensor and returns a list."""
+            return lambda *arguments: tuple(run(*arguments)) if made > 1 else run(*arguments)[0]
+
+        arguments, results = signature.private_arguments(written), ", ".join(["Tensor"] * made)
+        schema = f"{stem}_in_pool({arguments}) -> ({results})"
+        in_pool = define(schema, unlisted(run_forward), unlisted(fake_forward))
+
+    schema = f"{name}({signature.public_arguments(written)}) -> {signature.returns}"
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     body = functools.partial(_call, definition, forward, eager, in_pool)
     library.impl(name, body, "CompositeImplicitAutograd")
@@ -101,8 +105,8 @@ def _call(
     if internals.in_forward_mode() and any(map(internals.has_tangent, given)):
         raise NotImplementedError(f"{definition.name} has no forward-mode derivative")
     needs_gradient = torch.is_grad_enabled() and any([x.requires_grad for x in given])
-    updates_pool = definition.updates_pool(tensors)
-    if updates_pool and needs_gradient:
+    pools = [tensors[i] for i in definition.updated_pools(tensors)]
+    if pools and needs_gradient:
         raise NotImplementedError(
             f"{definition.name} has no gradient with state_indices: call it under torch.no_grad()"
         )
@@ -129,14 +133,14 @@ def _call(
         results = run(tensors)  # A second trip through the dispatcher would double a decode's cost.
     elif real:
         results = eager.apply(run, options, *tensors)
-    elif updates_pool:
-        results = [in_pool(*tensors, *options)]
+    elif pools:
+        results = in_pool(*tensors, *options)
+        results = [results] if isinstance(results, Tensor) else results
     else:
         results = forward(*tensors, *options)
-    if updates_pool:
-        pool = tensors[definition.pool_position]
-        torch.autograd.graph.increment_version(pool)
-        results = [*results, pool]
+    if pools:
+        torch.autograd.graph.increment_version(pools)
+        results = [*results, *pools]
     results = tree.unflatten(results)
     # To pass a tuple on as `Any`, the dispatcher would fix its tensors' symbolic sizes.
     is_open = definition.signature.returns == "Any" and isinstance(results, tuple)

@@ -48,8 +48,10 @@ class Parameter:
         kind = self.type.removesuffix("?")
         return isinstance(value, (tuple, list) if kind.endswith("[]") else _PYTHON_TYPES[kind])
 
-    def declare(self, *, written: bool = False, default: bool = False) -> str:
-        text = f"{self.type.replace('Tensor', 'Tensor(a!)') if written else self.type} {self.name}"
+    def declare(self, *, written: Sequence[str], default: bool = False) -> str:
+        text = f"{self.type} {self.name}"
+        if self.name in written:
+            text = text.replace("Tensor", f"Tensor({'ab'[written.index(self.name)]}!)", 1)
         return (
             f"{text}={_literal(self.default)}" if default and self.default is not _EMPTY else text
         )
@@ -77,16 +79,16 @@ class Signature:
         if not self.tensors:
             raise TypeError(f"{function.__name__} must take at least one array")
 
-    def public_arguments(self, written: str | None) -> str:
+    def public_arguments(self, written: Sequence[str]) -> str:
         """The arguments of a schema that is called just as the function is."""
-        parts = [p.declare(written=p.name == written, default=True) for p in self.parameters]
+        parts = [p.declare(written=written, default=True) for p in self.parameters]
         if len(self._positional) < len(parts):
             parts.insert(len(self._positional), "*")
         return ", ".join(parts)
 
-    def private_arguments(self, written: str | None = None) -> str:
+    def private_arguments(self, written: Sequence[str] = ()) -> str:
         """Tensors and then options, all by position, as torch needs for a custom gradient."""
-        return ", ".join(p.declare(written=p.name == written) for p in self.tensors + self.options)
+        return ", ".join(p.declare(written=written) for p in self.tensors + self.options)
 
     def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         """The tensors and options of a call that matches the signature."""

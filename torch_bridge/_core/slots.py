@@ -1,39 +1,50 @@
-"""Writes the slots of a pool that a call names, and no others, with no wait for a GPU."""
+"""Runs a call on a copy of the slots that it names, where it cannot work on the pool itself.
 
-from typing import NamedTuple
+Only what the call has changed is written back, since other threads may use the other slots. None of
+this waits for a GPU.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from q7x2_jax._core.declaration import Role
+from q7x2_jax._core.refusals import PAST_ANY_POOL
+from torch_bridge._core.definition import Definition
+
 _BITS = {2: torch.int16, 4: torch.int32}
+_NAMING = Role.SLOTS, Role.STARTS, Role.SNAPSHOTS
 
 
-class NamedSlots(NamedTuple):
-    """A slot for each sequence of a call.
+def on_named_slots(
+    definition: Definition, tensors: Sequence[Any], run: Callable[[list[Any]], list[Tensor]]
+) -> list[Tensor]:
+    """`run` must leave its tensors as they are, and return the new pools after its results."""
+    tensors, pools = list(tensors), [tensors[i] for i in definition.pools]
+    roles, size = definition.roles, len(pools[0])
+    given = {i: x.long() for i, x in enumerate(tensors) if roles[i] in _NAMING and x is not None}
+    named = torch.cat([x.flatten() for x in given.values()]).sort().values
+    for i, x in given.items():  # A slot's first place among the named ones stands for it.
+        places = torch.searchsorted(named, x.contiguous())
+        tensors[i] = torch.where(x < 0, -1, torch.where(x < size, places, PAST_ANY_POOL))
+    slots = named.clamp(0, size - 1)
+    for i, pool in zip(definition.pools, pools, strict=True):
+        tensors[i] = pool[slots]
+    results = run(tensors)
+    for i, pool, after in zip(definition.pools, pools, results[-len(pools) :], strict=True):
+        _write_changes(pool, slots, tensors[i], after)
+    return results[: -len(pools)]
 
-    Attributes:
-        indices: The slots, clamped to the pool.
-        is_usable: Which of them lie in the pool, and are named only once.
-    """
 
-    indices: Tensor
-    is_usable: Tensor
-
-    @classmethod
-    def named_by(cls, state_indices: Tensor, pool: Tensor) -> "NamedSlots":
-        indices = state_indices.long()
-        is_alone = (indices[:, None] == indices).sum(1) == 1
-        is_usable = is_alone & (indices >= 0) & (indices < len(pool))
-        return cls(indices.clamp(0, len(pool) - 1), is_usable)
-
-    def write(self, pool: Tensor, before: Tensor, after: Tensor) -> None:
-        """Changes the usable slots from `before` to `after`. Other threads may use the rest."""
-        if pool.is_cpu:
-            pool[self.indices[self.is_usable]] = after[self.is_usable]
-            return
+def _write_changes(pool: Tensor, slots: Tensor, before: Tensor, after: Tensor) -> None:
+    bits = _BITS[pool.element_size()]
+    change = after.view(bits) - before.view(bits)
+    if pool.is_cpu:
+        has_changed = change.flatten(1).any(1)
+        pool[slots[has_changed]] = after[has_changed]
+    else:
         # To leave rows out, the host would have to count them. They add 0 to the bits instead,
         # atomically, which undoes nobody's write.
-        bits = _BITS[pool.element_size()]
-        change = after.view(bits) - before.view(bits)
-        change *= self.is_usable.view(-1, *[1] * (pool.ndim - 1))
-        pool.view(bits).index_add_(0, self.indices, change)
+        pool.view(bits).index_add_(0, slots, change)

@@ -48,6 +48,17 @@ def has_saving_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of the module, without gradients, would do more than its class's `forward`."""
+    every = torch.nn.modules.module
+    return "forward" in module.__dict__ or bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+    )
+
+
 def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 

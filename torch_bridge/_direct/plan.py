@@ -17,7 +17,6 @@ from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import jax_dtype, torch_dtype
 from torch_bridge._core.notice import noticing_slow_compilation
 from torch_bridge._core.runtime import start_jax
-from torch_bridge._core.slots import NamedSlots
 from torch_bridge._core.torch_internals import raw_stream
 from torch_bridge._direct.binary import Binary
 from torch_bridge._direct.driver import Context, Function, Launcher, is_old
@@ -108,14 +107,26 @@ def _ready(tensor: Tensor) -> Tensor:
 
 
 class Plan:
-    """Takes a job's tensors and returns its results. A pool is updated instead of returned."""
+    """Takes a job's tensors and returns its results. A pool is updated instead of returned.
 
-    def __init__(self, job: Job, program: StepList, device: torch.device, card: Card) -> None:
+    A pool's slots must each be dense. `strides` has the elements from one slot to the next, for
+    each pool, if they do not lie end to end.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        program: StepList,
+        device: torch.device,
+        card: Card,
+        strides: tuple[int, ...] = (),
+    ) -> None:
         self.job, self.program, self.device, self.card = job, program, device, card
         arguments, definition = len(program.arguments), job.definition
-        pool = definition.pool_position if definition.updates_pool(program.arguments) else None
-        results = program.results if pool is None else program.results[:-1]
-        self._results, self._pool = [value.buffer for value in results], pool
+        self._pools = pools = definition.updated_pools(program.arguments)
+        self._strides = _inherited(program.steps, dict(zip(pools, strides, strict=False)))
+        results = program.results[: len(program.results) - len(pools)]
+        self._results = [value.buffer for value in results]
         made = {value.buffer for step in program.steps for value in step.outputs}
         if len(made & set(self._results)) != len(results):
             raise NotImplementedError("a result is an argument, or another result")
@@ -130,7 +141,7 @@ class Plan:
         with torch.cuda.device(device), noticing_slow_compilation(definition.name), self._context:
             for step in reversed(program.steps):
                 dead = buffers_of(step.inputs + step.outputs) - needed
-                spare = {buffer for buffer in dead if buffer >= arguments or buffer == pool}
+                spare = {buffer for buffer in dead if buffer >= arguments or buffer in pools}
                 action = (
                     self._launch(step, spare) if step.primitive is launch_p else self._small(step)
                 )
@@ -138,8 +149,9 @@ class Plan:
                 needed |= dead
 
     def __call__(self, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-        buffers: list[Any] = [x if x is None else _ready(x) for x in tensors]
-        updated = None if self._pool is None else buffers[self._pool]
+        buffers: list[Any] = [
+            x if x is None or i in self._pools else _ready(x) for i, x in enumerate(tensors)
+        ]
         buffers += self._blanks
         stream = raw_stream(self.device.index)
         with self._context:
@@ -147,18 +159,13 @@ class Plan:
                 action(buffers, stream)
                 for buffer in dead:
                     buffers[buffer] = None
-        if self._pool is not None and (pool := tensors[self._pool]) is not updated:
-            indices = tensors[self.job.definition.indices_position]
-            assert pool is not None and updated is not None and indices is not None
-            slots = NamedSlots.named_by(indices, pool)  # The kernels worked on a dense copy.
-            slots.write(pool, pool[slots.indices], updated[slots.indices])
         return [buffers[buffer] for buffer in self._results]
 
     def _launch(self, step: PlanStep, spare: set[int]) -> Action:
         kernel, device = step.params["kernel"], self.device
         if not all(isinstance(x, BufferView) for x in step.inputs):
             raise NotImplementedError(f"{kernel.name} takes a constant array")
-        operands = (tuple(map(Operand.of, values)) for values in (step.inputs, step.outputs))
+        operands = (tuple(map(self._operand, values)) for values in (step.inputs, step.outputs))
         function = _function(_binary(kernel, *operands, self.card.capability), device.index)
         arguments = [value.buffer for value in step.inputs + step.outputs]
         launcher = Launcher(
@@ -186,6 +193,11 @@ class Plan:
 
         return action
 
+    def _operand(self, view: BufferView) -> Operand:
+        """A kernel sees the gap after a slot as a part of its row, and never goes there."""
+        stride = self._strides.get(view.buffer)
+        return Operand.of(view if stride is None else view._replace(shape=(view.shape[0], stride)))
+
     def _small(self, step: PlanStep) -> Action:
         name, (result, *_) = step.primitive.name, step.outputs
         if name not in _SMALL_OPS or not isinstance(source := step.inputs[0], BufferView):
@@ -197,6 +209,16 @@ class Plan:
             buffers[result.buffer] = value.view(shape)
 
         return action
+
+
+def _inherited(steps: Sequence[PlanStep], strides: dict[int, int]) -> dict[int, int]:
+    """Hands each buffer's stride on to the results that take its memory."""
+    for step in steps:
+        count = step.params["kernel"].in_place if step.primitive is launch_p else 0
+        for old, new in zip(step.inputs[::-1][:count], step.outputs[::-1], strict=False):
+            if old.buffer in strides:
+                strides[new.buffer] = strides[old.buffer]
+    return strides
 
 
 @lru_cache(maxsize=512)

@@ -12,7 +12,12 @@ import torch
 from torch import Tensor
 
 from q7x2_jax._core.declaration import Declaration, Role
-from q7x2_jax._core.refusals import refused_by_lengths, refused_by_mask, refused_by_offsets
+from q7x2_jax._core.refusals import (
+    PAST_ANY_POOL,
+    refused_by_lengths,
+    refused_by_mask,
+    refused_by_offsets,
+)
 
 _TOKENS = Role.TOKENS, Role.ACTIVATION
 _SHORT_LENGTHS = 32, 256
@@ -32,8 +37,8 @@ def padding_for(declaration: Declaration, tensors: Sequence[Tensor | None]) -> P
     assert first is not None
     leading, short = first.shape[: declaration.token_axes], short_length(declaration, first)
     if Role.OFFSETS in by_role:
-        has_pool = by_role.get(Role.SLOTS) is not None
-        return _Packed(first, short, by_role[Role.OFFSETS], has_pool=has_pool)
+        pool = None if by_role.get(Role.SLOTS) is None else by_role[Role.STATE]
+        return _Packed(first, short, by_role[Role.OFFSETS], pool)
     if Role.LENGTHS in by_role:
         return _Ragged(first, by_role[Role.LENGTHS])
     if Role.TABLE in by_role:
@@ -91,8 +96,7 @@ class _Stacked:
         if role is Role.IDS:
             tensor = _extend(tensor.T, _round_up(tensor.shape[1], smallest=256, factor=4)).T
         rest = tensor.shape[len(self.leading) :]
-        fill = {Role.SLOTS: -1, Role.NORMALIZED: 1}.get(role, 0)
-        padded = _extend(tensor.reshape(self.rows, *rest), self.size, fill)
+        padded = _extend(tensor.reshape(self.rows, *rest), self.size, role is Role.NORMALIZED)
         return padded.view(*self.ones, self.size, *rest)
 
     def crop(self, role: Role, tensor: Tensor) -> Tensor:
@@ -160,14 +164,14 @@ class _Packed:
     """
 
     def __init__(
-        self, first: Tensor, short: int | None, cu_seqlens: Tensor | None, *, has_pool: bool
+        self, first: Tensor, short: int | None, cu_seqlens: Tensor | None, pool: Tensor | None
     ) -> None:
         self.batch, self.length = batch, length = first.shape[:2]
         row_starts = torch.arange(batch + 1, device=first.device) * length
         self.offsets, self.places = row_starts, torch.arange(batch, device=first.device)
         self.outside: Tensor | None = None
         self.refused: Tensor | None = None
-        self.has_pool = has_pool
+        self.slots = None if pool is None else len(pool)
         if cu_seqlens is not None:
             offsets = cu_seqlens.reshape(batch, -1).long()
             self.refused = refused_by_offsets(offsets, length)
@@ -191,7 +195,14 @@ class _Packed:
             return tensor
         if role in _TOKENS:
             return _extend(self._cleared(tensor).flatten(0, 1), self.size)[None]
-        padded = tensor.new_full((self.count, *tensor.shape[1:]), -(role is Role.SLOTS))
+        if role is Role.STATE and self.slots is not None:
+            return _extend(tensor, self.slots // len(self.places) * self.count)
+        if role is Role.STARTS and self.refused is not None:  # Or its sequences would copy states.
+            by_row = tensor.view(self.batch, -1)
+            tensor = by_row.masked_fill(self.refused[:, None], PAST_ANY_POOL).flatten()
+        if role.is_index:
+            tensor = tensor.long()
+        padded = tensor.new_full((self.count, *tensor.shape[1:]), -role.is_index)
         return padded.index_copy_(0, self.places, tensor)
 
     def crop(self, role: Role, tensor: Tensor) -> Tensor:
@@ -200,8 +211,9 @@ class _Packed:
         if role in _TOKENS:
             tokens = tensor[0, : self.batch * self.length].unflatten(0, (self.batch, self.length))
             return self._nan_if_refused(self._cleared(tokens), self.batch)
-        states = tensor[self.places]
-        return states if self.has_pool else self._nan_if_refused(states, self.batch)
+        if self.slots is not None:
+            return tensor[: self.slots]
+        return self._nan_if_refused(tensor[self.places], self.batch)
 
     def _nan_if_refused(self, tensor: Tensor, rows: int) -> Tensor:
         if self.refused is None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from q7x2_jax._core.declaration import Declaration, Role
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import narrow
 from torch_bridge._core.notice import noticing_slow_compilation
-from torch_bridge._core.slots import NamedSlots
+from torch_bridge._core.slots import on_named_slots
 from torch_bridge._core.torch_internals import assert_on_device
 from torch_bridge._exchange import dense, hold_until_done, lend, release_finished
 from torch_bridge._general.buckets import padding_for, result_roles, short_length
@@ -21,12 +21,10 @@ from torch_bridge._general.buckets import padding_for, result_roles, short_lengt
 _EXACT_SHAPES = 4
 """A job runs its first few shapes as they are, so that fixed shapes do not pay for padding."""
 
-_PAST = 2**31 - 1  # A slot that is past any pool.
-
 _choosing = threading.Lock()
 
 
-def run(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+def run(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
     """The job's results, in fresh memory of torch's. A pool is updated instead of returned."""
     device = next(x for x in tensors if x is not None).device
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -34,25 +32,13 @@ def run(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
             f"{job.definition.name} runs through XLA here, which a CUDA graph cannot capture"
         )
     with torch.no_grad():
-        if job.definition.updates_pool(tensors):
-            return _run_on_pool(job, list(tensors))
-        return _run_padded(job, tensors)
-
-
-def _run_on_pool(job: Job, tensors: list[Any]) -> list[Tensor]:
-    """Runs on a gathered copy of the slots in use, since XLA would copy the whole pool."""
-    at, indices_at = job.definition.pool_position, job.definition.indices_position
-    pool, indices = tensors[at], tensors[indices_at].long()
-    if pool.numel() == 0 or indices.numel() == 0:
-        return _run_exact(job, tensors)[:-1]
-    slots = NamedSlots.named_by(indices, pool)
-    before = pool[slots.indices]
-    rows = torch.arange(len(indices), device=pool.device)
-    tensors[at] = before
-    tensors[indices_at] = torch.where(slots.is_usable, rows, torch.where(indices < 0, -1, _PAST))
-    *results, states = _run_padded(job, tensors)
-    slots.write(pool, before, states)
-    return results
+        pools = job.definition.updated_pools(tensors)
+        if not pools:
+            return _run_padded(job, tensors)
+        if any(tensors[i].numel() == 0 for i in pools):
+            return _run_exact(job, tensors)[: -len(pools)]
+        # XLA would copy the whole pool.
+        return on_named_slots(job.definition, tensors, partial(_run_padded, job))
 
 
 def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
@@ -61,10 +47,6 @@ def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
         return _run_exact(job, tensors)
     padding, made = padding_for(declaration, tensors), result_roles(declaration)
     padded: list[Any] = list(map(padding.pad, (*roles, *made), tensors))
-    if job.definition.updates_pool(tensors):  # The slots' rows have moved.
-        at = job.definition.indices_position
-        rows = torch.arange(len(padded[at]), device=padded[at].device)
-        padded[at] = torch.where((padded[at] < 0) | (padded[at] == _PAST), padded[at], rows)
     if job.wanted is not None:
         made = [role for role, want in zip(roles, job.wanted, strict=True) if want]
     borrowed = _execute(job, padded)
@@ -72,7 +54,7 @@ def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
 
 
 def _runs_exact(job: Job, declaration: Declaration, tensors: Sequence[Any]) -> bool:
-    if any(x is not None and x.numel() == 0 for x in tensors):
+    if len(job.definition.pools) > 1 or any(x is not None and x.numel() == 0 for x in tensors):
         return True
     if short_length(declaration, tensors[0]):
         return False

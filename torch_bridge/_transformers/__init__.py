@@ -11,11 +11,12 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def patch_transformers(model: _Model, *, implementation: Implementation | None = None) -> _Model:
-    """Makes this model's Gated DeltaNet layers run on q7x2's ops, and returns the model.
+    """Makes this model's linear-attention layers run on q7x2's ops, and returns the model.
 
-    It serves Qwen3-Next, Qwen3.5, Qwen4, OLMo-Hybrid and Lara-mini. Parameters, their names and the
-    cache's format stay, projections are still called as modules, and other models are untouched.
-    Padding is skipped, and each document of a packed batch gets what it would get alone.
+    It serves Qwen3-Next, Qwen3.5, Qwen4, OLMo-Hybrid, Lara-mini, Kimi Linear, GLM-5.3-Flash and
+    Ling-3.0. Parameters, their names and the cache's format stay, projections are still called as
+    modules, and other models are untouched. Padding is skipped, and each document of a packed batch
+    gets what it would get alone.
 
     Args:
         model: A model, a wrapper of one, or a single layer.

@@ -54,6 +54,10 @@ class LayerCache:
         """The rule's state."""
         return _safe_to_save(self._layer.recurrent_states[0]) if self.is_continued else None
 
+    def pools(self) -> tuple[Tensor, Tensor]:
+        """The convolution's and the rule's states themselves, with a slot for each row."""
+        return self._layer.conv_states[0], self._layer.recurrent_states[0]
+
     def allows_writing_in_place(self) -> bool:
         """Whether writing over the states can stand for `add_tokens` and `set_states`."""
         return self.is_continued and not (torch.is_grad_enabled() or self._layer.record_past)

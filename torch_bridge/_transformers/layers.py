@@ -1,27 +1,20 @@
 """What a patched layer does. Families differ only in their projections."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
-from q7x2_jax._core.layer import ACTIVATIONS, unless_mosaic
+from q7x2_jax._core.layer import ACTIVATIONS, FEW_TOKENS, unless_mosaic
+from q7x2_jax._core.pool_checks import SlotIndices
 from torch_bridge import _ops as ops
-from torch_bridge._mixer import delta_rule, rule_inputs
+from torch_bridge._mixer import Mixer, Projected, convolve_apart, joined
 from torch_bridge._transformers.cache import LayerCache
 from torch_bridge._transformers.layout import TokenLayout
 
 _PACKING = "cu_seq_lens_q", "cu_seqlens", "seq_idx"
-
-
-class Projected(NamedTuple):
-    """`[B, T, channels]` each. q, k and v come as one tensor or as three."""
-
-    qkv: list[Tensor]
-    z: Tensor
-    b: Tensor
-    a: Tensor
 
 
 class Norm:
@@ -39,13 +32,18 @@ class Norm:
 
 
 class Layer:
-    """A mixin that replaces the `forward` of one of transformers' `GatedDeltaNet` classes."""
+    """A mixin that replaces the `forward` of one of transformers' linear-attention layers."""
 
     def _project(self: Any, x: Tensor) -> Projected:
         raise NotImplementedError
 
     def _norm_and_output(self: Any) -> tuple[Any, Any]:
         return self.norm, self.out_proj
+
+    def _mixer(self: Any) -> Mixer:
+        scale = 1.0 + getattr(self, "allow_neg_eigval", False)
+        sizes = self.head_k_dim, self.head_v_dim
+        return Mixer(*sizes, self.A_log, self.dt_bias, self._q7x2_implementation, scale)
 
     @force_accelerate_hooks("conv1d")  # Its weight may be offloaded, and it is never called.
     def forward(
@@ -62,8 +60,6 @@ class Layer:
                 f"something has replaced {type(self).__name__}.forward since patch_transformers, "
                 "and only one of the two can run"
             )
-        implementation = self._q7x2_implementation
-        others = unless_mosaic(implementation)
         cache = cache_params if cache is None else cache
         if cache is not None:
             is_packed = any(given.get(x) is not None for x in _PACKING)
@@ -73,42 +69,82 @@ class Layer:
         layout = TokenLayout.of(hidden_states, attention_mask, cache is not None, given)
         x = layout.padding.remove(hidden_states)
 
-        qkv, z, b, a = self._project(x)
-        qkv = self._convolve(qkv, cache, layout, others)
-        tokens = rule_inputs(self, qkv, b, a, implementation, layout.starts)
-        out = _recur(tokens, cache, layout.offsets, implementation)
-        norm, output = self._norm_and_output()
-        out = norm(out, z.reshape(out.shape))
-        return layout.padding.restore(output(out.view(z.shape)))
+        projected, mixer, (norm, output) = self._project(x), self._mixer(), self._norm_and_output()
+        qkv, z, b, a = projected
+        if cache is not None and self._can_step(x, mixer, cache):
+            out = self._step(projected, mixer, cache, layout)
+        else:
+            qkv = self._convolve(qkv, cache, layout, mixer)
+            tokens, raw = mixer.rule_inputs(qkv, b, a, layout.starts)
+            out = _recur(mixer, tokens, raw, cache, layout.offsets)
+            out = norm(out, z.reshape(out.shape)).view(z.shape)
+        return layout.padding.restore(output(out))
 
     def extra_repr(self: Any) -> str:
         return f"on q7x2, implementation={self._q7x2_implementation!r}"
 
+    def _can_step(self: Any, x: Tensor, mixer: Mixer, cache: LayerCache) -> bool:
+        """Whether one kernel serves: for a token, or for drafts that may all be taken back."""
+        length, (norm, _) = x.shape[1], self._norm_and_output()
+        has_drafts = cache.is_continued and 0 < length <= min(cache.states_to_keep(), FEW_TOKENS)
+        return (
+            (has_drafts or _is_step(x, cache))
+            and isinstance(norm, Norm)
+            and self.conv1d.bias is None
+            and mixer.can_step(x, self.conv1d, norm)
+        )
+
+    def _step(
+        self: Any, projected: Projected, mixer: Mixer, cache: LayerCache, layout: TokenLayout
+    ) -> Tensor:
+        (batch, length, _), (norm, _) = projected.b.shape, self._norm_and_output()
+        run = partial(
+            mixer.step,
+            conv=self.conv1d.weight,
+            norm=norm.weight,
+            cu_seqlens=layout.offsets,
+            eps=norm.variance_epsilon,
+            activation=ACTIVATIONS[norm.activation],
+        )
+        rows = torch.arange(batch, dtype=torch.int32, device=projected.b.device)
+        if _is_step(projected.b, cache):
+            return run(projected, states=cache.pools(), state_indices=rows, channels_first=True)[0]
+
+        # A pool with a slot for each token. One that is padding keeps the state before the call.
+        qkv, past, state = joined(projected.qkv), cache.past_tokens(), cache.state()
+        pools = [torch.cat([x] * length) for x in (past, state)]  # type: ignore[list-item]
+        tokens = torch.arange(length, dtype=torch.int32, device=rows.device)[None]
+        tokens = tokens if layout.offsets is None else tokens + layout.offsets[:, :1]
+        out, _, states = run(
+            projected._replace(qkv=[qkv]),
+            states=pools,
+            state_indices=tokens * batch + rows[:, None],
+            start_indices=(length - 1) * batch + rows,
+        )
+        cache.add_tokens(qkv, layout, past if past is None else past.clone())
+        cache.set_states(list(states.split(batch)))
+        return out
+
     def _convolve(
-        self: Any,
-        qkv: list[Tensor],
-        cache: LayerCache | None,
-        layout: TokenLayout,
-        implementation: str | None,
+        self: Any, qkv: list[Tensor], cache: LayerCache | None, layout: TokenLayout, mixer: Mixer
     ) -> list[Tensor]:
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
-        parts = self.key_dim, self.key_dim, self.value_dim
+        values = len(mixer.a_log) * mixer.value_size
+        keys = (len(weight) - values) // 2
         options: dict[str, Any] = {
             "cu_seqlens": layout.conv_offsets,
-            "implementation": implementation,
+            "implementation": unless_mosaic(mixer.implementation),
         }
-        if len(qkv) == 3 and cache is None:  # Only a cache needs them side by side.
-            biases = [None] * 3 if bias is None else bias.split(parts)
-            inputs = zip(qkv, weight.split(parts), biases, strict=True)
-            return [ops.causal_conv1d(*each, **options)[0] for each in inputs]
-        mixed = qkv[0] if len(qkv) == 1 else torch.cat(qkv, dim=2)
+        if len(qkv) == 3 and cache is None:
+            return convolve_apart(qkv, weight, bias, **options)
+        mixed = joined(qkv)
         past = None if cache is None else cache.past_tokens()
         in_place = past is not None and layout.offsets is not None and _is_step(mixed, cache)
         *outputs, last = ops.causal_conv1d_split(
             mixed,
             weight,
             bias,
-            parts=parts,
+            parts=(keys, keys, values),
             initial_state=past,
             output_final_state=in_place,
             **options,
@@ -127,30 +163,15 @@ def _is_step(tokens: Tensor, cache: LayerCache | None) -> bool:
 
 
 def _recur(
-    tokens: tuple[Tensor, ...],
-    cache: LayerCache | None,
-    offsets: Tensor | None,
-    implementation: str | None,
+    mixer: Mixer, tokens: list[Tensor], raw: Any, cache: LayerCache | None, offsets: Tensor | None
 ) -> Tensor:
-    """The rule's output for q, k, v, g and beta. It brings the cache up to date."""
-    options: dict[str, Any] = {"keep_state": cache is not None, "implementation": implementation}
+    """The rule's output for the results of `rule_inputs`. It brings the cache up to date."""
     if cache is None:
-        return delta_rule(*tokens, state=None, offsets=offsets, **options)[0]
-
-    (q, k, v, g, beta), state = tokens, cache.state()
-    batch, length = v.shape[:2]
-    if _is_step(v, cache):
-        # As a pool, the state is updated where it lies.
-        return ops.recurrent_gated_delta_rule(
-            *(q, k, v),
-            g=g,
-            beta=beta,
-            initial_state=state,
-            state_indices=torch.arange(batch, dtype=torch.int32, device=v.device),
-            cu_seqlens=offsets,
-            normalize_qk=True,
-            implementation=unless_mosaic(implementation),
-        )[0]
+        return mixer.rule(tokens, raw, None, offsets, keep_state=False)[0]
+    (batch, length, *_), state = tokens[0].shape, cache.state()
+    if _is_step(tokens[0], cache):  # As a pool, the state is updated where it lies.
+        rows = SlotIndices(torch.arange(batch, dtype=torch.int32, device=tokens[0].device))
+        return mixer.rule(tokens, raw, state, offsets, keep_state=True, indices=rows)[0]
 
     # Tokens that speculative decoding may take back go one by one, and each leaves its state.
     singles = min(cache.states_to_keep(), length)
@@ -159,7 +180,7 @@ def _recur(
     for piece in zip(*(x.split(lengths, 1) for x in tokens), strict=True) if singles else [tokens]:
         size = piece[0].shape[1]
         own = (offsets - first).clamp(0, size) if singles and offsets is not None else offsets
-        out, state = delta_rule(*piece, state=state, offsets=own, **options)
+        out, state = mixer.rule(piece, raw, state, own, keep_state=True)
         first += size
         outputs.append(out)
         states.append(state)
@@ -197,3 +218,28 @@ class OlmoHybrid(Layer):
 
     def _norm_and_output(self: Any) -> tuple[Any, Any]:
         return self.o_norm, self.o_proj
+
+
+class Kimi(OlmoHybrid):
+    """Kimi Linear, GLM-5.3-Flash and Ling-3.0, which have a decay for each channel."""
+
+    # The rule's kernels activate the decay, so its module is never called.
+    forward = force_accelerate_hooks("forget_gate")(Layer.forward)
+
+    def _project(self: Any, x: Tensor) -> Projected:
+        qkv, gate = [self.q_proj(x), self.k_proj(x), self.v_proj(x)], self.forget_gate
+        if hasattr(gate, "f_proj"):
+            return Projected(qkv, self.g_proj(x), self.b_proj(x), gate.f_proj(x))
+        z, a = self.g_b_proj(self.g_a_proj(x)), gate.f_b_proj(gate.f_a_proj(x))
+        return Projected(qkv, z, self.b_proj(x), a)
+
+    def _mixer(self: Any) -> Mixer:
+        gate, size = self.forget_gate, self.head_dim
+        bound = getattr(gate, "safe_gate_lower_bound", None)
+        if getattr(gate, "safe_gate", False):
+            bound = gate.lower_bound
+        return Mixer(
+            *(size, size, gate.A_log.view(-1), gate.dt_bias.view(-1, size)),
+            self._q7x2_implementation,
+            lower_bound=bound and float(bound),
+        )

@@ -17,10 +17,12 @@ from torch_bridge._transformers.batch import read_batch
 from torch_bridge._transformers.ngrams import NGrams, hand_on_batch
 
 _LAYERS: dict[str, type[layers.Layer]] = {
+    **dict.fromkeys(("bailing_hybrid", "glm5_next", "kimi_linear"), layers.Kimi),
     "olmo_hybrid": layers.OlmoHybrid,
     "qwen3_5": layers.Qwen,
     "qwen3_next": layers.Qwen3Next,
 }
+_LAYER_NAMES = "GatedDeltaNet", "DeltaAttention", "TextLinearAttention"
 _MAKERS = "transformers.", "kernels."  # The packages that define and wrap a stock `forward`.
 _HUB_KERNEL = "_kernel_repo"  # The `kernels` package sets it on a module that runs a hub kernel.
 
@@ -28,7 +30,7 @@ _HUB_KERNEL = "_kernel_repo"  # The `kernels` package sets it on a module that r
 def patch(model: nn.Module, implementation: str | None) -> None:
     changes: list[tuple[nn.Module, type]] = []
     for name, layer in model.named_modules():
-        if family := _family(layer, "GatedDeltaNet"):
+        if family := _family(layer, _LAYER_NAMES):
             _check(name or type(layer).__name__, layer)
             changes.append((layer, _LAYERS[FAMILIES[family].layout]))
             # A norm that something else has replaced goes on running as it does.
@@ -39,7 +41,7 @@ def patch(model: nn.Module, implementation: str | None) -> None:
     if not changes:
         kind = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
         raise ValueError(
-            f"model must have Gated DeltaNet layers of one of the types {', '.join(FAMILIES)}, "
+            f"model must have linear-attention layers of one of the types {', '.join(FAMILIES)}, "
             f"got a {kind} model with none"
         )
     for module, behaviour in changes:
@@ -65,7 +67,7 @@ def _stock_class(module: nn.Module) -> type | None:
     return next(own, None)
 
 
-def _family(module: nn.Module, ending: str) -> str | None:
+def _family(module: nn.Module, ending: str | tuple[str, ...]) -> str | None:
     stock = _stock_class(module)
     if stock is None or not stock.__name__.endswith(ending):
         return None
@@ -101,7 +103,7 @@ def _has_known_forward(module: nn.Module) -> bool:
     if _HUB_KERNEL in vars(module):
         return True
     function: Any = getattr(getattr(module, _forward_name(module)), "__func__", None)
-    if function in (layers.Layer.forward, layers.Norm.forward):
+    if function in (layers.Layer.forward, layers.Kimi.forward, layers.Norm.forward):
         return True
     # A trainer may have replaced it on the class, and under the same name.
     while getattr(function, "__globals__", {}).get("__name__", "").startswith(_MAKERS):

@@ -104,6 +104,16 @@ class States(NamedTuple):
         return pick(inside, div(boundary, size), self.inner + sequence.number), None
 
 
+class ScanResults(NamedTuple):
+    """A launch argument: dO, and what the two scans of a backward pass have written."""
+
+    d_out: Ref
+    errors: Ref
+    d_values: Ref
+    states: States
+    d_states: States
+
+
 def decay_matrix(c: Array) -> Array:
     """Returns G. It masks before the exponential, which would overflow above the diagonal."""
     shape = (c.shape[0], c.shape[0])

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.common.sequences import Rows, flat_rows
+from pallas_kernels.common.sequences import Rows
 from pallas_kernels.common.tiles import Product, Span, block, ceil_div, div, tile_size
+from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index
 
@@ -20,11 +21,16 @@ in two parts: a rounded one, and the remainder.
 """
 NORM_EPSILON = 1e-6
 
+FEW_TOKENS = 8
+"""A sequence of up to so many tokens is faster in the recurrent kernel than in a scan."""
+
 FORGOTTEN = -30.0
 """A log decay from which on nothing of the state is left, in float32.
 
 g is clamped here, since one larger value would cost its running sum all precision.
 """
+
+_SMALLEST_ROUNDED_KEY = 32  # Shorter keys are always much alike, and too few bits would show.
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Settings:
     value_size: int
     scale: float
     normalize: bool
+    lower_bound: float | None
     product: Product
     chunk: int  # Tokens in a chunk.
     width: int  # Value columns that are taken at a time.
@@ -47,6 +54,10 @@ class Settings:
     @property
     def group(self) -> int:
         return self.value_heads // self.key_heads
+
+    @property
+    def scan_warps(self) -> int:
+        return max(self.width // 16, 4)
 
     @property
     def key_tile(self) -> int:
@@ -67,11 +78,10 @@ class Settings:
         return div(head, self.group)
 
 
-def choose_settings(
-    k: Any, v: Any, *, scale: float, normalize: bool, chunk: int, card: Card
-) -> Settings:
+def choose_settings(k: Any, v: Any, *, chunk: int, card: Card, **options: Any) -> Settings:
     """The fastest settings whose tiles fit the card, for k and v of shape `[..., heads, size]`."""
-    product = Product.TF32X3 if k.dtype == jnp.float32 else Product.BF16
+    is_precise = k.dtype == jnp.float32 or k.shape[-1] < _SMALLEST_ROUNDED_KEY
+    product = Product.TF32X3 if is_precise else Product.BF16
     # The registers that a row of keys takes, against 128 of them in 16 bits.
     weight = tile_size(k.shape[-1]) / 128 * (4 if product is Product.TF32X3 else 1)
     is_pipelined = card.shared_bytes > 160 * 1024
@@ -86,14 +96,13 @@ def choose_settings(
         value_heads=v.shape[-2],
         key_size=k.shape[-1],
         value_size=v.shape[-1],
-        scale=scale,
-        normalize=normalize,
         product=product,
         chunk=chunk,
         width=width,
         scan_stages=2 if is_pipelined else 1,
         gradient_stages=3 if is_pipelined else 1,
         gradient_warps=8 if chunk == 64 else 4,
+        **options,
     )
 
 
@@ -107,6 +116,7 @@ class Split(NamedTuple):
 
 _SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
 _MOST_PROGRAMS = 16  # For each multiprocessor, since those that find no sequence are not free.
+_MOST_PARTS, _LONGEST_CHAIN = 4, 16
 
 
 def choose_split(
@@ -141,17 +151,30 @@ def choose_fused_split(
     return Split(piece, stretch, ceil_div(length, stretch))
 
 
+def choose_parts(rows: Rows, split: Split) -> int:
+    """The parts in which Mosaic summarises a piece. Each lengthens the chain that joins them."""
+    cuts = ceil_div(rows.length, split.piece) - 1
+    return max(min(split.piece // (_SHORTEST_PIECE * 64), _LONGEST_CHAIN // cuts, _MOST_PARTS), 1)
+
+
 def lay_out(
-    k: Any,
-    v: Any,
-    offsets: Any,
+    rows: Rows,
+    tokens: Tokens,
     choose: Callable[..., Split] = choose_split,
     *,
     card: Card,
     **options: Any,
 ) -> tuple[Settings, Rows, Split]:
-    """The launch arguments for k and v of shape `[B, T, ...]`."""
-    batch, length = v.shape[:2]
-    settings, rows = choose_settings(k, v, card=card, **options), flat_rows(length, offsets)
-    count = None if offsets is None else rows.count
-    return settings, rows, choose(settings, card, batch, length, count)
+    """The launch arguments for flat tokens."""
+    settings = choose_settings(tokens.k, tokens.v, card=card, **options)
+    count = None if rows.offsets is None else rows.count
+    return settings, rows, choose(settings, card, len(tokens.k) // rows.length, rows.length, count)
+
+
+def is_routed(call: Arguments, final_state: bool) -> bool:
+    """Whether a chunked call may well hold decode steps; see `routing.py`."""
+    if call.indices is not None:
+        return True
+    if call.offsets is None or (call.state is None and not final_state):
+        return False
+    return call.tokens.v.shape[1] < 64 * (call.offsets.shape[1] - 1)

@@ -66,6 +66,7 @@ class Range(NamedTuple):
     stop: Index
     piece_end: Callable[[Index], Index]
     reverse: bool  # Within each piece.
+    after_skips: Callable[[Index, Index], Index] = lambda position, stop: position
 
     @property
     def stride(self) -> int:
@@ -73,7 +74,7 @@ class Range(NamedTuple):
 
     def piece_at(self, start: Index) -> ChunkPlace:
         """Returns the first chunk to scan of the piece at `start`: its last one, in reverse."""
-        start = jnp.int32(start)
+        start = self.after_skips(jnp.int32(start), self.stop)
         end = lax.cond(start < self.stop, self.piece_end, lambda x: x, start)
         end = jnp.minimum(end, self.stop)
         skipped = jnp.maximum(end - start - 1, 0) & -SIDE if self.reverse else 0

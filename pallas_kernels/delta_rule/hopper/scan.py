@@ -7,12 +7,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common.sequences import Rows, Sequence
-from pallas_kernels.common.tiles import Span, div, program_index
+from pallas_kernels.common.stored import Stored
+from pallas_kernels.common.tiles import Span, pick, program_index
 from pallas_kernels.delta_rule.common.chunks import Chunk
+from pallas_kernels.delta_rule.common.cuts import Starts
+from pallas_kernels.delta_rule.common.edges import Edges
 from pallas_kernels.delta_rule.common.settings import Settings, Split
 from pallas_kernels.delta_rule.hopper.errors import Errors, Visit
 from pallas_kernels.delta_rule.hopper.pipeline import (
-    HALVES,
     WARPS,
     ChunkPlace,
     Range,
@@ -21,12 +23,12 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     run_roles,
 )
 from pallas_kernels.delta_rule.hopper.prepare import prepare_range
-from pallas_kernels.delta_rule.hopper.scanner import Scanner
+from pallas_kernels.delta_rule.hopper.scanner import Pause, Scanner
 from pallas_kernels.delta_rule.hopper.steps import State
 from pallas_kernels.delta_rule.hopper.summary import piece_starts
-from pallas_kernels.delta_rule.triton.scan import Starts, Written, Yield
+from pallas_kernels.delta_rule.triton.scan import Written, Yield
 from pallas_kernels.mosaic.moves import fill_rows
-from pallas_kernels.mosaic.tiles import SIDE, zeros
+from pallas_kernels.mosaic.tiles import SIDE, seldom
 from pallas_kernels.runtime.launch import Index, launch
 
 
@@ -36,22 +38,20 @@ def scan(
     rows: Rows,
     split: Split,
     inputs: RuleInputs,
-    given: Array | None,
+    edges: Edges,
     written: Written,
-) -> Written:
-    """Scans from the states given for the sequences."""
-    starts = piece_starts(settings, rows, split, inputs, given, reverse=what.in_reverse)
-    *_, written = launch(
+) -> tuple[Stored, Written]:
+    starts = piece_starts(settings, rows, split, inputs, edges, reverse=what.in_reverse)
+    *_, edges, written = launch(
         _delta_rule_fused,
         *(what, settings, rows.for_mosaic(), split),
         inputs._replace(q=None) if what is Yield.ERRORS else inputs,
-        starts,
-        written,
+        *(starts, edges, written),
         programs=settings.value_heads * split.stretches * (inputs.k.shape[0] // rows.length),
         warps=WARPS,
         mosaic=True,
     )
-    return written
+    return edges.stored, written
 
 
 def _delta_rule_fused(
@@ -60,13 +60,14 @@ def _delta_rule_fused(
     rows: Rows,
     split: Split,
     inputs: RuleInputs,
-    starts: Starts,
+    starts: Starts | None,
+    edges: Edges,
     written: Written,
 ) -> None:
     head, stretch, row = program_index(
         settings.value_heads, split.stretches, program=lax.axis_index("program")
     )
-    reverse, states = what.in_reverse, written.states
+    reverse, states, (_, stored, slots) = what.in_reverse, written.states, edges
     begin, stop = (
         rows.first_segment(row, x * split.stretch, split.piece) for x in (stretch, stretch + 1)
     )
@@ -74,13 +75,13 @@ def _delta_rule_fused(
     def piece_end(position: Index) -> Index:
         return jnp.minimum(position + split.piece, rows.sequence_at(row, position).end)
 
-    def edges(piece: ChunkPlace) -> tuple[Sequence, Array, Array]:
+    def ends(piece: ChunkPlace) -> tuple[Sequence, Array, Array]:
         """Returns the piece's sequence, and whether the scan starts and ends at its ends."""
         sequence = rows.sequence_at(row, piece.start)
         opens, closes = piece.start == sequence.start, piece.end == sequence.end
         return (sequence, closes, opens) if reverse else (sequence, opens, closes)
 
-    tokens = Range(begin, stop, piece_end, reverse)
+    tokens = Range(begin, stop, piece_end, reverse, partial(rows.after_skips, row))
 
     def destination(visit: Visit) -> None:
         if isinstance(written.tokens, Errors):
@@ -97,44 +98,58 @@ def _delta_rule_fused(
             states_ref=states_ref,
         )
 
-        def given(sequence: Sequence) -> State:
-            if starts.given is None:
-                return [zeros() for _ in HALVES]
-            return scanner.read(starts.given, sequence.number, keys_first=True)
-
         def enter(piece: ChunkPlace) -> State:
-            sequence, opens, _ = edges(piece)
-            if starts.joined is None:
-                state = given(sequence)
+            sequence, opens, closes = ends(piece)
+            given = partial(scanner.first_state, edges, sequence.number)
+            if starts is None:
+                state = given()
             else:
-                cut = div(piece.end if reverse else piece.start, split.piece)
-                joined = partial(scanner.read, starts.joined, cut, keys_first=False)
-                state = lax.cond(opens, lambda: given(sequence), joined)
+                place = starts.place(rows, row, piece.start, piece.end, opens)
+                joined = partial(scanner.read, scanner.transposed(starts.states, place))
+                state = lax.cond(starts.holds(opens, closes), joined, given)
             if states is not None:
                 chunk = Chunk(settings, sequence, piece.position)
                 slot, kept = states.place(chunk, reverse=reverse)
                 pl.when(kept is None or kept)(lambda: scanner.keep(state, slot))
             return state
 
-        def save(sequence: Sequence, state: State) -> None:
-            scanner.write(state, written.last, sequence.number, keys_first=True)
+        def save(index: Index, state: State) -> None:
+            scanner.write(scanner.stored(edges.order, stored.final, index), state)
+
+        def snapshot(piece: ChunkPlace) -> tuple[Index, Index]:
+            """The position of the sequence's snapshot, and its slot."""
+            sequence, _, _ = ends(piece)
+            tokens, index = slots.snapshot(slots.find(sequence.number))
+            return sequence.start + tokens, index
+
+        def pause(piece: ChunkPlace) -> Pause:
+            position, _ = snapshot(piece)
+            return Pause(position, lambda state: save(snapshot(piece)[1], state))
 
         def leave(piece: ChunkPlace, state: State) -> None:
-            if written.last is not None:
-                sequence, _, closes = edges(piece)
-                pl.when(closes)(lambda: save(sequence, state))
+            if stored.final is None:
+                return
+            sequence, _, closes = ends(piece)
+            target, _ = slots.target(slots.find(sequence.number))
+            if not slots.has_snapshots:
+                pl.when(closes)(lambda: save(target, state))
+                return
+            position, index = snapshot(piece)
+            count = pick(closes, pick(position == sequence.end, 2, 1), 0)
+            pl.loop(0, count)(lambda i: seldom(lambda: save(pick(i == 0, target, index), state)))
 
         def clear(padding: Span) -> None:
             corner = padding.start, head, half * SIDE
             fill_rows(written.tokens, corner, padding.count, nan=rows.is_refused(row))
 
         def pass_through(sequence: Sequence) -> None:
-            save(sequence, [rows.nan_if_refused(row, tile) for tile in given(sequence)])
+            state = scanner.first_state(edges, sequence.number)
+            save(sequence.number, [rows.nan_if_refused(row, tile) for tile in state])
 
-        scanner.run(enter, leave)
+        scanner.run(enter, leave, pause if slots.has_snapshots else None)
         if what is not Yield.ERRORS:
             rows.for_each_padding(row, stretch, split.stretch, SIDE, clear)
-        if written.last is not None:
+        if stored.final is not None:
             rows.for_each_empty(row, stretch, split.stretches, pass_through)
 
     run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head, written.crowded))

@@ -1,6 +1,7 @@
 """The scanning warpgroups: their loop over the chunks, with its loads and stores."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.tiles import ceil_div, div
+from pallas_kernels.delta_rule.common.edges import Edges, StateOrder
 from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.crowded import refine
 from pallas_kernels.delta_rule.hopper.errors import Destination
@@ -32,8 +34,15 @@ from pallas_kernels.mosaic.moves import (
     sync,
     sync_first_two,
 )
-from pallas_kernels.mosaic.tiles import SIDE, seldom
+from pallas_kernels.mosaic.tiles import SIDE, seldom, zeros
 from pallas_kernels.runtime.launch import Index, Ref
+
+
+class Pause(NamedTuple):
+    """Hands the state that enters the chunk at `position` to `save`."""
+
+    position: Index
+    save: Callable[[State], None]
 
 
 class _Walk(NamedTuple):
@@ -41,6 +50,7 @@ class _Walk(NamedTuple):
     piece: ChunkPlace
     taken: Index  # Of the piece's steps.
     state: list[Array]
+    pause: Pause | None
 
 
 def _steps(piece: ChunkPlace) -> Index:
@@ -60,7 +70,10 @@ class Scanner(NamedTuple):
     states_ref: Ref | None = None  # Gets the states at the boundaries inside pieces.
 
     def run(
-        self, enter: Callable[[ChunkPlace], State], leave: Callable[[ChunkPlace, State], None]
+        self,
+        enter: Callable[[ChunkPlace], State],
+        leave: Callable[[ChunkPlace, State], None],
+        find_pause: Callable[[ChunkPlace], Pause] | None = None,
     ) -> None:
         """Scans each piece from the state that `enter` gives, and hands its last one to `leave`.
 
@@ -69,6 +82,8 @@ class Scanner(NamedTuple):
         """
 
         def plain_steps(first: Index, piece: ChunkPlace) -> _Walk:
+            pause = find_pause and find_pause(piece)
+
             def may_go_on(taken: Index) -> Array:
                 def look() -> Array:
                     self._await_prepared(first + taken)
@@ -78,11 +93,12 @@ class Scanner(NamedTuple):
 
             def body(carry: Any) -> Any:
                 taken, state, _ = carry
-                state = self._step(_Walk(first, piece, taken, state), is_careful=False)
+                state = self._step(_Walk(first, piece, taken, state, pause), is_careful=False)
                 return taken + 1, state, may_go_on(taken + 1)
 
             start = jnp.int32(0), list(enter(piece)), may_go_on(jnp.int32(0))
-            return _Walk(first, piece, *lax.while_loop(lambda x: x[2] != 0, body, start)[:2])
+            taken, state, _ = lax.while_loop(lambda x: x[2] != 0, body, start)
+            return _Walk(first, piece, taken, state, pause)
 
         def careful_steps(walk: _Walk) -> list[Array]:
             def body(taken: Array, state: list[Array]) -> list[Array]:
@@ -117,24 +133,36 @@ class Scanner(NamedTuple):
         for half, tile in zip(HALVES, state, strict=True):
             store_woven(tile, self.states_ref, (slot, self.head, self.half * SIDE, half * SIDE), 2)
 
-    def tiles(self, ref: Ref, number: Index, *, keys_first: bool) -> list[Window]:
-        """This warpgroup's tiles of Sᵀ in an array `[.., Hv, K, V]` or `[.., Hv, V, K]`."""
-        if keys_first:
-            return [
-                Window(ref, (number, self.head, i * SIDE, self.half * SIDE), (3, 2)) for i in HALVES
-            ]
+    def transposed(self, ref: Ref, index: Index) -> list[Window]:
+        """This warpgroup's tiles of Sᵀ in an array `[.., Hv, V, K]`."""
+        corners = ((index, self.head, self.half * SIDE, i * SIDE) for i in HALVES)
+        return [Window(ref, corner, (2, 3)) for corner in corners]
+
+    def stored(self, order: StateOrder, ref: Ref, index: Index) -> list[Window]:
+        """The same in an array of `Stored`."""
+        heads, keys, values = order.strides
+        first = self.head * heads + self.half * SIDE * values
         return [
-            Window(ref, (number, self.head, self.half * SIDE, i * SIDE), (2, 3)) for i in HALVES
+            Window(ref, (index, first + i * SIDE * keys), (1, 1), (values, keys)) for i in HALVES
         ]
 
-    def read(self, ref: Ref, number: Index, *, keys_first: bool) -> State:
-        return [
-            tile.read().astype(jnp.float32)
-            for tile in self.tiles(ref, number, keys_first=keys_first)
-        ]
+    def first_state(self, edges: Edges, number: Index) -> State:
+        """The state that the caller gave for a sequence."""
 
-    def write(self, state: State, ref: Ref, number: Index, *, keys_first: bool) -> None:
-        for tile, values in zip(self.tiles(ref, number, keys_first=keys_first), state, strict=True):
+        def blank() -> State:
+            return [zeros() for _ in HALVES]
+
+        if edges.stored.source is None:
+            return blank()
+        slot = edges.slots.find(number)
+        read = partial(self.read, self.stored(edges.order, edges.stored.source, slot.source))
+        return read() if slot.reads is None else lax.cond(slot.reads, read, blank)
+
+    def read(self, tiles: list[Window]) -> State:
+        return [tile.read().astype(jnp.float32) for tile in tiles]
+
+    def write(self, tiles: list[Window], state: State) -> None:
+        for tile, values in zip(tiles, state, strict=True):
             tile.write(values)
 
     def _await_prepared(self, number: Index) -> None:
@@ -150,6 +178,8 @@ class Scanner(NamedTuple):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             self._fetch(number + 1, self.tokens.after(place))
 
+        if (pause := walk.pause) is not None:
+            pl.when(place.position == pause.position)(lambda: seldom(lambda: pause.save(state)))
         is_crowded = None
         if is_careful:
             is_crowded = self.shared.is_crowded(number)

@@ -1,18 +1,19 @@
-"""The summaries of `triton/pieces.py`, from the same pipeline as the scan."""
+"""The summaries of `common/cuts.py`, from the same pipeline as the scan."""
 
 import operator
 from functools import partial
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from pallas_kernels.common.sequences import Rows, Sequence
-from pallas_kernels.common.tiles import div, program_index
-from pallas_kernels.delta_rule.common.settings import Settings, Split
-from pallas_kernels.delta_rule.hopper.horizon import delta_rule_horizon
+from pallas_kernels.common.tiles import pick, program_index
+from pallas_kernels.delta_rule.common.cuts import Cuts, Starts, Summaries
+from pallas_kernels.delta_rule.common.edges import Edges
+from pallas_kernels.delta_rule.common.settings import Settings, Split, choose_parts
+from pallas_kernels.delta_rule.hopper.horizon import find_reach
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
-    HEAD,
     WARPS,
     ChunkPlace,
     Range,
@@ -23,84 +24,78 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
 from pallas_kernels.delta_rule.hopper.prepare import prepare_range
 from pallas_kernels.delta_rule.hopper.scanner import Scanner
 from pallas_kernels.delta_rule.hopper.steps import State
-from pallas_kernels.delta_rule.triton.pieces import Summaries, cuts_in_row, join, with_cut
-from pallas_kernels.delta_rule.triton.scan import Starts
+from pallas_kernels.delta_rule.triton.join import join
 from pallas_kernels.mosaic.tiles import SIDE, depth_is, zeros
-from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.launch import Index, Ref, launch
 
 
 def piece_starts(
-    settings: Settings,
-    rows: Rows,
-    split: Split,
-    inputs: RuleInputs,
-    given: Array | None,
-    *,
-    reverse: bool,
-) -> Starts:
-    """The states that a scan's pieces start from, given those that its sequences start from."""
+    settings: Settings, rows: Rows, split: Split, inputs: RuleInputs, edges: Edges, *, reverse: bool
+) -> Starts | None:
     if split.piece >= rows.length:
-        return Starts(given, None)
-    (tokens, heads, _), piece = inputs.v.shape, split.piece
-    batch = tokens // rows.length
-    places = heads * cuts_in_row(rows, piece) * batch
-    numbers = Output((tokens // piece + 1, heads), jnp.int32)
-    states = Output((*numbers.shape, HEAD, HEAD), jnp.float32)
-    *_, reach, forgets = launch(
-        delta_rule_horizon,
-        *(reverse, settings, rows, piece, (inputs.k, inputs.g, inputs.beta), numbers, numbers),
-        programs=places,
-        warps=16,
-    )
+        return None
+    batch, parts = len(inputs.v) // rows.length, choose_parts(rows, split)
+    cuts = Cuts.of(rows, split, batch, reverse=reverse, chunk=SIDE, parts=parts)
+    reach = find_reach(settings, rows, cuts, inputs)
     *_, summaries = launch(
         _delta_rule_fused_summary,
-        *(reverse, settings, rows.for_mosaic(), piece, places),
+        *(settings, rows.for_mosaic(), cuts),
         inputs if reverse else inputs._replace(q=None),
-        reach,
-        Summaries(states, states, forgets),
-        programs=2 * places,
+        *(reach, edges.for_reading(), Summaries.outputs(settings, cuts, edges)),
+        programs=settings.value_heads * cuts.total * 2 * parts,
         warps=WARPS,
         mosaic=True,
     )
-    return join(settings, rows, piece, batch, summaries, given, reverse=reverse)
+    return join(settings, rows, cuts, reach, summaries, edges)
 
 
 def _delta_rule_fused_summary(
-    reverse: bool,
     settings: Settings,
     rows: Rows,
-    piece: Index,
-    places: Index,
+    cuts: Cuts,
     inputs: RuleInputs,
     reach_ref: Ref,
+    edges: Edges,
     out: Summaries,
 ) -> None:
-    """The first half of the programs compute S₀, and the second half M."""
-    place, kind = program_index(places, program=lax.axis_index("program"))
-    head, number, row = program_index(settings.value_heads, cuts_in_row(rows, piece), program=place)
-    finds_m = kind == 1
+    """A program finds S₀ or M of one part. The parts nearest to the cuts come first."""
+    head, index, kind, distance = program_index(
+        settings.value_heads, cuts.total, 2, program=lax.axis_index("program")
+    )
+    finds_m, reach, near = kind == 1, reach_ref[index, head], distance * cuts.part
+    far = jnp.minimum(jnp.minimum(reach, cuts.piece), near + cuts.part)
 
-    def find_reach(_: Sequence, cut: Index) -> tuple[Index, Index]:
-        is_idle = finds_m & (out.forgets[div(cut, piece), head] == 1)
-        return cut, jnp.where(is_idle, 0, reach_ref[div(cut, piece), head])
+    def locate(sequence: Sequence, cut: Index) -> tuple[Index, ...]:
+        """The part's tokens, and the number of the sequence if they are its first, or −1."""
+        length, is_first = cuts.before(sequence, cut)
+        bounds = (cut + near, cut + far) if cuts.reverse else (cut - far, cut - near)
+        return *bounds, pick(is_first & (far == length), sequence.number, -1)
 
-    cut, reach = with_cut(rows, row, number, piece, find_reach, otherwise=(jnp.int32(0),) * 2)
-    begin, stop = (cut, cut + reach) if reverse else (cut - reach, cut)
-    tokens, slot = Range(begin, stop, lambda _: stop, reverse), div(cut, piece)
+    nothing = jnp.int32(0), jnp.int32(0), jnp.int32(-1)
+    begin, stop, opened = lax.cond(
+        (near < far) & (~finds_m | cuts.links(reach, distance)),
+        lambda: cuts.visit(rows, index, locate, nothing),
+        lambda: nothing,
+    )
+    tokens, part = Range(begin, stop, lambda _: stop, cuts.reverse), (index + 1) * cuts.parts - 1
 
     def run(shared: Shared, half: Index) -> None:
         scanner = Scanner(settings, shared, tokens, head, half, inputs, has_values=~finds_m)
 
-        def enter(_: ChunkPlace) -> State:
+        def blank() -> State:
             diagonal = (depth_is(operator.eq, (i - half) * SIDE) for i in HALVES)
             return [jnp.where(x, finds_m.astype(jnp.float32), zeros()) for x in diagonal]
 
+        def enter(_: ChunkPlace) -> State:
+            if edges.stored.source is None:
+                return blank()
+            return lax.cond(opened >= 0, lambda: scanner.first_state(edges, opened), blank)
+
         def leave(_: ChunkPlace, state: State) -> None:
-            lax.cond(
-                finds_m,
-                lambda: scanner.write(state, out.transition, slot, keys_first=True),
-                lambda: scanner.write(state, out.offset, slot, keys_first=False),
-            )
+            places = [(out.transitions, part - distance), (out.states, index)]
+            places += [(out.others, part - distance)] * cuts.has_parts
+            writes = [partial(scanner.write, scanner.transposed(*x), state) for x in places]
+            lax.switch(pick(finds_m, 0, pick(distance == 0, 1, 2)), writes)
 
         scanner.run(enter, leave)
 

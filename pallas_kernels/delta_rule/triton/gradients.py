@@ -48,8 +48,8 @@ class Sources(NamedTuple):
     k: Ref
     g: Ref
     factors: Ref
-    errors: Ref
     d_out: Ref
+    errors: Ref
     d_values: Ref
     states: States
     d_states: States

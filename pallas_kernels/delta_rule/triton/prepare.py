@@ -7,10 +7,11 @@ multiprocessor: the inverse is a chain of small products that wait for each othe
 """
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import Product, ceil_div, iota, load, program_index, store
+from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.chunks import Chunk, Factor, Prepared, decay_matrix
 from pallas_kernels.delta_rule.common.settings import CROWDED, FORGOTTEN, NORM_EPSILON, Settings
 from pallas_kernels.delta_rule.triton.inverse import invert
@@ -18,7 +19,8 @@ from pallas_kernels.runtime.launch import Index, Ref, launch
 from pallas_kernels.runtime.residuals import residual
 
 
-def prepare(settings: Settings, rows: Rows, q: Array, k: Array, g: Array, beta: Array) -> Prepared:
+def prepare(settings: Settings, rows: Rows, inputs: Tokens) -> Prepared:
+    q, k, _, g, beta, *_ = inputs
     tokens = q.shape[0]
     batch = tokens // rows.length
     *_, prepared = launch(
@@ -32,7 +34,8 @@ def prepare(settings: Settings, rows: Rows, q: Array, k: Array, g: Array, beta: 
         Prepared.outputs(settings, tokens, batch * rows.count),
         programs=settings.value_heads * ceil_div(rows.length, settings.chunk) * batch,
     )
-    return residual("prepared", prepared)
+    # A backward pass skips no sequence.
+    return residual("prepared", prepared) if rows.skips is None else prepared
 
 
 def _delta_rule_prepare(

@@ -1,135 +1,214 @@
 """The delta rule one token at a time, for decoding.
 
-    S ← exp(g) S      e = β (v − Sᵀk)      o = scale · (Sᵀq + (q·k) e)      S ← S + k ⊗ e
+    S ← exp(g) ∘ S      e = β (v − Sᵀk)      o = scale · (Sᵀq + (q·k) e)      S ← S + k ⊗ e
 
-Reading and writing the state is all of the cost. A program takes a block of its columns, with rows
-as long as a cache line. Both sums over K come from the old state, so neither waits for the other.
+Reading and writing the state is most of the cost. A program keeps a block of its columns in
+registers for all of a sequence's tokens. Both sums over K come from the old state, so neither waits
+for the other.
 """
 
 import operator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.sequences import Rows, flat_rows, flatten, unflatten
-from pallas_kernels.common.slots import Slots
-from pallas_kernels.common.tiles import Span, block, ceil_div, div, load_float, program_index, store
+from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, unflatten
+from pallas_kernels.common.slots import Slot, Slots
+from pallas_kernels.common.stored import Stored
+from pallas_kernels.common.tiles import (
+    Span,
+    all_of,
+    block,
+    ceil_div,
+    div,
+    load_float,
+    pick,
+    program_index,
+    store,
+)
+from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
+from pallas_kernels.delta_rule.common.edges import Edges, StateOrder, StateTile
+from pallas_kernels.delta_rule.common.gates import read_gate
 from pallas_kernels.delta_rule.common.settings import NORM_EPSILON
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import InPlace, Output, Ref, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
-_Parts = list[Array]
-# Keys in a part. Triton loads a vector that is shorter than a program straight into the threads
-# that use it. A longer one passes through shared memory, and the loads after it wait.
-HEIGHT = 64
+Parts = list[Array]
+"""A vector of keys, or a block of the state, cut along K."""
+
+_BLANKED = 16  # Tokens of padding that are written at a time.
 
 
 @dataclass(frozen=True)
 class _Settings:
+    height: int  # Keys in a part.
     width: int
     scale: float
     normalize: bool
+    lower_bound: float | None
     is_one_token: bool  # Compiled in, since a loop would add a fifth to the smallest step.
 
 
 def forward(
-    q: Array,
-    k: Array,
-    v: Array,
-    g: Array,
-    beta: Array,
-    state: Array | None,
-    offsets: Array | None,
-    indices: Array | None = None,
+    *arrays: Any,
+    final_state: bool,
+    values_first: bool,
+    spare: tuple[bool] = (False,),
+    **options: Any,
+) -> tuple[Array, Array | None]:
+    call = Arguments.of(*arrays)
+    (batch, length, _, value_size), key_size = call.tokens.v.shape, call.tokens.k.shape[3]
+    rows, stored = flat_rows(length, call.offsets), call.stored(final_state)
+    order = StateOrder(key_size, value_size, values_first)
+    edges = Edges(order, stored.recycled(*spare), Slots.of(rows, call.indices, call.state))
+    out, stored = recur(rows, call.tokens.flat(), edges, **options)
+    return unflatten(batch, out)[0], stored.result(call.final(values_first))
+
+
+def recur(
+    rows: Rows,
+    tokens: Tokens,
+    edges: Edges,
     *,
     scale: float,
     normalize: bool,
-    final_state: bool,
+    lower_bound: float | None,
     card: Card,
-    state_is_spare: bool = False,
-) -> tuple[Array, Array | None]:
-    batch, length, heads, value_size = v.shape
-    rows = flat_rows(length, offsets)
-    final = Output((batch * rows.count, heads, k.shape[3], value_size), jnp.float32)
-    # Longer rows of the state stream better, once there are programs enough to fill the card.
-    is_busy = batch * rows.count * heads >= 4 * card.multiprocessors and k.shape[3] <= 128
-    width = min(pl.next_power_of_2(value_size), 64 if is_busy else 32)
-    slots = Slots.of(state, final if final_state else None, indices)
-    if state_is_spare and final_state and state is not None and state.dtype == final.dtype:
-        slots = Slots(None, InPlace(slots.initial), in_place=True)
-    inputs = flatten(q, k, v, g, beta)
-    *_, slots, out = launch(
+) -> tuple[Array, Stored]:
+    """Runs flat tokens. With `rows.skips`, it takes only the sequences that the scans skip."""
+    count, heads, value_size = tokens.v.shape
+    programs = count // rows.length * rows.count * heads
+    height, width, warps = _tile(edges.order, is_busy=programs >= 4 * card.multiprocessors)
+    *_, edges, out = launch(
         _delta_rule_recurrent,
-        _Settings(width, scale, normalize, length == 1),
-        rows,
-        inputs,
-        slots,
-        Output.like(inputs[2]),
-        programs=ceil_div(value_size, width) * heads * rows.count * batch,
+        _Settings(height, width, scale, normalize, lower_bound, rows.length == 1),
+        *(rows, tokens, edges, Output.like(tokens.v)),
+        programs=ceil_div(value_size, width) * programs,
+        warps=warps,
     )
-    return *unflatten(batch, out), slots.result(batch)
+    return out, edges.stored
 
 
-def _dot(a: _Parts, b: _Parts) -> Array:
-    return jnp.sum(reduce(operator.add, map(operator.mul, a, b)), axis=0)
+def _tile(order: StateOrder, *, is_busy: bool) -> tuple[int, int, int]:
+    """The keys in a part, a program's columns, and its warps.
+
+    Triton loads a vector that is shorter than a program straight into the threads that use it. A
+    longer one passes through shared memory, and the loads after it wait. With the values first, a
+    part's row is one cache line, so that a sum over K crosses only eight threads.
+    """
+    height = 32 if order.values_first else 64
+    # Wider blocks stream better, once there are programs enough to fill the card.
+    width = 64 if is_busy and order.key_size <= 128 else 32
+    sizes = (pl.next_power_of_2(x) for x in (order.key_size, order.value_size))
+    height, width = map(min, sizes, (height, width))
+    return height, width, 4
 
 
-def _delta_rule_recurrent(
-    settings: _Settings, rows: Rows, inputs: tuple[Ref, ...], slots: Slots, out_ref: Ref
-) -> None:
-    q_ref, k_ref, v_ref, g_ref, beta_ref = inputs
-    rows = rows._replace(length=1) if settings.is_one_token else rows
-    rows = rows._replace(count=1) if rows.offsets is None else rows
-    (_, key_heads, key_size), (_, heads, value_size) = k_ref.shape, v_ref.shape
-    value_block, head, number, row = program_index(
-        ceil_div(value_size, settings.width), heads, rows.count
-    )
-    key_head, sequence = div(head, heads // key_heads), rows.sequence(row, number)
-    height = min(pl.next_power_of_2(key_size), HEIGHT)
-    keys = [block(i, height, key_size) for i in range(ceil_div(key_size, height))]
-    columns = block(value_block, settings.width, value_size)
-    slot = slots.find(sequence.number)
+class Token(NamedTuple):
+    """One token of one head, in float32."""
 
-    def step(token: Array, state: _Parts) -> _Parts:
-        q, k = ([load_float(ref, token, key_head, part) for part in keys] for ref in (q_ref, k_ref))
-        v = load_float(v_ref, token, head, columns)
-        g, beta = (ref[token, head].astype(jnp.float32) for ref in (g_ref, beta_ref))
+    q: Parts
+    k: Parts
+    v: Array
+    g: Parts  # Or the same number for each part.
+    beta: Array
+
+    def step(self, state: Parts, *, scale: float, normalize: bool) -> tuple[Parts, Array]:
+        """The next state, and the output."""
+        q, k, v, g, beta = self
         q_scale, k_scale = (
-            lax.rsqrt(_dot(x, x) + NORM_EPSILON) if settings.normalize else 1.0 for x in (q, k)
+            lax.rsqrt(_dot(x, x) + NORM_EPSILON) if normalize else 1.0 for x in (q, k)
         )
-        state = [part * jnp.exp(g) for part in state]
+        state = [
+            part * (jnp.exp(x)[:, None] if x.ndim else jnp.exp(x))
+            for part, x in zip(state, g, strict=True)
+        ]
         # With β used before the sum, the compiler does not put off its load until after it.
         error = k_scale * (beta * v - k_scale * _dot([beta * x[:, None] for x in k], state))
         out = _dot([x[:, None] for x in q], state) + _dot(q, k) * error
-        out = slot.output(out * (settings.scale * q_scale))
-        store(out_ref, token, head, columns, value=out)
-        return [part + x[:, None] * error[None, :] for part, x in zip(state, k, strict=True)]
+        state = [part + x[:, None] * error[None, :] for part, x in zip(state, k, strict=True)]
+        return state, out * (scale * q_scale)
 
-    state = [jnp.zeros((part.size, columns.size), jnp.float32) for part in keys]
-    if slots.source is not None:
-        state = [
-            load_float(slots.source, slot.index, head, part, columns, where=slot.is_usable)
-            for part in keys
-        ]
-    slot = slots.unless_shared(slot)  # This overlaps with the loads of the state.
-    if settings.is_one_token and rows.offsets is None:
-        state = step(sequence.start, state)
-    else:
-        state = lax.fori_loop(sequence.start, sequence.end, step, state)
-    if slots.final is not None:
-        writes = slot.is_usable
-        if writes is None:
-            state = [rows.nan_if_refused(row, part) for part in state]
+
+def _dot(a: Parts, b: Parts) -> Array:
+    return jnp.sum(reduce(operator.add, map(operator.mul, a, b)), axis=0)
+
+
+def read_gates(
+    tokens: Tokens, lower_bound: float | None, token: Index, head: Index, keys: list[Span]
+) -> Parts:
+    if tokens.has_channel_gates:
+        return [read_gate(tokens, lower_bound, token, head, part).value for part in keys]
+    return [read_gate(tokens, lower_bound, token, head).value] * len(keys)
+
+
+def _delta_rule_recurrent(
+    settings: _Settings, rows: Rows, tokens: Tokens, edges: Edges, out_ref: Ref
+) -> None:
+    rows = rows._replace(length=1) if settings.is_one_token else rows
+    rows = rows._replace(count=1) if rows.offsets is None else rows
+    (_, key_heads, key_size), (_, heads, value_size) = tokens.k.shape, tokens.v.shape
+    value_block, head, number, row = program_index(
+        ceil_div(value_size, settings.width), heads, rows.count
+    )
+    key_head, (order, stored, slots) = div(head, heads // key_heads), edges
+    keys = [block(i, settings.height, key_size) for i in range(ceil_div(key_size, settings.height))]
+    columns = block(value_block, settings.width, value_size)
+    tiles = [StateTile(order, head, part, columns) for part in keys]
+
+    def save(state: Parts, index: Index, where: Array | None) -> None:
+        for tile, values in zip(tiles, state, strict=True):
+            tile.write(stored.final, index, values, where)
+
+    def step(sequence: Sequence, slot: Slot, at: Index, state: Parts) -> Parts:
+        q, k = ([load_float(ref, at, key_head, part) for part in keys] for ref in tokens[:2])
+        v, beta = load_float(tokens.v, at, head, columns), load_float(tokens.beta, at, head)
+        token = Token(q, k, v, read_gates(tokens, settings.lower_bound, at, head, keys), beta)
+        state, out = token.step(state, scale=settings.scale, normalize=settings.normalize)
+        store(out_ref, at, head, columns, value=slot.output(out))
+        if slots.is_by_token:
+            save(state, *slots.target(slot, at - sequence.start))
+        return state
+
+    def run(sequence: Sequence) -> None:
+        slot = slots.find(sequence.number)
+        index, writes = (None, None) if slots.is_by_token else slots.target(slot)
+        is_needed = None
+        if slots.indices is not None and rows.offsets is not None:
+            is_needed = sequence.start < sequence.end
+            if not slots.is_by_token:  # An empty sequence may copy its state to another slot.
+                is_needed |= (index != slot.source) | jnp.logical_not(slot.reads)  # type: ignore[arg-type]
+        state = [x.read(stored.source, slot.source, all_of(slot.reads, is_needed)) for x in tiles]
+        slot = slots.unless_shared(slot)
+        if settings.is_one_token and rows.offsets is None:
+            state = step(sequence, slot, sequence.start, state)
         else:
-            writes &= sequence.start < sequence.end
-        for part, values in zip(keys, state, strict=True):
-            store(slots.final, slot.index, head, part, columns, value=values, where=writes)
+            end = sequence.end
+            if slot.is_usable is not None:
+                end = pick(slot.is_usable, end, sequence.start)
+                blank(slot, end, sequence.end)
+            state = lax.fori_loop(sequence.start, end, partial(step, sequence, slot), state)
+        if stored.final is not None and not slots.is_by_token:
+            if slots.indices is None:
+                state = [rows.nan_if_refused(row, part) for part in state]
+            save(state, index, all_of(writes, slot.is_usable, is_needed))
 
-    def clear(tokens: Span) -> None:
-        blank = rows.nan_if_refused(row, jnp.zeros((tokens.size, columns.size)))
-        store(out_ref, tokens, head, columns, value=blank)
+    def blank(slot: Slot, start: Index, end: Index) -> None:
+        @pl.loop(0, ceil_div(end - start, _BLANKED))
+        def _(i: Array) -> None:
+            span = Span(start + i * _BLANKED, _BLANKED, end - start - i * _BLANKED)
+            store(out_ref, span, head, columns, value=slot.output(zeros))
 
-    rows.for_each_padding(row, number, ceil_div(rows.length, rows.count), 16, clear)
+    def clear(span: Span) -> None:
+        store(out_ref, span, head, columns, value=rows.nan_if_refused(row, zeros))
+
+    zeros, sequence = jnp.zeros((_BLANKED, columns.size), jnp.float32), rows.sequence(row, number)
+    if rows.skips is None:
+        run(sequence)
+        rows.for_each_padding(row, number, ceil_div(rows.length, rows.count), _BLANKED, clear)
+    else:
+        pl.when(~rows.takes(sequence))(lambda: run(sequence))

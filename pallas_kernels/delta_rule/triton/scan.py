@@ -5,17 +5,22 @@ write the states with E, and the states' gradients with dV.
 """
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.common.sequences import Rows, Sequence
-from pallas_kernels.common.tiles import Span, ceil_div, div, load, load_float, program_index, store
-from pallas_kernels.delta_rule.common.chunks import Chunk, States
+from pallas_kernels.common.stored import Stored
+from pallas_kernels.common.tiles import Span, ceil_div, load, pick, program_index, store
+from pallas_kernels.delta_rule.common.backward import Ends
+from pallas_kernels.delta_rule.common.chunks import Chunk, ScanResults, States
+from pallas_kernels.delta_rule.common.cuts import Starts
+from pallas_kernels.delta_rule.common.edges import Edges, StateTile
 from pallas_kernels.delta_rule.common.settings import Settings, Split
-from pallas_kernels.delta_rule.triton.steps import Operands, Step, take_steps
-from pallas_kernels.runtime.launch import Index, Ref, launch
+from pallas_kernels.delta_rule.triton.steps import take_steps
+from pallas_kernels.delta_rule.triton.summary import piece_starts
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 
 class Yield(enum.Enum):
@@ -30,19 +35,11 @@ class Yield(enum.Enum):
         return self is Yield.VALUE_GRADIENT
 
 
-class Starts(NamedTuple):
-    """A launch argument: the states that pieces start from. What is None is 0."""
-
-    given: Ref | None  # At the sequences' edges: [sequences, Hv, K, V].
-    joined: Ref | None  # At the cuts between pieces, transposed: [cuts, Hv, V, K].
-
-
 class Written(NamedTuple):
     """A launch argument: what a scan writes."""
 
     tokens: Ref  # [tokens, Hv, V]
-    last: Ref | None  # The state after a sequence's last step: [sequences, Hv, K, V].
-    states: States | None
+    states: States | None = None
     crowded: Ref | None = None  # From Hopper's scan, at each chunk's first token: [tokens, Hv].
 
 
@@ -51,24 +48,37 @@ def scan(
     settings: Settings,
     rows: Rows,
     split: Split,
-    operands: Operands,
-    starts: Starts,
+    operands: Any,
+    edges: Edges,
     written: Written,
-) -> Written:
-    batch = operands.k.shape[0] // rows.length
-    *_, written = launch(
+) -> tuple[Stored, Written]:
+    starts = piece_starts(settings, rows, split, operands, edges, reverse=what.in_reverse)
+    batch = len(operands.values) // rows.length
+    *_, edges, written = launch(
         _delta_rule_scan,
-        what,
-        settings,
-        rows,
-        split,
-        operands,
-        starts,
-        written,
+        *(what, settings, rows, split, operands, starts, edges, written),
         programs=settings.value_blocks * settings.value_heads * split.stretches * batch,
+        warps=settings.scan_warps,
         stages=settings.scan_stages,
     )
-    return written
+    return edges.stored, written
+
+
+def scan_both_ways(
+    settings: Settings, rows: Rows, split: Split, operands: Any, d_out: Array, ends: Ends
+) -> tuple[ScanResults, Stored]:
+    """The scans of a backward pass, and the initial state's gradient."""
+
+    def run(what: Yield, own: Any, edges: Edges, dtype: Any) -> tuple[Stored, Written]:
+        states = States.outputs(settings, len(d_out), edges.stored.initial)
+        written = Written(Output(d_out.shape, dtype), states)
+        return scan(what, settings, rows, split, own, edges, written)
+
+    _, (errors, states, _) = run(Yield.ERRORS, operands, ends.forward, settings.product.dtype)
+    operands = operands._replace(values=d_out)
+    stored, (dv, d_states, _) = run(Yield.VALUE_GRADIENT, operands, ends.reverse, d_out.dtype)
+    assert states is not None and d_states is not None
+    return ScanResults(d_out, errors, dv, states, d_states), stored
 
 
 def _delta_rule_scan(
@@ -76,66 +86,76 @@ def _delta_rule_scan(
     settings: Settings,
     rows: Rows,
     split: Split,
-    operands: Operands,
-    starts: Starts,
+    operands: Any,
+    starts: Starts | None,
+    edges: Edges,
     written: Written,
 ) -> None:
     value_block, head, stretch, row = program_index(
         settings.value_blocks, settings.value_heads, split.stretches
     )
     size, keys, columns = settings.chunk, settings.keys, settings.values(value_block)
-    reverse = what.in_reverse
+    reverse, (order, stored, slots) = what.in_reverse, edges
+    tile = StateTile(order, head, keys, columns, transposed=True)
 
-    def take_step(step: Step, state: Array) -> Array:
+    def take_step(step: Any, state: Array) -> Array:
         if written.states is not None:
             slot, kept = written.states.place(step.chunk, reverse=reverse)
             store(written.states.ref, slot, head, columns, keys, value=state, where=kept)
         following, result = step.retreat(state) if reverse else step.advance(state)
-        step.write(written.tokens, step.output(state, result) if what is Yield.OUTPUT else result)
+        result = step.output(state, result) if what is Yield.OUTPUT else result
+        result = result.astype(written.tokens.dtype).T
+        store(written.tokens, step.chunk.tokens, head, columns, value=result)
         return following
+
+    def scan_tokens(sequence: Sequence, start: Index, end: Index, state: Array) -> Array:
+        steps = ceil_div(end - start, size)
+
+        def chunk_at(i: Array) -> Chunk:
+            return Chunk(settings, sequence, start + (steps - 1 - i if reverse else i) * size)
+
+        return take_steps(operands, head, columns, chunk_at, steps, take_step, state)
+
+    def scan_with_snapshot(sequence: Sequence, start: Index, end: Index, state: Array) -> Array:
+        """Scans up to the snapshot and then on, in a loop so that the steps are compiled once."""
+        tokens, index = slots.snapshot(slots.find(sequence.number))
+        is_here = (start < sequence.start + tokens) & (sequence.start + tokens <= end)
+        middle = pick(is_here, sequence.start + tokens, start)
+
+        def half(i: Array, state: Array) -> Array:
+            bounds = pick(i == 0, start, middle), pick(i == 0, middle, end)
+            state = scan_tokens(sequence, *bounds, state)
+            tile.write(stored.final, index, state, where=i == 0)
+            return state
+
+        return lax.fori_loop(pick(is_here, 0, 1), 2, half, state)
 
     def scan_piece(sequence: Sequence, start: Index) -> None:
         end = jnp.minimum(start + split.piece, sequence.end)
         opens, closes = start == sequence.start, end == sequence.end
         if reverse:
             opens, closes = closes, opens
-        state = given_state(settings, starts.given, sequence.number, head, columns, where=opens)
-        if starts.joined is not None:
-            cut = div(end if reverse else start, split.piece)
-            state += load(starts.joined, cut, head, columns, keys, where=~opens)
-        steps = ceil_div(end - start, size)
-
-        def chunk_at(i: Array) -> Chunk:
-            return Chunk(settings, sequence, start + (steps - 1 - i if reverse else i) * size)
-
-        state = take_steps(operands, head, columns, chunk_at, steps, take_step, state)
-        if written.last is not None:
-            store(written.last, sequence.number, head, keys, columns, value=state.T, where=closes)
+        if starts is None:
+            state = edges.first(tile, sequence.number)
+        else:
+            place, holds = starts.place(rows, row, start, end, opens), starts.holds(opens, closes)
+            state = edges.first(tile, sequence.number, where=~holds)
+            state += load(starts.states, place, head, columns, keys, where=holds)
+        run = scan_with_snapshot if slots.has_snapshots else scan_tokens
+        state = run(sequence, start, end, state)
+        if stored.final is not None:
+            index, _ = slots.target(slots.find(sequence.number))
+            tile.write(stored.final, index, state, where=closes)
 
     def clear(tokens: Span) -> None:
         blank = rows.nan_if_refused(row, jnp.zeros((size, columns.size)))
         store(written.tokens, tokens, head, columns, value=blank)
 
     def pass_through(sequence: Sequence) -> None:
-        state = given_state(settings, starts.given, sequence.number, head, columns)
-        state = rows.nan_if_refused(row, state.T)
-        store(written.last, sequence.number, head, keys, columns, value=state)
+        state = rows.nan_if_refused(row, edges.first(tile, sequence.number))
+        tile.write(stored.final, sequence.number, state)
 
     rows.for_each_segment(row, stretch, split.stretch, split.piece, scan_piece)
     rows.for_each_padding(row, stretch, split.stretch, size, clear)
-    if written.last is not None:
+    if stored.final is not None:
         rows.for_each_empty(row, stretch, split.stretches, pass_through)
-
-
-def given_state(
-    settings: Settings,
-    ref: Ref | None,
-    number: Index,
-    head: Index,
-    columns: Span,
-    where: Array | None = None,
-) -> Array:
-    """Columns of the caller's state for a sequence, transposed and in float32."""
-    if ref is None:
-        return jnp.zeros((columns.size, settings.key_tile), jnp.float32)
-    return load_float(ref, number, head, settings.keys, columns, where=where).T

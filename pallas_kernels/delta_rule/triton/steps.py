@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.common.tiles import Span, ceil_div, iota, load, store
+from pallas_kernels.common.tiles import Span, ceil_div, iota, load
 from pallas_kernels.delta_rule.common.chunks import Chunk, Factor, Prepared, decay_matrix
 from pallas_kernels.delta_rule.triton.inverse import invert_precisely
 from pallas_kernels.runtime.launch import Index, Ref
@@ -30,6 +30,9 @@ class Operands(NamedTuple):
     k: Ref
     values: Ref  # v in a forward scan, dO in a reverse one.
     prepared: Prepared
+
+    def step(self, chunk: Chunk, head: Index, columns: Span, in_two_parts: bool) -> "Step":
+        return Step(self, chunk, head, columns, in_two_parts)
 
 
 class Step(NamedTuple):
@@ -64,10 +67,6 @@ class Step(NamedTuple):
         d_values = self._times_inverse(d_errors, transpose=False)
         d_state = d_state * self._decay() + dot(d_out * self._factor(Factor.QUERY_READ), q)
         return self._add_to_state(d_state, d_values * -self._factor(Factor.KEY_READ), k), d_values
-
-    def write(self, ref: Ref, transposed: Array) -> None:
-        tile = transposed.astype(ref.dtype).T
-        store(ref, self.chunk.tokens, self.head, self.columns, value=tile)
 
     def _times_inverse(self, x: Array, *, transpose: bool) -> Array:
         dot, prepared = self.chunk.settings.product, self.operands.prepared
@@ -118,21 +117,22 @@ class Step(NamedTuple):
 
 
 def take_steps(
-    operands: Operands,
+    operands: Any,
     head: Index,
     columns: Span,
     chunk_at: Callable[[Array], Chunk],
     count: Index,
-    take: Callable[[Step, Array], Array],
+    take: Callable[[Any, Array], Array],
     state: Array,
 ) -> Array:
     """Folds `take` over `count` chunks, in two parts from the first crowded one on.
 
+    `operands` are `Operands`, or their like for a decay per channel.
     These are two loops, since a branch in one would keep Triton from prefetching the next chunk.
     """
 
     def step(i: Array, state: Array, *, in_two_parts: bool = False) -> Array:
-        return take(Step(operands, chunk_at(i), head, columns, in_two_parts), state)
+        return take(operands.step(chunk_at(i), head, columns, in_two_parts), state)
 
     flags = operands.prepared.is_crowded
     if flags is None:

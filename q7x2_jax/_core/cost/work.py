@@ -51,8 +51,15 @@ class Use(NamedTuple):
         kind += "_backward" * self.backward + slash + variant
         return Work(kind, flops * (3 if self.backward else 1), moved, **rest)
 
+    def idle_slots(self, pool: str) -> int:
+        """How many bytes a pool, as input and result, exceeds the slots read and written by."""
+        if (slots := self.arrays.get("state_indices")) is None:
+            return 0
+        rows, moved = self.arrays[pool].shape[0], size(slots) + math.prod(slots.shape[:2])
+        return nbytes(self.arrays[pool]) * (2 * rows - min(moved, 2 * rows)) // max(rows, 1)
+
     def unread_rows(self, table: str, indices: str) -> int:
-        """The bytes of the rows of a table or pool that no index points to."""
+        """The bytes of the rows of a table that no index points to."""
         if self.arrays.get(indices) is None:
             return 0
         rows, used = self.arrays[table].shape[0], size(self.arrays[indices])

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from pallas_kernels.common.slots import SlotIndices
+from q7x2_jax._ops.common.pool import PoolUse, pool_arguments, read_slots, write_slots
 
 
 def wide_dtype(x: Array) -> Any:
@@ -24,17 +27,35 @@ def nan_factor(refused: Array, x: Array) -> Array:
     return factor.reshape(factor.shape + (1,) * (x.ndim - factor.ndim))
 
 
-def _membership(
-    cu_seqlens: Array | None, batch: int, length: int
-) -> tuple[Array, Array, Array, int]:
-    """Each token's sequence, whether it is in one, the rows with bad offsets, and their count N."""
-    offsets = jnp.array([0, length]) if cu_seqlens is None else jnp.asarray(cu_seqlens)
-    offsets = jnp.broadcast_to(offsets, (batch, offsets.shape[-1]))
-    count = offsets.shape[1] - 1
-    is_bad = jnp.any(offsets != jnp.sort(offsets.clip(0, length), axis=1), axis=1)
-    number = jnp.sum(offsets[:, None, :] <= jnp.arange(length)[:, None], axis=-1) - 1
-    real = (number >= 0) & (number < count) & ~is_bad[:, None]
-    return jnp.where(real, number, count), real, is_bad, count
+class _Membership(NamedTuple):
+    """Which sequence each `[B, T]` token is in. Padding is in one more, after the real ones."""
+
+    offsets: Array  # All 0 in a bad row.
+    is_bad: Array  # `[B]`: the rows whose offsets have no meaning.
+    number: Array
+
+    @classmethod
+    def of(cls, cu_seqlens: Array | None, batch: int, length: int) -> "_Membership":
+        offsets = jnp.array([0, length]) if cu_seqlens is None else jnp.asarray(cu_seqlens)
+        offsets = jnp.broadcast_to(offsets, (batch, offsets.shape[-1]))
+        is_bad = jnp.any(offsets != jnp.sort(offsets.clip(0, length), axis=1), axis=1)
+        offsets = jnp.where(is_bad[:, None], 0, offsets)
+        number = jnp.sum(offsets[:, None, :] <= jnp.arange(length)[:, None], axis=-1) - 1
+        return cls(offsets, is_bad, jnp.where(number < 0, offsets.shape[1] - 1, number))
+
+    @property
+    def sequences(self) -> int:
+        return self.offsets.shape[1] - 1
+
+    def screened(self, x: Array) -> Array:
+        """`x` with 0 for padding, and with NaN in the bad rows and in their gradient."""
+        counts = (self.number < self.sequences) | self.is_bad[:, None]
+        return _without_padding(x * nan_factor(self.is_bad, x), counts)
+
+
+def _and_padding(x: Array) -> Array:
+    """`[B, N, ...]` with zeros for the sequence that padding is in."""
+    return jnp.concatenate([x, jnp.zeros_like(x, shape=(len(x), 1, *x.shape[2:]))], axis=1)
 
 
 def _without_padding(x: Array, real: Array) -> Array:
@@ -48,44 +69,57 @@ def scan_sequences(
     state_shape: tuple[int, ...],
     initial_state: Array | None,
     cu_seqlens: Array | None,
-    state_indices: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Runs `step(state, token)` along each sequence, for the outputs and the states or pool."""
+    """Runs `step(state, token)` along each sequence, for the outputs and the last states."""
     (batch, length), wide = tokens[0].shape[:2], wide_dtype(tokens[0])
-    number, real, bad_rows, count = _membership(cu_seqlens, batch, length)
-    refused = jnp.broadcast_to(bad_rows[:, None], real.shape)
-
-    def of_tokens(flags: Array) -> Array:
-        padded = jnp.pad(flags.reshape(batch, count), ((0, 0), (0, 1)))
-        return jnp.take_along_axis(padded, number, axis=1)
-
-    states = jnp.zeros((batch * count, *state_shape), wide)
-    if state_indices is not None:
-        pool, named = jnp.asarray(initial_state), jnp.asarray(state_indices) >= 0
-        is_alone = jnp.sum(state_indices[:, None] == state_indices, axis=1) == 1
-        usable = named & is_alone & (state_indices < len(pool))
-        slots = jnp.where(usable, state_indices, len(pool))
-        real, refused = real & of_tokens(usable), refused | of_tokens(named & ~usable)
-        states = pool.at[slots].get(mode="fill", fill_value=0).astype(wide)
-    elif initial_state is not None:
-        states = initial_state.astype(wide)
+    rows = _Membership.of(cu_seqlens, batch, length)
+    shape = batch, rows.sequences, *state_shape
+    states = jnp.zeros(shape, wide) if initial_state is None else initial_state.reshape(shape)
 
     def advance(states: Array, numbered: tuple[Array, Any]) -> tuple[Array, Array]:
         state, out = step(states[numbered[0]], numbered[1])
         return states.at[numbered[0]].set(state), out
 
-    # Padding runs as zeros, on a state of its own.
-    spare = jnp.zeros((batch, 1, *state_shape), wide)
-    states = jnp.concatenate([states.reshape(batch, count, *state_shape), spare], axis=1)
-    tokens = [_without_padding(x * nan_factor(refused, x), real | refused) for x in tokens]
-    tokens = [x.astype(wide) for x in tokens]
-    states, out = jax.vmap(partial(lax.scan, advance))(states, (number, tokens))
-    if state_indices is None:
-        states *= nan_factor(bad_rows, states)
-    states = states[:, :count].reshape(batch * count, *state_shape)
-    if state_indices is not None:
-        states = pool.at[slots].set(states.astype(pool.dtype), mode="drop")
-    return _without_padding(out, real | refused), states
+    numbered = rows.number, [rows.screened(x).astype(wide) for x in tokens]
+    states, out = jax.vmap(partial(lax.scan, advance))(_and_padding(states.astype(wide)), numbered)
+    states = states[:, : rows.sequences] * nan_factor(rows.is_bad, states)
+    return rows.screened(out), states.reshape(batch * rows.sequences, *state_shape)
+
+
+def scan_in_pool(
+    step: Callable[[Array, Any], tuple[Array, Array]],
+    tokens: Sequence[Array],
+    pool: Array,
+    cu_seqlens: Array | None,
+    *indices: Array | None,
+) -> tuple[Array, Array]:
+    """The same from and to a pool's slots, for the outputs and the pool."""
+    (batch, length), wide, pool = tokens[0].shape[:2], wide_dtype(tokens[0]), jnp.asarray(pool)
+    rows = _Membership.of(cu_seqlens, batch, length)
+    _, *indices = pool_arguments(batch, rows.offsets, *indices)  # type: ignore[assignment]
+    use = PoolUse.of(SlotIndices(*indices), jnp.diff(rows.offsets), len(pool))
+
+    def run_row(states: Array, after: Array, starts: Array, numbers: Array, tokens: Any) -> Any:
+        """`kept` has a state for each slot that each sequence writes."""
+
+        def advance(carry: Any, placed: Any) -> Any:
+            (states, kept), (position, number, token) = carry, placed
+            state, out = step(states[number], token)
+            is_due = after[number] == position + 1 - starts[number]
+            due = jnp.where(jnp.expand_dims(is_due, range(1, kept.ndim - 1)), state, kept[number])
+            return (states.at[number].set(state), kept.at[number].set(due)), out
+
+        kept = jnp.repeat(states[:, None], after.shape[1], axis=1)
+        (_, kept), out = lax.scan(advance, (states, kept), (jnp.arange(length), numbers, tokens))
+        return kept[:-1], out
+
+    kept, out = jax.vmap(run_row)(
+        _and_padding(read_slots(pool, use.sources).astype(wide)),
+        *(_and_padding(use.after), rows.offsets, rows.number),
+        [rows.screened(x).astype(wide) for x in tokens],
+    )
+    targets = jnp.where(rows.is_bad[:, None, None], len(pool), use.targets)
+    return rows.screened(use.blank(out, rows.offsets)), write_slots(pool, targets, kept)
 
 
 def scan_segments(

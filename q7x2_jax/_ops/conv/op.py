@@ -8,10 +8,10 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.conv.backward import backward
 from pallas_kernels.conv.forward import forward
+from pallas_kernels.conv.pool import forward_in_pool
 from q7x2_jax._core.checks import (
     Sizes,
     Spec,
-    as_int32,
     by_row,
     by_sequence,
     check_segments_alone,
@@ -21,13 +21,17 @@ from q7x2_jax._core.cost.work import Use, Work, size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
+from q7x2_jax._ops.common.pool import pool_arguments
 from q7x2_jax._ops.common.segments import Segments
 from q7x2_jax._ops.conv import xla
 
 
 def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
+    y = Spec(call.x.shape, call.x.dtype)
+    if call.state_indices is not None:
+        return y, Spec(call.initial_state.shape, call.initial_state.dtype)
     state = Spec((sizes["sequences"], sizes["W"] - 1, sizes["C"]), call.x.dtype)
-    return Spec(call.x.shape, call.x.dtype), state if call.output_final_state else None
+    return y, state if call.output_final_state else None
 
 
 def _segmented_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
@@ -59,11 +63,23 @@ def _check_taps(sizes: Sizes, _: Any) -> None:
 def _cost(use: Use) -> Work:
     x, taps = use.arrays["x"], use.arrays["weight"].shape[-1]
     kind = "causal_conv1d/decode" if x.shape[-2] == 1 else "causal_conv1d"
-    return use.work(kind, size(x) * (2 * taps + 4), 2 * use.unread_rows("state", "state_indices"))
+    pool = "state" if "state" in use.arrays else "initial_state"
+    return use.work(kind, size(x) * (2 * taps + 4), use.idle_slots(pool))
 
 
 _declare = partial(declare, after={"weight": _check_taps})
-_ROLES = {Role.ACTIVATION: "x", Role.STATE: "initial_state", Role.OFFSETS: "cu_seqlens"}
+_UPDATE_ROLES = {
+    Role.ACTIVATION: "x",
+    Role.STATE: "state",
+    Role.OFFSETS: "cu_seqlens",
+    Role.SLOTS: "state_indices",
+    Role.STARTS: "start_indices",
+}
+_ROLES = _UPDATE_ROLES | {
+    Role.STATE: "initial_state",
+    Role.SNAPSHOT_AT: "snapshot_at",
+    Role.SNAPSHOTS: "snapshot_indices",
+}
 
 
 @_declare(
@@ -79,6 +95,10 @@ def causal_conv1d(
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
     segment_ids: Int[Array, "B T"] | None = None,
     activation: Literal["silu"] | None = "silu",
+    state_indices: Int[Array, " sequences"] | None = None,
+    start_indices: Int[Array, " sequences"] | None = None,
+    snapshot_at: Int[Array, " sequences"] | None = None,
+    snapshot_indices: Int[Array, " sequences"] | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "B T C"], Float[Array, "sequences W-1 C"] | None]:
     """A depthwise convolution over each token and the W−1 before it.
@@ -93,10 +113,14 @@ def causal_conv1d(
         cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`.
         segment_ids: In place of `cu_seqlens`, likewise.
         activation: `"silu"` or None.
+        state_indices: With them `initial_state` is a pool, as for `chunk_gated_delta_rule`.
+        start_indices: Likewise.
+        snapshot_at: Likewise.
+        snapshot_indices: Likewise.
         implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
 
     Returns:
-        The output, and the final states or None, both in x's dtype.
+        The output, and the final states or None, both in x's dtype. A pool keeps its own.
 
     Example:
         >>> import jax.numpy as jnp, q7x2_jax
@@ -104,11 +128,15 @@ def causal_conv1d(
         >>> q7x2_jax.causal_conv1d(x, weight, activation=None)[0].ravel().tolist()
         [0.0, 1.0, 12.0, 23.0]
     """
-    options = {"activation": activation, "implementation": implementation}
     segments = Segments.of(segment_ids, cu_seqlens)
-    inputs = segments.clear(x), weight, bias, initial_state, segments.offsets
     y, last = _run(
-        conv, *inputs, parts=x.shape[2:], final_state=bool(output_final_state), **options
+        (conv, conv_in_pool),
+        (segments.clear(x), weight, bias, initial_state, segments.offsets),
+        (state_indices, start_indices, snapshot_at, snapshot_indices),
+        parts=x.shape[2:],
+        final_state=bool(output_final_state),
+        activation=activation,
+        implementation=implementation,
     )
     return segments.clear(y), last
 
@@ -124,6 +152,10 @@ def causal_conv1d_split(
     output_final_state: bool = False,
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
     activation: Literal["silu"] | None = "silu",
+    state_indices: Int[Array, " sequences"] | Int[Array, "sequences depth"] | None = None,
+    start_indices: Int[Array, " sequences"] | None = None,
+    snapshot_at: Int[Array, " sequences"] | None = None,
+    snapshot_indices: Int[Array, " sequences"] | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[
     Float[Array, "B T _"],
@@ -132,29 +164,30 @@ def causal_conv1d_split(
     Float[Array, "sequences W-1 C"] | None,
 ]:
     """`causal_conv1d`, with the output written as three arrays of `parts` channels. Private."""
-    options = {"activation": activation, "implementation": implementation}
-    inputs = x, weight, bias, initial_state, cu_seqlens
     return _run(
-        split_conv, *inputs, parts=tuple(parts), final_state=bool(output_final_state), **options
+        (split_conv, split_conv_in_pool),
+        (x, weight, bias, initial_state, cu_seqlens),
+        (state_indices, start_indices, snapshot_at, snapshot_indices),
+        parts=tuple(parts),
+        final_state=bool(output_final_state),
+        activation=activation,
+        implementation=implementation,
     )
 
 
-@_declare(
-    _update_results,
-    {Role.ACTIVATION: "x", Role.STATE: "state", Role.SLOTS: "state_indices"},
-    cost=_cost,
-    token_axes=1,
-)
+@_declare(_update_results, _UPDATE_ROLES, cost=_cost)
 def causal_conv1d_update(
     x: Float[Array, "B T C"],
-    state: Float[Array, "B W-1 C"],
+    state: Float[Array, "sequences W-1 C"],
     weight: Float[Array, "C W"],
     bias: Float[Array, " C"] | None = None,
     *,
     activation: Literal["silu"] | None = "silu",
-    state_indices: Int[Array, " B"] | None = None,
+    cu_seqlens: Int[Array, "*B offsets"] | None = None,
+    state_indices: Int[Array, " sequences"] | Int[Array, "sequences depth"] | None = None,
+    start_indices: Int[Array, " sequences"] | None = None,
     implementation: Implementation | None = None,
-) -> tuple[Float[Array, "B T C"], Float[Array, "B W-1 C"]]:
+) -> tuple[Float[Array, "B T C"], Float[Array, "sequences W-1 C"]]:
     """The decoding form of `causal_conv1d`, for one token or a few.
 
     Args:
@@ -163,8 +196,9 @@ def causal_conv1d_update(
         weight: As for `causal_conv1d`.
         bias: As for `causal_conv1d`.
         activation: `"silu"` or None.
-        state_indices: A slot for each row. `state` is then a pool `[P, W−1, C]`, under the rules of
-            `recurrent_gated_delta_rule`.
+        cu_seqlens: As for `causal_conv1d`.
+        state_indices: With them `state` is a pool, as for `recurrent_gated_delta_rule`.
+        start_indices: Likewise.
         implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
 
     Returns:
@@ -177,21 +211,32 @@ def causal_conv1d_update(
         >>> y.item(), state.item()
         (7.0, 4.0)
     """
-    options: dict[str, Any] = {"activation": activation, "implementation": implementation}
-    options |= {"parts": x.shape[2:], "final_state": True}
-    if state_indices is None:
-        return _run(conv_update, x, weight, bias, state, None, **options)
-    return conv_in_pool(
-        x, weight, bias, state, *by_row(len(x), None, as_int32(state_indices)), **options
+    return _run(
+        (conv_update, conv_update_in_pool),
+        (x, weight, bias, state, cu_seqlens),
+        (state_indices, start_indices),
+        parts=x.shape[2:],
+        final_state=True,
+        activation=activation,
+        implementation=implementation,
     )
 
 
 def _run(
-    op: Op, x: Any, weight: Any, bias: Any, state: Any, cu_seqlens: Any, **options: Any
+    ops: tuple[Op, Op], inputs: Any, indices: Any, *, final_state: bool, **options: Any
 ) -> Any:
+    """Binds the first of `ops`, or with a pool the second."""
+    x, weight, bias, state, cu_seqlens = inputs
+    if indices[0] is not None:
+        return ops[1](*inputs[:4], *pool_arguments(len(x), cu_seqlens, *indices), **options)
     offsets, state = by_row(x.shape[0], cu_seqlens, state)
-    *outputs, state = op(x, weight, bias, state, offsets, **options)
+    *outputs, state = ops[0](x, weight, bias, state, offsets, final_state=final_state, **options)
     return *outputs, by_sequence(state)
+
+
+def _pool_specs(x: Any, weight: Any, bias: Any, pool: Any, *_: Any, parts: Any, **__: Any) -> Any:
+    outputs = (Spec((*x.shape[:2], size), x.dtype) for size in _local_parts(parts, x))
+    return [*outputs, Spec(pool.shape, pool.dtype)]
 
 
 def _specs(
@@ -231,22 +276,33 @@ def _passes(*functions: Callable[..., Any]) -> Passes:
 _op = partial(
     Op,
     separable="c",
-    axes={"cu_seqlens": "b offsets"},
     specs=_specs,
     implementations={"xla": _passes(xla.forward), "triton": _passes(forward, backward)},
 )
-conv = _op(causal_conv1d, "x weight bias initial_state cu_seqlens")
-split_conv = _op(
-    causal_conv1d,
-    "x weight bias initial_state cu_seqlens",
-    outputs=(*["b t c"] * 3, "b n w-1 c"),
-    suffix="_split",
+_pool_op = partial(
+    _op,
+    specs=_pool_specs,
+    implementations={"xla": _passes(xla.forward_in_pool), "triton": _passes(forward_in_pool)},
+    suffix="_in_pool",
+)
+_INPUTS = "x weight bias initial_state cu_seqlens"
+_POOL_INPUTS = f"{_INPUTS} state_indices start_indices snapshot_at snapshot_indices"
+
+conv = _op(causal_conv1d, _INPUTS)
+conv_in_pool = _pool_op(causal_conv1d, _POOL_INPUTS)
+split_conv = _op(causal_conv1d, _INPUTS, outputs=(*["b t c"] * 3, "b n w-1 c"), suffix="_split")
+split_conv_in_pool = _pool_op(
+    causal_conv1d, _POOL_INPUTS, outputs=(*["b t c"] * 3, "p w-1 c"), suffix="_split_in_pool"
 )
 conv_update = _op(causal_conv1d_update, "x weight bias state cu_seqlens")
-conv_in_pool = _op(
-    causal_conv1d_update,
-    "x weight bias state cu_seqlens state_indices",
-    specs=lambda x, weight, bias, pool, *_, **__: [Spec(y.shape, y.dtype) for y in (x, pool)],
-    implementations={"xla": _passes(xla.forward_in_pool), "triton": _passes(forward)},
-    suffix="_in_pool",
+conv_update_in_pool = _pool_op(
+    causal_conv1d_update, "x weight bias state cu_seqlens state_indices start_indices"
+)
+# For the Flax layer, whose pool holds q, k and v side by side for each key head.
+conv_in_grouped_pool = _pool_op(
+    *(causal_conv1d, _POOL_INPUTS),
+    separable="h",
+    axes={"x": "b t h", "weight": "h w", "initial_state": "p w-1 h size"},
+    outputs=("b t h", "p w-1 h size"),
+    suffix="_in_grouped_pool",
 )

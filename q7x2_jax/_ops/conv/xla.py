@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from q7x2_jax._ops.common.pool import on_slots
+from pallas_kernels.common.slots import SlotIndices
+from q7x2_jax._ops.common.pool import PoolUse, lengths_of, read_slots
 from q7x2_jax._ops.common.sequences import sequence_numbers
 
 
@@ -21,7 +22,6 @@ def forward(
     activation: str | None,
     parts: tuple[int, ...],
     final_state: bool,
-    state_dtype: Any = None,
 ) -> tuple[Array | None, ...]:
     taps = weight.astype(jnp.float32).T
     wide_state = None if state is None else state.astype(jnp.float32)
@@ -37,7 +37,7 @@ def forward(
     if real is not None:
         y = jnp.where(real, y, 0.0)
     outputs = jnp.split(y.astype(x.dtype), list(accumulate(parts[:-1])), axis=2)
-    return *outputs, final.astype(state_dtype or x.dtype) if final_state else None
+    return *outputs, final.astype(x.dtype) if final_state else None
 
 
 def forward_in_pool(
@@ -45,14 +45,30 @@ def forward_in_pool(
     weight: Array,
     bias: Array | None,
     pool: Array,
-    offsets: None,
-    indices: Array,
+    offsets: Array | None,
+    *indices: Array | None,
+    first: int = 0,
     **options: Any,
-) -> tuple[Array, Array]:
-    def run(states: Array) -> Any:
-        return forward(x, weight, bias, states, offsets, state_dtype=pool.dtype, **options)
-
-    return on_slots(run, pool, indices, offsets)
+) -> tuple[Array, ...]:
+    """Takes the arguments of the kernel's `forward_in_pool`."""
+    (batch, length, channels), memory = x.shape, pool.shape[1]
+    use = PoolUse.of(SlotIndices(*indices), lengths_of(offsets, batch, length), len(pool))
+    rows = read_slots(pool, use.sources)
+    own = slice(first, first + channels // pool.shape[2]) if pool.ndim == 4 else slice(None)
+    states = rows[..., own].reshape(*rows.shape[:3], channels)
+    *outputs, _ = forward(x, weight, bias, states, offsets, final_state=False, **options)
+    if pool.size and use.targets.size:
+        # Each state to write is a window on the sequence's first state and its tokens.
+        places = use.after[..., None] - memory + jnp.arange(memory)
+        starts = 0 if offsets is None else offsets[:, :-1, None, None]
+        old = jnp.take_along_axis(states[:, :, None], places[..., None] + memory, 3, mode="clip")
+        new = x.at[jnp.arange(batch)[:, None, None, None], starts + places] if length else None
+        windows = (
+            old if new is None else jnp.where(places[..., None] < 0, old, new.get(mode="clip"))
+        )
+        windows = windows.reshape(*use.targets.shape, *rows[..., own].shape[2:])
+        pool = pool.at[use.targets, ..., own].set(windows.astype(pool.dtype), mode="drop")
+    return *(use.blank(y, offsets) for y in outputs if y is not None), pool
 
 
 def _whole_rows(x: Array, taps: Array, state: Array | None) -> tuple[Array, Array]:

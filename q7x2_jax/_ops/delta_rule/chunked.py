@@ -6,27 +6,21 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.triton import passes as triton
-from q7x2_jax._core.checks import (
-    Sizes,
-    Spec,
-    by_row,
-    by_sequence,
-    check_choice,
-)
-from q7x2_jax._core.declaration import declare
+from q7x2_jax._core.checks import Sizes, Spec, check_choice
+from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
-from q7x2_jax._ops.common.segments import Segments
-from q7x2_jax._ops.delta_rule import cost
-from q7x2_jax._ops.delta_rule import xla_chunked as xla
+from q7x2_jax._ops.delta_rule import cost, xla
 from q7x2_jax._ops.delta_rule.shared import (
     INPUTS,
     ROLES,
-    rescaled,
+    StateLayout,
     rule_results,
     rule_specs,
-    split_scale,
+    run_rule,
+    state_axes,
     triton_obstacle,
 )
 
@@ -36,13 +30,19 @@ def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
     return rule_results(sizes, call)
 
 
-@declare(_results, ROLES, cost=cost.chunked, cost_variants=("float32", "other_heads"))
+@declare(
+    _results,
+    ROLES | {Role.SNAPSHOT_AT: "snapshot_at", Role.SNAPSHOTS: "snapshot_indices"},
+    state_axes=state_axes,
+    cost=cost.chunked,
+    cost_variants=("float32", "other_heads", "channel_gates"),
+)
 def chunk_gated_delta_rule(
     q: Float[Array, "B T Hk K"],
     k: Float[Array, "B T Hk K"],
     v: Float[Array, "B T Hv V"],
     *,
-    g: Float[Array, "B T Hv"],
+    g: Float[Array, "B T Hv"] | Float[Array, "B T Hv K"],
     beta: Float[Array, "B T Hv"],
     scale: float | None = None,
     initial_state: Float[Array, "sequences Hv K V"] | None = None,
@@ -50,6 +50,14 @@ def chunk_gated_delta_rule(
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
     segment_ids: Int[Array, "B T"] | None = None,
     normalize_qk: bool = False,
+    a_log: Float[Array, " Hv"] | None = None,
+    dt_bias: Float[Array, " Hv"] | Float[Array, "Hv K"] | None = None,
+    lower_bound: float | None = None,
+    state_layout: StateLayout = "kv",
+    state_indices: Int[Array, " sequences"] | None = None,
+    start_indices: Int[Array, " sequences"] | None = None,
+    snapshot_at: Int[Array, " sequences"] | None = None,
+    snapshot_indices: Int[Array, " sequences"] | None = None,
     chunk_size: int = 64,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "sequences Hv K V"] | None]:
@@ -57,13 +65,14 @@ def chunk_gated_delta_rule(
 
     For each token and value head, with a `[K, V]` state S:
 
-        S ← exp(g)·S;   S ← S + k ⊗ beta·(v − Sᵀk);   o = scale·Sᵀq
+        S ← diag(exp(g))·S;   S ← S + k ⊗ beta·(v − Sᵀk);   o = scale·Sᵀq
 
     Args:
         q: Queries. q, k and v share a dtype: float32, bfloat16 or float16.
         k: Keys. Hv is a multiple of Hk, and value head h reads key head `h // (Hv // Hk)`.
         v: Values.
-        g: The log of the decay: at most 0, and −inf forgets everything.
+        g: The log of the decay: at most 0, and −inf forgets everything. It has one number for a
+            head, or one for each of its key channels, as in Kimi delta attention.
         beta: The strength of the write, from 0 to 2.
         scale: The factor of the output; `K ** -0.5` by default.
         initial_state: The state of each sequence, in any float dtype; 0 by default.
@@ -75,12 +84,27 @@ def chunk_gated_delta_rule(
         segment_ids: In place of `cu_seqlens`, and with no state in or out. A sequence starts
             wherever the id changes, and 0 is padding wherever it stands.
         normalize_qk: Whether to apply `x · rsqrt(Σx² + 1e-6)` to q and k first.
+        a_log: With it, g is raw, and the log of the decay is `−exp(a_log)·softplus(g + dt_bias)`.
+        dt_bias: Added to raw gates. It has the shape of one token's g.
+        lower_bound: A negative number, with which the log of the decay is instead
+            `lower_bound·sigmoid(exp(a_log)·(g + dt_bias))`.
+        state_layout: The order of a state's last two axes. `"vk"` is that of vLLM and SGLang.
+        state_indices: The slot that gets each sequence's last state. `initial_state` is then a
+            pool of P states, which is returned in its own dtype and has no gradient. A negative
+            slot marks a padding row, which gives 0 and writes nothing. A slot past the pool, or one
+            that is written twice, raises; if it is traced or on a GPU, its sequences give NaN and
+            write nothing.
+        start_indices: The slot that each sequence starts from; `state_indices` by default. A
+            negative one is a zero state. No other sequence of the call may write it.
+        snapshot_at: After so many of a sequence's tokens in this call, a positive multiple of 64,
+            its state also goes to the slot in `snapshot_indices`.
+        snapshot_indices: A negative slot takes no snapshot.
         chunk_size: 16, 32 or 64: the most tokens in a chunk. It changes only the speed.
         implementation: `"mosaic"` (Hopper, for 16-bit heads of 128), `"triton"`, `"xla"`, or None
             for the first of these that fits the device.
 
     Returns:
-        The output in v's dtype, and the final states in float32 or None.
+        The output in v's dtype, and the final states in float32, the pool, or None.
 
     Example:
         >>> import jax.numpy as jnp, q7x2_jax
@@ -92,19 +116,18 @@ def chunk_gated_delta_rule(
         >>> o.shape, state.shape
         ((1, 100, 4, 64), (1, 4, 32, 64))
     """
-    segments = Segments.of(segment_ids, cu_seqlens)
-    offsets, state = by_row(v.shape[0], segments.offsets, initial_state)
-    static_scale, rescale = split_scale(scale, k.shape[3])
-    out, state = chunk_rule(
-        *map(segments.clear_gradient, (q, k, v, g, beta)),
-        *(state, offsets),
+    return run_rule(
+        (chunk_rule, chunk_rule_in_pool),
+        *(Tokens(q, k, v, g, beta, a_log, dt_bias), initial_state, (cu_seqlens, segment_ids)),
+        (state_indices, start_indices, snapshot_at, snapshot_indices),
         implementation=implementation,
-        scale=static_scale,
-        normalize=bool(normalize_qk),
+        scale=scale,
+        normalize_qk=normalize_qk,
+        lower_bound=lower_bound,
+        state_layout=state_layout,
+        final_state=output_final_state,
         chunk=int(chunk_size),
-        final_state=bool(output_final_state),
     )
-    return rescaled(segments.clear(out), rescale), by_sequence(state)
 
 
 def _on_hopper(direction: str, *arrays: Any, **options: Any) -> Any:
@@ -113,7 +136,9 @@ def _on_hopper(direction: str, *arrays: Any, **options: Any) -> Any:
     return getattr(passes, direction)(*arrays, **options)
 
 
-def _mosaic_obstacle(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> str | None:
+def _mosaic_obstacle(q: Any, k: Any, v: Any, g: Any, *_: Any, **__: Any) -> str | None:
+    if g.ndim == 4:
+        return "the kernels take one gate for a head"
     if k.dtype == jnp.float32 or (k.shape[3], v.shape[3]) != (128, 128):
         return (
             f"the kernels take 16-bit heads of 128, got {k.dtype} with K={k.shape[3]} and "
@@ -122,9 +147,9 @@ def _mosaic_obstacle(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> str | None:
     return None
 
 
-chunk_rule = Op(
+_op = partial(
+    Op,
     chunk_gated_delta_rule,
-    INPUTS,
     separable="h",
     specs=rule_specs,
     implementations={
@@ -134,4 +159,8 @@ chunk_rule = Op(
             partial(_on_hopper, "forward"), partial(_on_hopper, "backward"), _mosaic_obstacle
         ),
     },
+)
+chunk_rule = _op(INPUTS)
+chunk_rule_in_pool = _op(
+    f"{INPUTS} state_indices start_indices snapshot_at snapshot_indices", suffix="_in_pool"
 )

@@ -10,22 +10,25 @@ _LONGEST_SCAN = 32
 
 
 def chunked(use: Use) -> Work:
-    k, v, g = (use.arrays[name] for name in "kvg")
+    k, v, g, beta = (use.arrays[name] for name in ("k", "v", "g", "beta"))
     keys, values, chunk = k.shape[-1], v.shape[-1], use.options.get("chunk", 64)
     # For each token: three products with the state, and four with the other tokens of its chunk.
-    flops = 2 * size(g) * (3 * keys * values + 2 * chunk * (keys + values))
+    flops = 2 * size(beta) * (3 * keys * values + 2 * chunk * (keys + values))
     steps = min(math.ceil(_sequence_length(use) / chunk), _LONGEST_SCAN)
+    variant, unit = "" if (keys, values) == (128, 128) else "/other_heads", "bfloat16"
+    if len(g.shape) > len(beta.shape):
+        variant = "/channel_gates"
     if k.dtype.itemsize > 2:
-        return use.work("chunk_gated_delta_rule/float32", flops, unit="tf32x3", steps=steps)
-    variant = "" if (keys, values) == (128, 128) else "/other_heads"
-    return use.work(f"chunk_gated_delta_rule{variant}", flops, unit="bfloat16", steps=steps)
+        variant, unit = "/float32", "tf32x3"
+    idle = use.idle_slots("initial_state")
+    return use.work(f"chunk_gated_delta_rule{variant}", flops, idle, unit=unit, steps=steps)
 
 
 def recurrent(use: Use) -> Work:
     if use.backward:
         return chunked(use)
     flops = 7 * size(use.arrays["v"]) * use.arrays["k"].shape[-1]
-    idle = 2 * use.unread_rows("initial_state", "state_indices")
+    idle = use.idle_slots("initial_state")
     return use.work("recurrent_gated_delta_rule", flops, idle, steps=_sequence_length(use))
 
 

@@ -2,19 +2,28 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
+from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from q7x2_jax._core.checks import (
     Sizes,
     Spec,
+    by_row,
+    by_sequence,
     check_groups,
+    check_lower_bound,
     check_segments_alone,
-    sequences_in_row,
 )
 from q7x2_jax._core.declaration import Role
+from q7x2_jax._core.primitive import Op
+from q7x2_jax._ops.common.pool import pool_arguments
+from q7x2_jax._ops.common.segments import Segments
+
+StateLayout = Literal["kv", "vk"]
 
 ROLES = {
     Role.ACTIVATION: "q k v",
@@ -22,9 +31,15 @@ ROLES = {
     Role.STATE: "initial_state",
     Role.OFFSETS: "cu_seqlens",
     Role.IDS: "segment_ids",
+    Role.SLOTS: "state_indices",
+    Role.STARTS: "start_indices",
 }
-INPUTS = "q k v g beta initial_state cu_seqlens"
+INPUTS = "q k v g beta a_log dt_bias initial_state cu_seqlens"
 _LARGEST_KEY = 256
+
+
+def state_axes(call: Any) -> dict[str, str]:
+    return {"initial_state": "sequences Hv " + " ".join(call.state_layout.upper())}
 
 
 def rule_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
@@ -37,8 +52,59 @@ def rule_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
     scale = call.scale
     if not (scale is None or isinstance(scale, numbers.Real) or getattr(scale, "shape", 0) == ()):
         raise TypeError(f"scale must be a number, got {scale!r}")
-    state = Spec(sizes.shape("sequences Hv K V"), jnp.float32)
-    return Spec(call.v.shape, call.v.dtype), state if call.output_final_state else None
+    _check_raw_gates(sizes, call)
+    out = Spec(call.v.shape, call.v.dtype)
+    if call.state_indices is not None:
+        return out, Spec(call.initial_state.shape, call.initial_state.dtype)
+    return out, Spec(
+        sizes.shape(state_axes(call)["initial_state"]), jnp.float32
+    ) if call.output_final_state else None
+
+
+def _check_raw_gates(sizes: Sizes, call: Any) -> None:
+    for name in ("dt_bias", "lower_bound"):
+        if getattr(call, name) is not None and call.a_log is None:
+            raise ValueError(f"{name} is for raw gates, and needs a_log too")
+    if call.dt_bias is not None:
+        sizes.match("dt_bias", call.dt_bias, "Hv K" if len(call.g.shape) == 4 else "Hv")
+    check_lower_bound(call.lower_bound)
+
+
+def run_rule(
+    ops: tuple[Op, Op],
+    tokens: Tokens,
+    state: Any,
+    packing: tuple[Any, Any],
+    indices: tuple[Any, ...],
+    *,
+    scale: Any,
+    final_state: bool,
+    **options: Any,
+) -> tuple[Array, Any]:
+    """Binds the first of `ops`, or with a pool the second. `packing` is the offsets and the ids."""
+    segments, batch = Segments.of(packing[1], packing[0]), len(tokens.v)
+    static_scale, rescale = split_scale(scale, tokens.k.shape[3])
+    options = rule_options(scale=static_scale, **options)
+    # Padding runs as a sequence, whose NaN would reach the gradients of the gates' parameters.
+    clear = segments.clear_gradient if tokens.a_log is None else segments.clear
+    inputs = *map(clear, tokens[:5]), *tokens[5:]
+    if indices[0] is None:
+        offsets, state = by_row(batch, segments.offsets, state)
+        out, state = ops[0](*inputs, state, offsets, final_state=bool(final_state), **options)
+        state = by_sequence(state)
+    else:
+        rest = pool_arguments(batch, segments.offsets, *indices)
+        out, state = ops[1](*inputs, state, *rest, final_state=True, **options)
+    return rescaled(segments.clear(out), rescale), state
+
+
+def rule_options(
+    *, normalize_qk: bool, lower_bound: Any, state_layout: str, **options: Any
+) -> dict[str, Any]:
+    """A primitive's options, from the arguments of the public function."""
+    bound = None if lower_bound is None else float(lower_bound)
+    own = {"normalize": bool(normalize_qk), "values_first": state_layout == "vk"}
+    return options | own | {"lower_bound": bound}
 
 
 def rescaled(out: Any, factor: Any) -> Any:
@@ -54,12 +120,10 @@ def split_scale(scale: Any, key_size: int) -> tuple[float, Any]:
     return default if scale is None else float(scale), None
 
 
-def rule_specs(
-    q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, offsets: Any, **options: Any
-) -> tuple[Spec, Spec | None]:
-    count = sequences_in_row(offsets)
-    final = Spec((v.shape[0], count, v.shape[2], k.shape[3], v.shape[3]), jnp.float32)
-    return Spec(v.shape, v.dtype), final if options["final_state"] else None
+def rule_specs(*arrays: Any, final_state: bool, values_first: bool, **_: Any) -> list[Spec | None]:
+    call = Arguments.of(*arrays)
+    final, v = call.final(values_first), call.tokens.v
+    return [Spec(v.shape, v.dtype), Spec(final.shape, final.dtype) if final_state else None]
 
 
 def triton_obstacle(q: Any, k: Any, v: Any, *rest: Any, **options: Any) -> str | None:

@@ -253,17 +253,17 @@ def test_which_ops_run_and_on_what(name):
     layer, other = make_layer(implementation=name), None if name == "mosaic" else name
     shared = dict.fromkeys(["causal_conv1d", "fused_gdn_gating", "gated_rmsnorm"], other)
     chunked = shared | {"chunk_gated_delta_rule": name}
-    recurrent = shared | {"recurrent_gated_delta_rule": other}
     assert ops_of(layer, X, cache=layer.init_cache(3)) == chunked
-    assert ops_of(layer, X[:, :3], cache=layer.init_cache(3)) == recurrent
+    assert ops_of(layer, X[:, :3], cache=layer.init_cache(3)) == {"mixer_step_by_key_head": other}
+    # The offsets may be padded, and hold a long prompt.
     one_each = {"cu_seqlens": np.arange(LENGTH + 1), "cache": layer.init_cache(LENGTH)}
-    assert ops_of(layer, X[:1], **one_each) == recurrent
+    assert ops_of(layer, X[:1], **one_each) == chunked
 
 
-def test_a_gpu_gets_the_kernels():
+def test_a_gpu_gets_one_kernel_between_the_projections():
     layer = make_layer(dtype="bfloat16")
     text = lower_for_cuda(lambda x, cache: layer(x, cache=cache), X[:, :1], layer.init_cache(3))
-    assert text.count(TRITON_CALL) >= 5
+    assert text.count(TRITON_CALL) == 1
 
 
 def test_segment_ids_give_each_sequence_its_own_results():

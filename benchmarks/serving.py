@@ -1,0 +1,110 @@
+"""A server's steps on a pool, from torch. Run `python -m benchmarks.serving`.
+
+The rules have 16 key and 32 value heads of 128, and a float32 pool with the values first.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_bridge
+from benchmarks import clock
+from benchmarks.ops import DTYPE, normal, rule_inputs
+
+BATCH, PROMPT, HEADS = 256, 2048, (16, 32)
+Case = tuple[str, Callable[[], Any]]
+
+recurrent = partial(torch_bridge.recurrent_gated_delta_rule, state_layout="vk")
+chunked = partial(torch_bridge.chunk_gated_delta_rule, state_layout="vk")
+
+
+def _indices(values: Any) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.int32, device=clock.DEVICE)
+
+
+def rule_cases() -> Iterator[Case]:
+    pool = normal(5 * BATCH + 1, HEADS[1], 128, 128, dtype=torch.float32)
+    slots = _indices(torch.randperm(5 * BATCH) + 1).view(5, BATCH)  # vLLM's slot 0 is padding.
+    own, drafts = slots[0], slots[1:].T.contiguous()
+
+    def step(length: int, **indices: Tensor) -> Callable[[], Any]:
+        return partial(
+            recurrent, **rule_inputs(BATCH, length, HEADS), initial_state=pool, **indices
+        )
+
+    yield "one token", step(1, state_indices=own)
+    yield "4 drafts, a state for each", step(4, state_indices=drafts, start_indices=own)
+    yield "4 drafts, nothing written", step(4, state_indices=-drafts, start_indices=own)
+    yield "8 tokens, one state written", step(8, state_indices=own)
+    tokens = rule_inputs(BATCH, 1, (32, 32)) | {"g": normal(BATCH, 1, 32, 128)}
+    raw = {"a_log": normal(32), "dt_bias": normal(32, 128), "normalize_qk": True}
+    yield (
+        "one token, a gate for each channel",
+        partial(recurrent, **tokens, **raw, initial_state=pool, state_indices=own),
+    )
+
+    def prefill(tokens: Any, count: int, **offsets: Tensor) -> Callable[[], Any]:
+        return partial(chunked, **tokens, initial_state=pool, state_indices=own[:count], **offsets)
+
+    yield "prefill of 8 × 4,096", prefill(rule_inputs(8, 4096, HEADS), 8)
+    yield "prefill of 2,048", prefill(rule_inputs(1, PROMPT, HEADS), 1)
+    tokens, offsets = rule_inputs(1, BATCH - 1 + PROMPT, HEADS), _mixed_offsets()
+    yield "255 single tokens and that prefill", prefill(tokens, BATCH, cu_seqlens=offsets)
+
+
+def _mixed_offsets() -> Tensor:
+    return _indices([*range(BATCH), BATCH - 1 + PROMPT])
+
+
+def make_layer() -> Any:
+    return torch_bridge.nn.GatedDeltaNet(
+        2048, num_k_heads=16, num_v_heads=32, head_k_dim=128, head_v_dim=128
+    ).to(clock.DEVICE, DTYPE)
+
+
+def layer_cases() -> Iterator[Case]:
+    layer = make_layer()
+    pool, slots = layer.init_cache(BATCH), _indices(range(BATCH))
+
+    def step(batch: int, length: int, count: int, **offsets: Tensor) -> Callable[[], Any]:
+        x = normal(batch, length, 2048)
+        return partial(layer, x, cache=pool, state_indices=slots[:count], **offsets)
+
+    yield "layer: batch 1", partial(layer, normal(1, 1, 2048), cache=layer.init_cache(1))
+    for batch in (1, 64, BATCH - 1):
+        yield f"layer: batch {batch} in a pool", step(batch, 1, batch)
+    yield "layer: prefill of 2,048", step(1, PROMPT, 1)
+    yield (
+        "layer: those two at once",
+        step(1, BATCH - 1 + PROMPT, BATCH, cu_seqlens=_mixed_offsets()),
+    )
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    parser.add_argument("cases", nargs="?", default="", help="a pattern over the cases' names")
+    parser.add_argument("--kernels", action="store_true", help="also print each kernel's time")
+    arguments = parser.parse_args()
+    if not clock.ON_GPU:
+        sys.exit("These cases need a GPU.")
+    cases = {
+        name: x for name, x in (*rule_cases(), *layer_cases()) if re.search(arguments.cases, name)
+    }
+    for call in cases.values():
+        clock.finish(call)
+    print(torch.cuda.get_device_name())
+    for name, (us, kernels) in zip(cases, clock.microseconds(list(cases.values())), strict=True):
+        print(f"{name:44}{us:8.1f} µs")
+        if arguments.kernels:
+            print("   ", ", ".join(f"{kernel[:32]} {us:.1f}" for kernel, us in kernels.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Chains the summaries of `common/cuts.py` into the states at the cuts: `Sᵀ ← S₀ᵀ + Sᵀ Mᵀ`.
+
+A program takes a block of one head's columns through a row. The loop has no branch, so that Triton
+fetches the next summaries while it waits for a product.
+"""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import Product, ceil_div, div, iota, load, program_index, store
+from pallas_kernels.delta_rule.common.cuts import Cuts, Starts, Summaries
+from pallas_kernels.delta_rule.common.edges import Edges, StateTile
+from pallas_kernels.delta_rule.common.settings import Settings
+from pallas_kernels.runtime.launch import Index, InPlace, Ref, launch
+from pallas_kernels.runtime.residuals import residual
+
+_WIDTH = 32
+_SEARCHED = 128  # Parts whose reach is read at a time.
+
+
+def join(
+    settings: Settings, rows: Rows, cuts: Cuts, reach: Array, summaries: Summaries, edges: Edges
+) -> Starts:
+    settings = replace(settings, width=min(settings.width, _WIDTH))
+    blocks = settings.value_blocks * settings.value_heads
+    *_, (states, _, _) = launch(
+        _delta_rule_join,
+        *(settings, cuts, reach, summaries._replace(states=InPlace(summaries.states))),
+        programs=blocks * cuts.total // cuts.in_row,
+        warps=8,
+        stages=settings.gradient_stages,
+    )
+    if has_firsts := edges.stored.in_place:
+        *_, states = launch(
+            _copy_first_states,
+            *(settings, rows, cuts, edges.for_reading(), InPlace(states)),
+            programs=blocks * cuts.total,
+        )
+    elif not cuts.reverse:
+        states = residual("starts", states)
+    return Starts(cuts, states, has_firsts)
+
+
+def _delta_rule_join(settings: Settings, cuts: Cuts, reach_ref: Ref, summaries: Summaries) -> None:
+    block, head, row = program_index(settings.value_blocks, settings.value_heads)
+    columns, keys = settings.values(block), settings.keys
+    parts = cuts.parts if cuts.has_parts else 1
+    first, stop = (x * cuts.in_row * parts for x in (row, row + 1))
+    # In bfloat16 a state that is carried unchanged would be rounded at every cut.
+    dot = Product.TF32 if settings.product is Product.BF16 else settings.product
+
+    def locate(part: Array) -> tuple[Array, Array, Array]:
+        """The part's cut, whether it lies next to that, and whether it links to the one before."""
+        cut = div(part, parts)
+        distance = (cut + 1) * parts - 1 - part
+        return cut, distance == 0, cuts.links(reach_ref[cut, head], distance)
+
+    def search(i: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        numbers = jnp.minimum(first + i * _SEARCHED + iota((_SEARCHED,), 0), stop - 1)
+        links = locate(numbers)[2]
+        return (
+            jnp.minimum(bounds[0], jnp.min(jnp.where(links, numbers - 1, stop))),
+            jnp.maximum(bounds[1], jnp.max(jnp.where(links, numbers + 1, first))),
+        )
+
+    def link(part: Array, state: Array) -> Array:
+        cut, is_at_cut, links = locate(part)
+        own = load(summaries.states, cut, head, columns, keys, where=is_at_cut)
+        if summaries.others is not None:
+            own += load(summaries.others, part, head, columns, keys, where=~is_at_cut)
+        transition = load(summaries.transitions, part, head, keys, keys, where=links)
+        # Where a chain starts, the state may be that of another sequence, or was never written.
+        state = own + dot(jnp.where(links, state, 0.0), transition)
+        store(summaries.states, cut, head, columns, keys, value=state, where=is_at_cut & links)
+        return state
+
+    blocks = ceil_div(stop - first, _SEARCHED)
+    begin, end = lax.fori_loop(0, blocks, search, (jnp.int32(stop), jnp.int32(first)))
+    lax.fori_loop(begin, end, link, jnp.zeros((columns.size, keys.size), jnp.float32))
+
+
+def _copy_first_states(settings: Settings, rows: Rows, cuts: Cuts, edges: Edges, out: Ref) -> None:
+    """A later piece could overwrite a sequence's slot before its first piece has read it."""
+    block, head, index = program_index(settings.value_blocks, settings.value_heads)
+    columns, keys = settings.values(block), settings.keys
+
+    def copy(sequence: Sequence, cut: Index) -> None:
+        _, is_first = cuts.before(sequence, cut)
+        tile = StateTile(edges.order, head, keys, columns, transposed=True)
+        state = edges.first(tile, sequence.number, where=is_first)
+        store(out, cuts.total + index, head, columns, keys, value=state, where=is_first)
+
+    cuts.visit(rows, index, copy)

@@ -1,0 +1,250 @@
+"""A layer's decode step between its projections, in one kernel.
+
+    q, k, v ← silu(conv(q, k, v))       β = beta_scale · sigmoid(b)       g ← its activation
+    o = the recurrent delta rule        y = norm_weight · o · rsqrt(mean(o²) + eps) · f(z)
+
+The norm needs a whole head, and the value heads of a key head share the convolution's state of q
+and k. So a program takes one sequence and one key head, and that one's value heads in turn.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common.activations import activate, sigmoid
+from pallas_kernels.common.row_tiles import whole_row
+from pallas_kernels.common.sequences import Rows, flat_rows, flatten, unflatten
+from pallas_kernels.common.slots import SlotIndices, Slots
+from pallas_kernels.common.stored import Stored
+from pallas_kernels.common.tiles import (
+    Span,
+    ceil_div,
+    iota,
+    load_float,
+    pick,
+    program_index,
+    store,
+    sync_threads,
+)
+from pallas_kernels.conv.walk import Filter, StateLayout
+from pallas_kernels.delta_rule.common.arguments import Tokens
+from pallas_kernels.delta_rule.common.edges import StateOrder, StateTile
+from pallas_kernels.delta_rule.common.gates import read_gate
+from pallas_kernels.delta_rule.triton.recurrent import Token
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+
+LARGEST_STATE = 128 * 256
+"""The elements of a head's state that fit a program's registers, with sizes as powers of two."""
+
+ConvLayout = Literal["by key head", "joined", "transposed"]
+"""A sequence's `[W − 1, Hk, 2K + GV]`, `[W − 1, C]`, or `[C, W]` whose first column is not used."""
+
+
+class MixerInputs(NamedTuple):
+    """A layer's projections and weights. If k is None, q and `q_conv` have all C channels."""
+
+    q: Any  # [B, T, Hk · K]
+    k: Any
+    v: Any
+    z: Any  # [B, T, Hv, V]
+    b: Any  # [B, T, Hv]
+    g: Any  # Raw: [B, T, Hv] or [B, T, Hv, K]
+    q_conv: Any  # [Hk · K, W]
+    k_conv: Any
+    v_conv: Any
+    a_log: Any
+    dt_bias: Any
+    norm_weight: Any
+
+
+@dataclass(frozen=True)
+class MixerOptions:
+    key_size: int
+    beta_scale: float
+    lower_bound: float | None
+    eps: float
+    activation: str
+
+
+@dataclass(frozen=True)
+class _Settings:
+    options: MixerOptions
+    order: StateOrder
+    key_heads: int
+    firsts: tuple[int, ...]  # Of q, k and v among their array's channels.
+    layouts: tuple[StateLayout, ...]
+    is_one_token: bool
+
+
+def fits_one_kernel(key_size: int, value_size: int) -> bool:
+    return pl.next_power_of_2(key_size) * pl.next_power_of_2(value_size) <= LARGEST_STATE
+
+
+def forward(
+    inputs: MixerInputs,
+    states: tuple[Array, Array],
+    offsets: Array | None,
+    indices: SlotIndices | None,
+    *,
+    mixer: MixerOptions,
+    conv_layout: ConvLayout,
+    card: Card,
+    spare: tuple[bool, bool] = (False, False),
+) -> tuple[Array | None, ...]:
+    """y, and the convolution's and the rule's states. Those are `[B, N, ...]`, or pools."""
+    (batch, length, heads, value_size), key_size = inputs.z.shape, mixer.key_size
+    rows, values = flat_rows(length, offsets), heads * value_size
+    keys = inputs.q.shape[2] if inputs.k is not None else (inputs.q.shape[2] - values) // 2
+    finals = Output.like(states[0]), Output(states[1].shape, jnp.float32)
+    stored = [
+        Stored.of_pool(x) if indices else Stored.of(x, final).recycled(is_spare)
+        for x, final, is_spare in zip(states, finals, spare, strict=True)
+    ]
+    settings = _Settings(
+        mixer,
+        StateOrder(key_size, value_size, False),
+        keys // key_size,
+        (0, keys, 2 * keys) if inputs.k is None else (0, 0, 0),
+        _layouts(conv_layout, inputs.q_conv.shape[1], keys // key_size, (keys, keys, values)),
+        length == 1,
+    )
+    flat = MixerInputs._make((*flatten(*inputs[:6]), *inputs[6:]))
+    elements = pl.next_power_of_2(key_size) * pl.next_power_of_2(value_size)
+    *_, stored, y = launch(
+        _mixer_step,
+        *(settings, rows, flat, Slots.of(rows, indices, states[1]), stored),
+        Output(flat.z.shape, inputs.q.dtype),
+        programs=settings.key_heads * rows.count * batch,
+        warps=max(elements // 2048, 4),
+    )
+    return *unflatten(batch, y), *(x.result(like) for x, like in zip(stored, states, strict=True))
+
+
+def _layouts(
+    conv_layout: ConvLayout, taps: int, key_heads: int, parts: tuple[int, ...]
+) -> tuple[StateLayout, ...]:
+    channels, firsts = sum(parts), (0, parts[0], parts[0] + parts[1])
+    if conv_layout == "joined":
+        return tuple(StateLayout(taps - 1, channels, first=x) for x in firsts)
+    if conv_layout == "transposed":
+        return tuple(StateLayout(taps - 1, 1, taps, x * taps + 1) for x in firsts)
+    return tuple(
+        StateLayout(taps - 1, channels, 1, *(x // key_heads for x in (first, size, channels)))
+        for first, size in zip(firsts, parts, strict=True)
+    )
+
+
+class _Convolution(NamedTuple):
+    """The convolution of one head of q, k or v."""
+
+    x_ref: Ref
+    columns: Span  # In x.
+    channels: Span  # Among those of q, of k or of v.
+    convolve: Filter
+    layout: StateLayout
+
+    @classmethod
+    def of(cls, settings: _Settings, inputs: MixerInputs, part: int, head: Index) -> "_Convolution":
+        size = settings.order.value_size if part == 2 else settings.order.key_size
+        channels, own = whole_row(size)._replace(start=head * size), part * (inputs.k is not None)
+        columns = channels._replace(start=settings.firsts[part] + channels.start)
+        # Given vectors, Triton would load them again in every thread that needs the result.
+        taps = inputs.q_conv.shape[1]
+        tile = load_float(inputs[6 + own], columns, whole_row(taps))
+        by_tap = [jnp.sum(jnp.where(iota(tile.shape, 1) == i, tile, 0.0), 1) for i in range(taps)]
+        convolve = Filter(by_tap, 0.0)
+        return cls(inputs[own], columns, channels, convolve, settings.layouts[part])
+
+    def step(self, token: Index, past: list[Array]) -> tuple[Array, list[Array]]:
+        window = [*past, load_float(self.x_ref, token, self.columns)]
+        return activate("silu", self.convolve(window))[0], window[1:]
+
+
+def _mixer_step(
+    settings: _Settings,
+    rows: Rows,
+    inputs: MixerInputs,
+    slots: Slots,
+    stored: list[Stored],
+    y_ref: Ref,
+) -> None:
+    rows = rows._replace(length=1) if settings.is_one_token else rows
+    rows = rows._replace(count=1) if rows.offsets is None else rows
+    (conv, recurrent), order, options = stored, settings.order, settings.options
+    key_head, number, row = program_index(settings.key_heads, rows.count)
+    group, sequence = y_ref.shape[1] // settings.key_heads, rows.sequence(row, number)
+    keys, columns = whole_row(order.key_size), whole_row(order.value_size)
+    gates = Tokens(None, None, inputs.z, inputs.g, None, inputs.a_log, inputs.dt_bias)
+
+    def read_past(x: _Convolution) -> list[Array]:
+        return x.layout.read(conv.source, slot.source, x.channels, slot.reads)
+
+    slot = slots.find(sequence.number)
+    shared = [_Convolution.of(settings, inputs, part, key_head) for part in range(2)]
+    shared_past = list(map(read_past, shared))
+    slot = slots.unless_shared(slot)
+
+    def run_head(head: Index) -> None:
+        convolutions = [*shared, _Convolution.of(settings, inputs, 2, head)]
+        tile = StateTile(order, head, keys, columns)
+
+        def save(carry: Any, index: Index, writes: Array | None) -> None:
+            @pl.when(writes is None or writes)
+            def _() -> None:
+                state, pasts = carry
+                if slots.indices is None:
+                    state, pasts = jax.tree.map(partial(rows.nan_if_refused, row), carry)
+                tile.write(recurrent.final, index, state)
+                for x, past in zip(convolutions, pasts, strict=True):
+                    x.layout.write(conv.final, index, x.channels, past)
+
+        def step(at: Index, carry: Any) -> Any:
+            (q, k, v), pasts = zip(
+                *(x.step(at, past) for x, past in zip(convolutions, carry[1], strict=True)),
+                strict=True,
+            )
+            g = read_gate(gates, options.lower_bound, at, head, *[keys] * gates.has_channel_gates)
+            beta = options.beta_scale * sigmoid(load_float(inputs.b, at, head))
+            gate = activate(options.activation, load_float(inputs.z, at, head, columns))[0]
+            gate *= load_float(inputs.norm_weight, columns)
+            (state,), out = Token([q], [k], v, [g.value], beta).step(
+                [carry[0]], scale=order.key_size**-0.5, normalize=True
+            )
+            out *= lax.rsqrt(jnp.sum(out * out) / order.value_size + options.eps)
+            store(y_ref, at, head, columns, value=slot.output(out * gate))
+            if slots.is_by_token:
+                save((state, list(pasts)), *slots.target(slot, at - sequence.start))
+            return state, list(pasts)
+
+        state = tile.read(recurrent.source, slot.source, slot.reads)
+        carry = state, [*shared_past, read_past(convolutions[2])]
+        sync_threads()  # Several threads may read an element that one overwrites.
+        if settings.is_one_token and rows.offsets is None:
+            carry = step(sequence.start, carry)
+        else:
+            end = sequence.end
+            if slot.is_usable is not None:
+                end = pick(slot.is_usable, end, sequence.start)
+                pl.loop(end, sequence.end)(lambda at: fill(at, head, slot.output(zeros)))
+            carry = lax.fori_loop(sequence.start, end, step, carry)
+        if not slots.is_by_token:
+            save(carry, *slots.target(slot))
+
+    def fill(token: Index, head: Index, value: Array) -> None:
+        store(y_ref, token, head, columns, value=value)
+
+    def clear(token: Span) -> None:
+        for_each_head(lambda head: fill(token.start, head, rows.nan_if_refused(row, zeros)))
+
+    def for_each_head(visit: Any) -> None:
+        pl.loop(0, group)(lambda member: visit(key_head * group + member))
+
+    zeros = jnp.zeros(columns.size, jnp.float32)
+    for_each_head(run_head)
+    rows.for_each_padding(row, number, ceil_div(rows.length, rows.count), 1, clear)

@@ -1,0 +1,108 @@
+"""Loops over the chunks of the gated delta rule in plain JAX.
+
+A loop takes one chunk at a time and does all of its work there, so that on a CPU the intermediates
+stay in the cache.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from q7x2_jax._core.checks import sequences_in_row
+from q7x2_jax._ops.common.sequences import Chunks, TokenWindow
+from q7x2_jax._ops.delta_rule.xla_steps import chunk_step, token_step
+
+_CHANNEL_CHUNK = 32  # A decay for each channel takes an array of chunk × chunk × K.
+
+
+class Walk:
+    """Loops over a call's chunks. Rows run in parallel, or end to end if they are packed."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Array],
+        offsets: Array | None,
+        chunk: int,
+        has_decode_steps: bool = False,
+        **options: Any,
+    ) -> None:
+        k, v, g = inputs[1:4]
+        chunk = chunk if g.shape[3] == 1 else min(chunk, _CHANNEL_CHUNK)
+        batch, length = v.shape[:2]
+        count = sequences_in_row(offsets)
+        self.rows = batch if offsets is None else 1
+        self.state_shape = (batch, count, v.shape[2], k.shape[3], v.shape[3])
+        self.inputs = [self.lay_out(x) for x in inputs]
+        self.is_empty = count == 0 or any(x.size == 0 for x in inputs)
+        if not self.is_empty:
+            self.chunks = Chunks.of(offsets, length, min(chunk, length))
+        precision = lax.Precision.HIGHEST if v.dtype == jnp.float32 else lax.Precision.HIGH
+        self.token_step: Any = partial(token_step, **options)
+        self.step: Any = self.token_step
+        if chunk > 1:
+            self.step = partial(chunk_step, precision=precision, **options)
+        self.has_decode_steps = has_decode_steps and chunk > 1 and offsets is not None
+
+    def lay_out(self, x: Array) -> Array:
+        """Reshapes tokens or states so that the first axis counts the rows that run in parallel."""
+        return x if self.rows == x.shape[0] else x.reshape(1, x.shape[0] * x.shape[1], *x.shape[2:])
+
+    def read(self, window: TokenWindow) -> list[Array]:
+        return [window.read(x) for x in self.inputs]
+
+    def advance(self, index: Array, state: Array, out: Array) -> tuple[Array, Array]:
+        """Takes a chunk's step, and writes its output."""
+        window = self.chunks.window(index)
+
+        def one_token(state: Array, tokens: list[Array]) -> tuple[Array, Array]:
+            state, values = self.token_step(state, [x.sum(1, keepdims=True) for x in tokens])
+            return state, jnp.repeat(values, self.chunks.size, axis=1)
+
+        step: Any = self.step
+        if self.has_decode_steps:  # On a GPU the branch would make the host wait.
+            on_cpu = partial(lax.cond, window.inside.sum() == 1, one_token, self.step)
+            step = partial(lax.platform_dependent, cpu=on_cpu, default=self.step)
+        state, values = step(state, self.read(window))
+        return state, window.write(out, values)
+
+    def state(self, states: Array | None, number: Any) -> Array:
+        if states is None:
+            return jnp.zeros((self.rows, *self.state_shape[2:]), jnp.float32)
+        return self.lay_out(states)[:, number].astype(jnp.float32)
+
+    def scan(
+        self,
+        visit: Callable[[Array, Array, Any], tuple[Array, Any]],
+        given: Array | None,
+        results: Any,
+        *,
+        keep_last: bool,
+        reverse: bool = False,
+    ) -> tuple[Any, Array | None]:
+        """Runs `visit(index, state, results)` over the chunks, from each sequence's given state.
+
+        Returns the results and, if asked, the state after each sequence's last step.
+        """
+        lasts = None
+        if keep_last:  # An empty sequence keeps what it was given.
+            lasts = jnp.zeros(self.state_shape, jnp.float32) if given is None else given
+            lasts = self.lay_out(lasts.astype(jnp.float32))
+
+        def body(done: Array, carry: Any) -> Any:
+            state, results, lasts = carry
+            index = self.chunks.steps - 1 - done if reverse else done
+            number = self.chunks.numbers[index]
+            if self.chunks.is_packed:
+                restarts = self.chunks.is_edge(index, last=reverse)
+                state = jnp.where(restarts, self.state(given, number), state)
+            state, results = visit(index, state, results)
+            return state, results, None if lasts is None else lasts.at[:, number].set(state)
+
+        if not self.is_empty:
+            carry = self.state(given, 0), results, lasts if self.chunks.is_packed else None
+            state, results, written = lax.fori_loop(0, self.chunks.steps, body, carry)
+            lasts = state if keep_last and written is None else written
+        return results, None if lasts is None else lasts.reshape(self.state_shape)

@@ -1,0 +1,93 @@
+"""Turns flash-linear-attention's arguments into those of q7x2's rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# What transformers hands on from a model's call to each of its layers. The layer itself turns the
+# packing among them into `cu_seqlens`.
+_PASSING_THROUGH = {
+    *("use_cache", "cache_position", "num_items_in_batch", "return_dict"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+    *("cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids"),
+}
+
+
+def run(
+    rule: Callable[..., Any], qkv: tuple[Tensor, Tensor, Tensor], like: Tensor, **arguments: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Takes the dtypes as they come, as FLA does, and gives the output in that of `like`."""
+    q, k, v = qkv
+    if all(isinstance(x, Tensor) and x.is_floating_point() for x in qkv):
+        common = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+        qkv = q.to(common), k.to(common), v.to(common)
+    with torch.autocast("cuda" if getattr(v, "is_cuda", False) else "cpu", enabled=False):
+        out, final = rule(*qkv, **arguments)
+    return out.to(like.dtype), final
+
+
+def gates(
+    g: Tensor | None, v: Tensor, raw: bool, a_log: Any, dt_bias: Any, lower_bound: Any = None
+) -> dict[str, Any]:
+    """FLA takes the parameters in any shape, and reads them only for raw gates.
+
+    With a gate for each channel, `A_log` is 0 by default.
+    """
+    if not raw:
+        return {"g": v.new_zeros(v.shape[:3], dtype=torch.float32) if g is None else g}
+    if g is None or (a_log is None and g.ndim == 3):
+        raise ValueError(f"use_gate_in_kernel needs {'g' if g is None else 'A_log'}, got None")
+
+    def shaped(name: str, parameter: Tensor, shape: torch.Size) -> Tensor:
+        if parameter.numel() != shape.numel():
+            raise ValueError(f"{name} must have shape {list(shape)}, got {list(parameter.shape)}")
+        return parameter.reshape(shape)
+
+    return {
+        "g": g,
+        "a_log": g.new_zeros(g.shape[2:3])
+        if a_log is None
+        else shaped("A_log", a_log, g.shape[2:3]),
+        "dt_bias": None if dt_bias is None else shaped("dt_bias", dt_bias, g.shape[2:]),
+        "lower_bound": lower_bound,
+    }
+
+
+def strength(beta: Tensor | None, v: Tensor, raw: bool, doubled: bool) -> Tensor:
+    if doubled and not raw:
+        raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel=True")
+    if beta is None:
+        beta = v.new_ones(v.shape[:3], dtype=torch.float32)
+    if raw:
+        beta = beta.float().sigmoid()
+    return 2 * beta if doubled else beta
+
+
+def _own_keywords(kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> dict[str, Any]:
+    """Leaves out the keywords that cannot change the result."""
+    is_idle = {
+        "head_first": not kwargs.get("head_first"),
+        "is_causal": kwargs.get("is_causal") is not False,
+    }
+    is_idle["seq_idx"] = kwargs.get("seq_idx") is None or cu_seqlens is not None
+    return {
+        name: x for name, x in kwargs.items() if not is_idle.get(name, name in _PASSING_THROUGH)
+    }
+
+
+def state_layout(state_v_first: bool, kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> str:
+    """`kwargs` holds the keywords that nothing else has taken. An unknown one raises."""
+    older, rest = "transpose_state_layout", _own_keywords(kwargs, cu_seqlens)
+    if unknown := [name for name in rest if name != older]:
+        raise TypeError(f"got unexpected keyword arguments: {', '.join(unknown)}")
+    if state_v_first and older in rest:
+        raise ValueError(f"give state_v_first or its older name {older}, not both")
+    return "vk" if rest.get(older, state_v_first) else "kv"
+
+
+def refuse(**given: bool) -> None:
+    for name, is_given in given.items():
+        if is_given:
+            raise NotImplementedError(f"q7x2 lacks flash-linear-attention's option {name}")

@@ -1,0 +1,135 @@
+"""The Kimi delta attention layer."""
+
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.layer import check_channel_options
+from torch_bridge._mixer import Mixer
+from torch_bridge.nn._delta_layer import Convolution, DeltaLayer, GatedNorm, Parts, draw_gates
+
+
+class KimiDeltaAttention(DeltaLayer):
+    """The linear-attention layer of Kimi Linear, GLM-5.3-Flash and Ling-3.0.
+
+    Its state decays at a rate for each key channel. The other options, the methods, the call and
+    the cache are those of `GatedDeltaNet`. The parameters are those of `KimiLinearDeltaAttention`,
+    and it loads the `state_dict` of the other two models' layers too.
+
+    Args:
+        hidden_size: The width of the input and the output.
+        num_heads: The number of heads of q, k and v.
+        head_dim: Their size.
+        low_rank: Whether the decay and the output gate pass through `head_dim` channels.
+        lower_bound: A negative bound on the log of a token's decay, as for the rules, or None.
+
+    Example:
+        >>> import torch, torch_bridge
+        >>> layer = torch_bridge.nn.KimiDeltaAttention(32, num_heads=2, head_dim=8)
+        >>> y, cache = layer(torch.ones(3, 1, 32), cache=layer.init_cache(3))
+        >>> y.shape, cache.recurrent.shape
+        (torch.Size([3, 1, 32]), torch.Size([3, 2, 8, 8]))
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        num_heads: int,
+        head_dim: int,
+        conv_kernel_size: int = 4,
+        eps: float = 1e-5,
+        low_rank: bool = True,
+        lower_bound: float | None = None,
+        gate_activation: Literal["silu", "sigmoid"] = "sigmoid",
+        allow_neg_eigval: bool = False,
+        implementation: Implementation | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_channel_options(
+            hidden_size=hidden_size,
+            num_heads=num_heads,
+            head_dim=head_dim,
+            conv_kernel_size=conv_kernel_size,
+            eps=eps,
+            low_rank=low_rank,
+            lower_bound=lower_bound,
+            gate_activation=gate_activation,
+            allow_neg_eigval=allow_neg_eigval,
+            implementation=implementation,
+        )
+        self.hidden_size, self.conv_kernel_size = hidden_size, conv_kernel_size
+        self.num_heads = self.num_v_heads = num_heads
+        self.head_dim = self.head_k_dim = self.head_v_dim = head_dim
+        self.low_rank, self.lower_bound = low_rank, lower_bound and float(lower_bound)
+        self.allow_neg_eigval, self.implementation = allow_neg_eigval, implementation
+
+        like: dict[str, Any] = {"device": device, "dtype": dtype}
+        width, rank = num_heads * head_dim, head_dim if low_rank else None
+        self.q_proj, self.k_proj, self.v_proj = (
+            nn.Linear(hidden_size, width, bias=False, **like) for _ in "qkv"
+        )
+        self.conv1d = Convolution((width, width, width), conv_kernel_size, **like)
+        self.forget_gate = _ForgetGate(hidden_size, num_heads, head_dim, rank, **like)
+        self.b_proj = nn.Linear(hidden_size, num_heads, bias=False, **like)
+        self._gate_names = _add_projections(self, "g", hidden_size, rank, width, **like)
+        self.o_norm = GatedNorm(head_dim, float(eps), gate_activation, **like)
+        self.o_proj = nn.Linear(width, hidden_size, bias=False, **like)
+
+    def reset_parameters(self) -> None:
+        """Draws `A_log` and `dt_bias` anew. Each submodule resets its own parameters."""
+        self.forget_gate.reset_parameters()
+
+    def extra_repr(self) -> str:
+        names = "num_heads head_dim low_rank lower_bound allow_neg_eigval implementation"
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
+
+    def _parts(self) -> Parts:
+        z = [getattr(self, name) for name in self._gate_names]
+        a = [getattr(self.forget_gate, name) for name in self.forget_gate.names]
+        qkv = self.q_proj, self.k_proj, self.v_proj
+        return Parts(qkv, z, self.b_proj, a, self.o_norm, self.o_proj)
+
+    def _mixer(self) -> Mixer:
+        gate, size = self.forget_gate, self.head_dim
+        return Mixer(
+            *(size, size, gate.A_log.view(-1), gate.dt_bias.view(-1, size)),
+            *(self.implementation, 1.0 + self.allow_neg_eigval, self.lower_bound),
+        )
+
+
+class _ForgetGate(nn.Module):
+    """Holds the decay's parameters. The rule's kernels activate it."""
+
+    def __init__(self, hidden: int, heads: int, size: int, rank: int | None, **like: Any) -> None:
+        super().__init__()
+        self.names = _add_projections(self, "f", hidden, rank, heads * size, **like)
+        self.dt_bias = nn.Parameter(torch.empty(heads * size, **like))
+        self.A_log = nn.Parameter(torch.empty(1, 1, heads, 1, **like))
+        self.register_load_state_dict_pre_hook(_reshape_rates)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        draw_gates(self.A_log, self.dt_bias, 1.0)
+
+
+def _reshape_rates(gate: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    """GLM's and Ling's `A_log` has one axis."""
+    if getattr(weights.get(name := f"{prefix}A_log"), "ndim", None) == 1:
+        weights[name] = weights[name][None, None, :, None]
+
+
+def _add_projections(
+    module: nn.Module, stem: str, inputs: int, rank: int | None, outputs: int, **like: Any
+) -> tuple[str, ...]:
+    """Adds one projection, or two that pass through `rank` channels, and returns their names."""
+    shapes = {f"{stem}_proj": (inputs, outputs)}
+    if rank is not None:
+        shapes = {f"{stem}_a_proj": (inputs, rank), f"{stem}_b_proj": (rank, outputs)}
+    for name, shape in shapes.items():
+        module.add_module(name, nn.Linear(*shape, bias=False, **like))
+    return tuple(shapes)
