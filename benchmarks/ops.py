@@ -64,7 +64,7 @@ def rule_inputs(
     sizes: tuple[int, int] = (128, 128),
     gates: str = "trained",
 ) -> dict[str, Tensor]:
-    """Unit q and k. The gates are a `"trained"` model's, `"forget"` within 320 tokens, or `"none"`."""
+    """Unit q and k. Gates are a `"trained"` model's, `"forget"` within 320 tokens, or `"none"`."""
     q, k = (
         functional.normalize(normal(batch, length, heads[0], sizes[0], dtype=dtype), dim=-1)
         for _ in "qk"

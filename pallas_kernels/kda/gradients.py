@@ -15,7 +15,7 @@ Where β is not small, dβ comes from `β ∘ dβ = row_sums(E ∘ dV)`, which c
 A program takes one chunk of one value head, and a block of its channels at a time.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -185,7 +185,7 @@ class _ChunkGradients(NamedTuple):
         def rounded(x: Array) -> Array:
             return x.astype(dot.dtype).astype(jnp.float32)
 
-        def add_level(level: Level, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        def add_level(level: Level, sums: Any) -> Any:
             (pairs, later, earlier), (x, y, z, d_sums) = level, sums
             m, n = (jnp.where(pairs, own, jnp.zeros_like(own)) for own in (self.m, self.n))
             queries, reads, writes = map(rounded, (q * later, k * later, k * beta * earlier))

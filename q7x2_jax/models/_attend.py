@@ -19,6 +19,7 @@ from q7x2_jax._core.layer import FEW_TOKENS
 
 _MOST_QUERIES = {"cudnn": 1024, "xla": 512}  # In a block.
 _MOST_SCORES = 2**28  # In a block's mask for cuDNN, or in its scores for XLA.
+_FEW_SCORES = 64 * 64  # In a head. cuDNN's kernel saves less there than it takes to build.
 _EVEN = 2  # JAX does not differentiate cuDNN's kernel at an odd length.
 _KEY_ALIGNMENT = 64  # Of the rows of cuDNN's mask.
 
@@ -33,16 +34,17 @@ def attend(
     may_use_cudnn: bool = True,
 ) -> Float[Array, "B T Hq size"]:
     """Each query attends to the keys from `first` to `last`: by default, from 0 to its own."""
-    if not (may_use_cudnn and _cudnn_serves(q)):
+    if not (may_use_cudnn and _cudnn_serves(q, k)):
         return _attend("xla", q, k, v, first, last)
     return lax.platform_dependent(
         q, k, v, first, last, cuda=partial(_attend, "cudnn"), default=partial(_attend, "xla")
     )
 
 
-def _cudnn_serves(q: Array) -> bool:
+def _cudnn_serves(q: Array, k: Array) -> bool:
     _, length, _, size = q.shape
-    if not cuda_devices() or q.dtype == jnp.float32 or size % 8 or length <= FEW_TOKENS:
+    is_small = length <= FEW_TOKENS or length * k.shape[1] <= _FEW_SCORES
+    if not cuda_devices() or q.dtype == jnp.float32 or size % 8 or is_small:
         return False
     capability = target_card().capability
     return capability >= 80 and size <= (256 if capability == 90 else 128)

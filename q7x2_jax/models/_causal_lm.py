@@ -204,7 +204,11 @@ class CausalLM(nnx.Module):
         return tokens[:, :max_new_tokens]
 
     def _hidden(
-        self, batch: Batch, cache: CausalLMCache | None, is_first: bool = False
+        self,
+        batch: Batch,
+        cache: CausalLMCache | None,
+        is_first: bool = False,
+        in_place: bool = False,
     ) -> tuple[Array, Tokens, CausalLMCache | None]:
         """The last norm's output, in the order of `Tokens` and with 0 for padding."""
         settings, tokens = self.options.settings, Tokens.of(batch, cache and cache.lengths)
@@ -220,7 +224,9 @@ class CausalLM(nnx.Module):
         else:
             caches = list(cache.layers)
             for i, layer in enumerate(self.layers):
-                x, caches[i] = call_layer(layer, x, tokens, angles, caches[i], is_first=is_first)
+                x, caches[i] = call_layer(
+                    layer, x, tokens, angles, caches[i], is_first=is_first, in_place=in_place
+                )
             lengths = cache.lengths + jnp.sum(tokens.real, axis=1, dtype=jnp.int32)
             cache = CausalLMCache(tuple(caches), lengths)
         x = rms_norm(x, self.norm[...], settings.eps)
@@ -318,7 +324,9 @@ def _generate(
 ) -> Array:
     def run(model: CausalLM, batch: Batch, sampler: Sampler, end_ids: Any, limit: Any) -> Array:
         def advance(tokens: Array, cache: CausalLMCache) -> tuple[Array, Any]:
-            x, _, after = model._hidden(Batch(tokens[:, None]), cache)
+            # A pool's rows would all have to be on one device.
+            in_place = jax.sharding.get_abstract_mesh().empty
+            x, _, after = model._hidden(Batch(tokens[:, None]), cache, in_place=in_place)
             return project("bd,vd->bv", x[:, 0], model._head, model.options.others), after
 
         rows, length = batch.ids.shape

@@ -181,12 +181,20 @@ class DecoderLayer(nnx.Module):
         self.mlp = (Mixture if kind.feed_forward == SPARSE else MLP)(options, rngs)
 
     def __call__(
-        self, x: Array, tokens: Tokens, angles: Array, cache: Any = None, is_first: bool = True
+        self,
+        x: Array,
+        tokens: Tokens,
+        angles: Array,
+        cache: Any = None,
+        is_first: bool = True,
+        in_place: bool = False,
     ) -> tuple[Array, Any]:
+        """`in_place` takes the cache as a pool, which spares a loop's step a copy of it."""
         eps, by_rows = self.options.settings.eps, self.options.placement.by_rows
         y = by_rows(rms_norm(x, self.mixer_norm[...], eps))
         if isinstance(self.mixer, GatedDeltaNet):
-            y, cache = self.mixer(y, cu_seqlens=tokens.offsets, cache=cache)
+            slots = jnp.arange(len(x)) if in_place else None
+            y, cache = self.mixer(y, cu_seqlens=tokens.offsets, cache=cache, state_indices=slots)
         else:
             y, cache = self.mixer(y, tokens, angles, cache, is_first)
         x = by_rows(x + y)

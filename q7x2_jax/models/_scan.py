@@ -18,7 +18,7 @@ from q7x2_jax.models._tokens import Tokens
 _LONGEST_PERIOD = 8
 _COSTLY = "q7x2_expert_products", "q7x2_chunk_gated_delta_rule", "dot_product_attention_fwd_wrapper"
 
-call_layer = jax.jit(DecoderLayer.__call__, static_argnames="is_first")
+call_layer = jax.jit(DecoderLayer.__call__, static_argnames=("is_first", "in_place"))
 """Layers of one kind share a trace."""
 
 

@@ -11,8 +11,6 @@ from jax import P
 import q7x2_jax
 from q7x2_jax._core.checks import Spec
 from q7x2_jax._core.declaration import DECLARATIONS
-from q7x2_jax._ops.conv import op as conv
-from q7x2_jax._ops.gating import op as gating
 from tests.support import HAS_GPU, TRITON_CALL, assert_close, is_float, normal
 from tests.support.meshes import compile_quickly, lower_for_h100s, make_mesh, place, traffic
 from tests.support.rule import rule_inputs
@@ -20,8 +18,6 @@ from tests.support.samples import sample_ids, samples
 from torch_bridge._core.definition import Definition
 from torch_bridge._core.dtensor import roles
 
-PRIVATE = {"_causal_conv1d_split": conv.causal_conv1d_split, "_gdn_gates": gating.gdn_gates}
-ONE_ROW = ("parametric_attention", "parametric_attention_pool")  # Their sequences share an axis.
 MESH_AXES = {
     "batch": "data",
     "rows 3": "data",
@@ -44,7 +40,7 @@ def with_gradients(function, arrays):
 @cache
 def sample(name, index):
     """The op on a dict of arrays, the arrays, the specs that their annotations allow, and more."""
-    op = PRIVATE.get(name) or getattr(q7x2_jax, name)
+    op = DECLARATIONS[name.lstrip("_")].function
     signature = Definition(name, op, None).signature
     tensors, options = signature.split(*samples("cpu", length=6)[name][index])
     given = [x if x is None else x.detach().numpy() for x in tensors]
