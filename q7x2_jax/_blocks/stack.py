@@ -115,6 +115,8 @@ def _mixers(model: Model, depth: int) -> list[str]:
         if LINEAR in mixers and model.linear is None:
             raise ValueError(f"{model.name} has linear attention, but lacks linear_num_key_heads")
         return mixers
+    if config.family == "kimi_linear":
+        return _kimi_mixers(config.section("linear_attn_config"), depth)
     if model.linear:
         other, period = LINEAR, config.size("full_attention_interval", 4)
     elif config.get("sliding_window") and config.family.startswith("gemma"):
@@ -126,6 +128,17 @@ def _mixers(model: Model, depth: int) -> list[str]:
     else:
         return [FULL] * depth
     return [other if (index + 1) % period else FULL for index in range(depth)]
+
+
+def _kimi_mixers(config: Config, depth: int) -> list[str]:
+    """Kimi Linear lists the layers of each kind, and counts them from 1."""
+    linear, full = (config.items(key, int) for key in ("kda_layers", "full_attn_layers"))
+    if linear is None or full is None:
+        return [FULL if index and index % 4 == 0 else LINEAR for index in range(depth)]
+    if sorted(linear + full) != list(range(1, depth + 1)):
+        expected = f"the layers from 1 to {depth}, each once"
+        raise config.wrong("kda_layers and full_attn_layers", expected, sorted(linear + full))
+    return [LINEAR if index + 1 in linear else FULL for index in range(depth)]
 
 
 def _feed_forwards(config: Config, depth: int) -> list[str]:

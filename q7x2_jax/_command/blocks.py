@@ -14,7 +14,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from q7x2_jax._blocks import attention as _attention
 from q7x2_jax._blocks import feed_forward
 from q7x2_jax._blocks.common import Arrays, Shape, rms_norm, rows_at, sizes
-from q7x2_jax._blocks.linear_attention import AXES, Dims, GatedDeltaNetCache, gated_delta_net
+from q7x2_jax._blocks.linear_attention import Dims, GatedDeltaNetCache, gated_delta_net
 from q7x2_jax._blocks.padding import Padding
 from q7x2_jax._blocks.stack import Experts, Stack
 from q7x2_jax.shapes._heads import Attention, LatentAttention, LinearAttention
@@ -92,6 +92,7 @@ def latent_attention(stack: Stack, heads: LatentAttention, step: ModelStep) -> B
         "q": bf16(heads.q_rank or stack.hidden, heads.heads * (plain + rotary)),
         "k": bf16(rank, heads.heads, plain),
         "v": bf16(rank, heads.heads, heads.v_dim),
+        **({"gate": bf16(stack.hidden, heads.heads)} if stack.output_gate else {}),
         "out": bf16(heads.heads * heads.v_dim, stack.hidden),
     }
 
@@ -114,6 +115,8 @@ def latent_attention(stack: Stack, heads: LatentAttention, step: ModelStep) -> B
             k = jnp.concatenate([k, jnp.broadcast_to(k_rope, q_rope.shape)], axis=3)
             size = max(plain + rotary, heads.v_dim)  # The kernel takes only one head size.
             y = jax.nn.dot_product_attention(*(_pad(t, size) for t in (q, k, v)), is_causal=True)
+        if stack.output_gate:
+            y *= jax.nn.sigmoid(x @ w["gate"])[..., None]
         return y[..., : heads.v_dim].reshape(*x.shape[:2], -1) @ w["out"], cache
 
     latents = bf16(step.batch, step.past + step.length, rank + rotary)
@@ -132,10 +135,11 @@ def _pad(x: Array, size: int) -> Array:
 def linear_attention(stack: Stack, heads: LinearAttention, step: ModelStep) -> Block:
     group = heads.v_heads // heads.k_heads
     dims = Dims(stack.hidden, heads.k_heads, group, heads.k_dim, heads.v_dim, heads.taps)
+    dims = dims._replace(has_channel_gates=heads.has_channel_gates, R=heads.rank)
     conv, state = dims.cache_shapes(step.batch)
     return Block(
         lambda x, w: gated_delta_net(w, x, Padding(), GatedDeltaNetCache(w["past"], w["state"])),
-        _abstract({name: dims.shape(name) for name in AXES}),
+        _abstract({name: dims.shape(name) for name in dims.axes}),
         {"past": bf16(*conv), "state": _f32(*state)},
         {},
     )

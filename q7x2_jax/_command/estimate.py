@@ -20,7 +20,7 @@ _WIDTH = 100
 CHECKED_FAMILIES = (
     *("deepseek_v3", "gemma2", "gemma3", "glm4", "glm4_moe", "glm_moe_dsa", "llama", "mistral"),
     *("mixtral", "olmo_hybrid", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe"),
-    *("qwen3_moe", "qwen3_next"),
+    *("qwen3_moe", "qwen3_next", "bailing_hybrid", "glm5_next", "kimi_linear"),
 )
 
 
@@ -102,6 +102,7 @@ def _left_out(model: Model, stack: Stack, tp: int) -> list[str]:
             "quantization_config"
         ),
         "Sparse attention and its indexer: every token attends to all before it.": is_sparse,
+        "Hyper-connections: the residual stream is costed as one copy.": config.get("hc_mult"),
         "Kernels made for latent attention: prefill pads the heads to one size, and decoding "
         "reads the cache twice.": isinstance(stack.attention, LatentAttention),
         f"Whatever sets model_type {config.family!r} apart: its layers are taken to be like "

@@ -88,6 +88,7 @@ class Declaration:
         cost_variants: What the formula may add to the op's kind, after a slash.
         token_axes: How many leading axes of the first array count independent tokens. A negative
             number counts the axes that do not, and None stands for all.
+        has_gradient: Whether any call of it can be differentiated.
         has_kernels: Whether a call consists of kernel launches on an NVIDIA GPU.
         is_private: Whether only q7x2's layers call it.
         in_torch: Whether the bridge offers it.
@@ -102,6 +103,7 @@ class Declaration:
     cost: Callable[[Use], Work] | None = None
     cost_variants: tuple[str, ...] = ()
     token_axes: int | None = 2
+    has_gradient: bool = True
     has_kernels: bool = True
     is_private: bool = False
     in_torch: bool = True

@@ -27,6 +27,10 @@ class Family:
     def has_channel_gates(self) -> bool:
         return self.layout in ("kimi_linear", "glm5_next", "bailing_hybrid")
 
+    @property
+    def has_low_rank_gates(self) -> bool:
+        return self.layout in ("kimi_linear", "glm5_next")
+
 
 _QWEN4 = {"head_dim": 256, "use_qk_norm": True, "attn_output_gate": True}
 _QWEN3 = _QWEN4 | {"partial_rotary_factor": 0.25}
@@ -35,11 +39,13 @@ _OLMO = {"use_qk_norm": True, "linear_allow_neg_eigval": True}
 
 _KIMI = {"linear_num_heads": 32, "linear_head_dim": 128, "rms_norm_eps": 1e-5, "kv_lora_rank": 512}
 _GLM = _KIMI | {"linear_num_heads": 64, "linear_lower_bound": -5.0}
+_GLM |= {"q_lora_rank": 1536, "qk_nope_head_dim": 256, "qk_rope_head_dim": 0, "v_head_dim": 256}
 _LING = {"head_dim": 128, "kda_safe_gate": True, "kda_lower_bound": -5.0, "kv_lora_rank": 512}
+_LING |= {"full_attention_interval": 6, "attn_output_gate": True}
 
 FAMILIES = {
     "bailing_hybrid": Family("bailing_hybrid", _LING | {"first_k_dense_replace": 2}),
-    "glm5_next": Family("glm5_next", _GLM | {"first_k_dense_replace": 3, "qk_rope_head_dim": 0}),
+    "glm5_next": Family("glm5_next", _GLM | {"first_k_dense_replace": 3}),
     "kimi_linear": Family("kimi_linear", _KIMI | {"first_k_dense_replace": 1}),
     "lara_mini": Family("qwen3_5", _LARA),
     "olmo_hybrid": Family("olmo_hybrid", _OLMO, eps=1e-5),

@@ -100,7 +100,7 @@ def _read_channel_config(name: str, text: Mapping[str, Any]) -> tuple[Format, di
     own = Format(name, eps, "sigmoid", False, found["lower_bound"][1])
     arguments = {argument: value for argument, (_, value) in found.items()}
     arguments |= dict(zip(own._fields[1:], own[1:], strict=True))
-    return own, arguments | {"low_rank": name != "bailing_hybrid"}
+    return own, arguments | {"low_rank": FAMILIES[name].has_low_rank_gates}
 
 
 def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[str, Any]:

@@ -21,7 +21,8 @@ _OTHER_NAMES = {
     "partial_rotary_factor": ("rotary_pct",),
     "intermediate_size": ("ffn_hidden_size", "n_inner"),
     "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("top_k_experts", "moe_topk", "moe_k"),
+    "num_experts_per_tok": ("num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"),
+    "full_attention_interval": ("layer_group_size",),
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
 }
 _GLM = {"head_dim": 128, "partial_rotary_factor": 0.5}
@@ -79,6 +80,13 @@ class Config:
         if value is None or (isinstance(value, list) and all(type(x) is kind for x in value)):
             return value
         raise self.wrong(name, f"a list of {'names' if kind is str else 'whole numbers'}", value)
+
+    def section(self, key: str) -> "Config":
+        """The settings that are nested under the key. There may be none."""
+        value = self.get(key)
+        if not isinstance(value, dict | None):
+            raise self.wrong(key, "an object", value)
+        return Config(f"{self.source}, {key}", value or {})
 
     def wrong(self, key: str, expected: str, value: Any) -> ValueError:
         return ValueError(f"{self.source}: {key} must be {expected}, got {reprlib.repr(value)}")

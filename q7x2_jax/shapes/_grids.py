@@ -89,7 +89,7 @@ def rows_of(op: str, models: Iterable[Model]) -> list[ShapeRow]:
 def why_unused(op: str, model: Model) -> str | None:
     """Why the model gives no rows of this op, if so."""
     if op != ROPE:
-        return "it has no Gated DeltaNet layers" if model.linear is None else None
+        return "it has no layers on the delta rule" if model.linear is None else None
     if isinstance(model.attention, LatentAttention):
         return "it has latent attention (MLA)"
     return None if model.attention.rotary_dim else "it rotates no channels"
@@ -132,7 +132,8 @@ def _rule(heads: LinearAttention, batch: int, length: int, *, continued: bool) -
     value = (batch, length, heads.v_heads, heads.v_dim), BF16
     gate = (batch, length, heads.v_heads), FLOAT
     state = (batch, heads.v_heads, heads.k_dim, heads.v_dim), FLOAT
-    inputs = [key, key, value, gate, gate, *([state] if continued else [])]
+    decay = ((*gate[0], heads.k_dim), FLOAT) if heads.has_channel_gates else gate
+    inputs = [key, key, value, decay, gate, *([state] if continued else [])]
     return _Call(inputs, [value, state], {"normalize_qk": 1})
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from q7x2_jax._core.families import FAMILIES, channel_settings
 from q7x2_jax.shapes._config import Config
 
 
@@ -37,11 +38,15 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class LinearAttention:
+    """The decay and the output gate pass through `rank` channels, unless it is None."""
+
     k_heads: int
     v_heads: int
     k_dim: int
     v_dim: int
     taps: int
+    has_channel_gates: bool = False
+    rank: int | None = None
 
     @property
     def channels(self) -> int:
@@ -88,7 +93,9 @@ def read_attention(config: Config) -> Attention | LatentAttention:
 
 
 def read_linear_attention(config: Config) -> LinearAttention | None:
-    """The Gated DeltaNet layers' heads, if the model has such layers."""
+    """The heads of the layers on the delta rule, if the model has such layers."""
+    if config.family in FAMILIES and FAMILIES[config.family].has_channel_gates:
+        return _read_channel_gated(config)
     keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim"
     if all(config.get(f"linear_{key}") is None for key in keys):
         return None
@@ -97,3 +104,13 @@ def read_linear_attention(config: Config) -> LinearAttention | None:
         expected = f"a multiple of the {k_heads} key heads"
         raise config.wrong("linear_num_value_heads", expected, v_heads)
     return LinearAttention(k_heads, v_heads, k_dim, v_dim, config.size("linear_conv_kernel_dim", 4))
+
+
+def _read_channel_gated(config: Config) -> LinearAttention:
+    config.section("linear_attn_config")
+    given = {key: value for key, value in config.values.items() if value is not None}
+    found = channel_settings(config.family, given)
+    keyed = (found[name] for name in ("num_heads", "head_dim", "conv_kernel_size"))
+    heads, size, taps = (Config(config.source, {key: value}).size(key) for key, value in keyed)
+    rank = size if FAMILIES[config.family].has_low_rank_gates else None
+    return LinearAttention(heads, heads, size, size, taps, True, rank)

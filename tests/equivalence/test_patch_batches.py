@@ -93,7 +93,7 @@ def test_packed_rows_with_padding_on_either_side(family, device):
 
     batch = {"input_ids": ids, "position_ids": POSITIONS, "attention_mask": NUMBERS * 0 + 1}
     batch = {name: rows(x).to(device) for name, x in batch.items()}
-    if "indexed_attention" in getattr(patched.config, "layer_types", ()):
+    if "indexed_attention" in patched.config.get_text_config().layer_types:
         with pytest.raises(ValueError, match="only as one row, got 2"):
             patched(**batch)
         each = ({name: x[row, None] for name, x in batch.items()} for row in range(2))

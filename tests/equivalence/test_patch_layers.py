@@ -31,7 +31,7 @@ from tests.support.models import (
 )
 from torch_bridge import patch_transformers
 
-LAYOUTS = ["qwen3_5", "qwen3_next", "olmo_hybrid"]
+LAYOUTS = ["qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear"]
 BOUNDS = [0, 41, 68, LENGTH]  # The last document is shorter than the convolution.
 
 
@@ -144,7 +144,8 @@ def test_a_recording_cache_with_fewer_tokens_than_taps(device):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_decoding_updates_the_state_where_it_lies(mode, device):
-    (patched, stock, new_cache), x = layers(device=device), hidden(device, length=LENGTH + 2)
+    patched, stock, new_cache = layers(device=device, implementation="xla")
+    x = hidden(device, length=LENGTH + 2)
     with mode():
         cache = new_cache()
         patched(x[:, :LENGTH], cache)
@@ -155,6 +156,22 @@ def test_decoding_updates_the_state_where_it_lies(mode, device):
     assert options["initial_state"] is cache.layers[-1].recurrent_states[0]
     assert options["state_indices"] is not None
     assert q.shape[2] == SIZES["num_k_heads"]
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+@torch.no_grad()
+def test_a_decode_step_is_one_kernel_between_the_projections(family, device):
+    patched, stock, new_cache = layers(family, device, implementation="triton")
+    x, cache = hidden(device, length=LENGTH + 3), new_cache()
+    stock(x[:, :LENGTH], cache)
+    real = torch.tensor([[1, 1, 1], [1, 0, 1]], device=device).bool()
+    with ops_called() as calls:
+        got = [patched(x[:, LENGTH + i, None], cache, real[:, i, None]) for i in range(3)]
+    assert [name for name, *_ in calls].count("mixer_step") == 3
+    assert not {name for name, *_ in calls} - {"mixer_step", "apply_padding_mask", "snapshot"}
+    for row, kept in enumerate(real):
+        own = torch.cat([x[row, :LENGTH], x[row, LENGTH:][kept]])[None]
+        assert_close(torch.cat(got, dim=1)[row, kept], stock(own)[0, LENGTH:], OUTPUTS)
 
 
 @torch.no_grad()

@@ -83,7 +83,8 @@ def linear_caches(cache):
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_logits_and_gradients_with_left_padding(patched, stock, device, use_cache):
     found = assert_same_training(patched, stock, device, use_cache=use_cache)
-    assert {name for name, _ in stock.named_parameters() if ".linear_attn." in name} <= set(found)
+    own = {id(x) for layer in linear_layers(stock) for x in layer.parameters()}
+    assert {name for name, x in stock.named_parameters() if id(x) in own} <= set(found)
 
 
 def test_greedy_tokens_with_left_padding(patched, stock, device):
@@ -135,7 +136,9 @@ def test_a_lost_state_would_be_seen(patched, stock, device, states):
 
 
 @pytest.mark.skipif(not TAKES_BACK_TOKENS, reason="this transformers cannot roll back a state")
-def test_prompt_lookup_decoding(patched, stock, device):
+def test_prompt_lookup_decoding(family, patched, stock, device):
+    if family in ("qwen3_5", "kimi_linear"):  # A CPU then takes drafts in one kernel, as a GPU does.
+        patch_transformers(patched, implementation="triton")
     prompt = {"input_ids": tokens(device)[1:], "attention_mask": left_padding(device)[:1]}
     with mock.patch.object(Cache, "crop", autospec=True, side_effect=Cache.crop) as crop:
         got = generate(patched, device, **prompt, prompt_lookup_num_tokens=2)
@@ -146,8 +149,8 @@ def test_prompt_lookup_decoding(patched, stock, device):
 
 @pytest.mark.parametrize("order", ["patch first", "adapt first"])
 def test_lora(family, stock, device, order):
-    children = linear_layers(stock)[0].named_children()
-    names = [f"linear_attn.{name}" for name, x in children if isinstance(x, torch.nn.Linear)]
+    own = [x for layer in linear_layers(stock) for x in layer.modules()]
+    names = [name for name, x in stock.named_modules() if type(x) is torch.nn.Linear and x in own]
 
     def adapted(model):
         torch.manual_seed(0)
@@ -157,7 +160,7 @@ def test_lora(family, stock, device, order):
     steps = [patch_transformers, adapted][:: 1 if order == "patch first" else -1]
     patched, stock = steps[1](steps[0](small_model(family, device))), adapted(stock)
     found = assert_same_training(patched, stock, device)
-    assert len(found) == 2 * 2 * len(names)
+    assert len(found) == 2 * len(names)
     assert_same_generation(generate(patched, device), generate(stock, device))
 
 
@@ -177,11 +180,10 @@ def test_device_map_with_offloaded_layers(stock, device, tmp_path):
         use_kernels=False,  # On a GPU, they would be downloaded.
     )
     layer = linear_layers(patch_transformers(model))[0]
-    assert layer.conv1d.weight.is_meta and layer.A_log.is_meta
+    assert all(x.is_meta for x in layer.parameters())
     with ops_called() as calls:
         got = generate(model, device)
-    assert [name for name, *_ in calls].count("gated_rmsnorm") == 2 * 6
-    assert [name for name, *_ in calls].count("gdn_gates") == 2 * 6
+    assert sum(name in ("gated_rmsnorm", "mixer_step") for name, *_ in calls) == 2 * 6
     assert_same_generation(got, generate(stock, device))
     assert layer.conv1d.weight.is_meta
 

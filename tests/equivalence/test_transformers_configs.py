@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
+from dataclasses import astuple
 
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from q7x2_jax._blocks.stack import LINEAR, SLIDING, read_stack
 from q7x2_jax._command.blocks import ModelStep
@@ -30,16 +32,17 @@ def test_the_decoder_has_the_matrices_of_the_model(family, tmp_path):
     config = text_config(family, num_hidden_layers=6, **SIZES.get(family, {}))
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    # An estimate says that it leaves the indexer out.
-    matrices = [x for name, x in model.named_parameters() if x.ndim > 1 and "indexer" not in name]
+        model = (AutoModel if family == "glm5_next" else AutoModelForCausalLM).from_config(config)
+    # An estimate says that it leaves the indexer and hyper-connections out.
+    left_out = re.compile("indexer|_hc|A_log")
+    matrices = [x for name, x in model.named_parameters() if x.ndim > 1 and not left_out.search(name)]
 
     stack = read_stack(find_model(tmp_path), 1)
     decoder = Decoder(stack, ModelStep(1, 1, 0))
     blocks = [block for region in decoder._regions for block in decoder._blocks[region]]
     weights = [x for block in blocks for x in block.weights.items()]
     ours = [x for name, x in weights if x.ndim > 1 and name not in ("a_log", "dt_bias")]
-    ours += [decoder.arrays["head"]] * (1 if stack.tied_embeddings else 2)
+    ours += [decoder.arrays["head"]] * (2 if model.get_output_embeddings() and not stack.tied_embeddings else 1)
     assert sum(math.prod(x.shape) for x in ours) == sum(x.numel() for x in matrices)
 
 
@@ -48,6 +51,9 @@ def test_the_decoder_has_the_matrices_of_the_model(family, tmp_path):
     [
         ("gemma2", {}),
         ("gemma3", {}),
+        ("bailing_hybrid", {}),
+        ("bailing_hybrid", {"layer_group_size": 4}),
+        ("kimi_linear", {}),
         ("olmo_hybrid", {}),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 5}),
         ("qwen3", {}),
@@ -69,5 +75,11 @@ def test_head_sizes_that_a_file_leaves_out(family, tmp_path):
     config = text_config(family, **sizes)
     (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": config.model_type}))
     heads, head_dim = find_model(tmp_path).attention, getattr(config, "head_dim", 80)
+    if hasattr(config, "kv_lora_rank"):
+        keys = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
+        assert astuple(heads) == (8, config.q_lora_rank or 0, *(getattr(config, x) for x in keys))
+        linear = find_model(tmp_path).linear
+        assert (linear.v_heads, linear.k_dim) == (config.linear_num_heads, config.linear_head_dim)
+        return
     rotated = config.rope_parameters.get("partial_rotary_factor", 1) * head_dim
     assert (heads.head_dim, heads.rotary_dim) == (head_dim, rotated)

@@ -62,7 +62,7 @@ def sample(name, index):
 @every_op
 def test_every_op_lowers_with_its_sizes_as_arguments(name, index):
     for text in lowered(name, *sample(name, index), H100).values():
-        assert "(%size0: i32" in text
+        assert ("(%size0: i32" in text) != (name == "_row_products")  # It has one token.
 
 
 def compile_product(**options):

@@ -64,6 +64,28 @@ _WINDOW = {
     "num_hidden_layers": 4,
     "sliding_window": 16,
 }
+_LATENT = {
+    "num_key_value_heads": 2,
+    "kv_lora_rank": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+    "mlp_layer_types": ["dense"] * 3,
+    "linear_num_heads": 4,
+    "linear_head_dim": 16,
+    "bos_token_id": None,
+}
+_GLM = {
+    "qk_rope_head_dim": 0,
+    "q_lora_rank": 8,
+    "index_topk": 256,
+    "index_head_dim": 8,
+    "index_n_heads": 2,
+    "index_kpool": 4,
+    "hc_mult": 2,
+    "hc_sinkhorn_iters": 2,
+}
+_LING = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16, "linear_head_dim": 16}
 VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -84,12 +106,15 @@ FAMILIES = {
     "qwen4_exp": ("Qwen4Exp", _QWEN4 | _EXPERTS | _NGRAMS),
     "olmo_hybrid": ("OlmoHybrid", _DENSE),
     "lara_mini": ("LaraMini", _QWEN | _EXPERTS | _WINDOW),
+    "kimi_linear": ("KimiLinear", _LATENT | _DENSE),
+    "glm5_next_multimodal": ("Glm5Next", _LATENT | _DENSE | _GLM),
+    "bailing_hybrid": ("BailingHybrid", _LATENT | _DENSE | _LING),
 }
 
 
 def small_model(family, device="cpu"):
     """A fresh copy of the family's model, in float32 and in evaluation mode."""
-    if not hasattr(transformers, f"{FAMILIES[family][0]}ForCausalLM"):
+    if not hasattr(transformers, f"{FAMILIES[family][0]}Config"):
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
     return copy.deepcopy(_build(family)).to(device)
 
@@ -108,19 +133,26 @@ def _build(family):
         model = getattr(transformers, prefix + kind)(config).eval()
         for layer in linear_layers(model):
             remember(layer)
+        for name, parameter in model.named_parameters():
+            if "_hc." in name:  # Between streams that are alike, gradients cancel down to noise.
+                parameter.data.normal_(0, 0.5)
     return model
 
 
 def linear_layers(model):
-    return [x for x in model.modules() if type(x).__name__.endswith("GatedDeltaNet")]
+    names = "GatedDeltaNet", "DeltaAttention", "LinearAttention"
+    return [x for x in model.modules() if type(x).__name__.endswith(names)]
 
 
 @torch.no_grad()
 def remember(layer):
     """A fresh layer forgets within a token, so that a broken cache would go unseen."""
-    layer.dt_bias.normal_(-6, 0.3)
     for name, parameter in layer.named_parameters():
-        if "proj" in name or "conv" in name:
+        if "dt_bias" in name:
+            parameter.normal_(-6, 0.3)
+        elif "forget_gate.A_log" in name:
+            parameter.uniform_(-0.3, 0.3)
+        elif "proj" in name or "conv" in name:
             parameter *= 10
         elif "norm" in name:
             parameter.uniform_(0.5, 1.5)

@@ -35,6 +35,11 @@ class Definition:
     def has_kernels(self) -> bool:
         return self.declaration is not None and self.declaration.has_kernels
 
+    @property
+    def has_gradient(self) -> bool:
+        is_offered = self.declaration is None or self.declaration.has_gradient
+        return is_offered and any(role.has_gradient for role in self.roles)
+
     @cached_property
     def roles(self) -> list[Role]:
         """The role of each tensor."""

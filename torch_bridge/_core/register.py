@@ -70,7 +70,7 @@ def register(definition: Definition) -> Callable[..., Any]:
     arguments = signature.private_arguments()
     forward = define(f"{stem}_forward({arguments}) -> Tensor[]", run_forward, fake_forward)
     eager = in_pool = None
-    if any(role.has_gradient for role in definition.roles):
+    if definition.has_gradient:
         arguments = f"Tensor?[] _cotangents, bool[] _wanted, {arguments}"
         backward = define(f"{stem}_backward({arguments}) -> Tensor[]", run_backward, fake_backward)
         eager = register_gradient(definition, library, forward, backward)

@@ -115,7 +115,8 @@ class _Batch:
     def _needs_offsets(self) -> bool:
         config = self.model.config
         is_flash = "flash" in (config._attn_implementation or "")
-        return hasattr(config, "indexer_budget") or (is_flash and self.rows > 1)
+        is_indexed = hasattr(config, "indexer_budget") or hasattr(config, "index_topk")
+        return is_indexed or (is_flash and self.rows > 1)
 
     def _packed(self, documents: _Documents) -> dict[str, Any]:
         if self.cache is not None:

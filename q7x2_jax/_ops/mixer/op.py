@@ -50,6 +50,7 @@ def _cost(use: Use) -> Work:
     },
     state_axes=lambda call: {"conv_state": "sequences C W"} if call.channels_first else {},
     cost=_cost,
+    has_gradient=False,
     is_private=True,
 )
 def mixer_step(

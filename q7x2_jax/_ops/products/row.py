@@ -33,7 +33,7 @@ def _cost(use: Use) -> Work:
     return matmul(results, x.shape[-1], moved, product_unit(x.dtype, tf32=False))
 
 
-@declare(_results, {Role.ACTIVATION: "x"}, cost=_cost, is_private=True)
+@declare(_results, {Role.ACTIVATION: "x"}, cost=_cost, has_gradient=False, is_private=True)
 def row_products(
     x: Float[Array, "B T D"],
     w0: Float[Array, "N0 D"],

@@ -9,7 +9,7 @@ from q7x2_jax._blocks.stack import read_stack
 from q7x2_jax._command import decoder
 from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
-from q7x2_jax.shapes import built_in_models
+from q7x2_jax.shapes import built_in_models, generate_rows
 from q7x2_jax.shapes._models import find_model
 from tests.support.devices import write_profile
 
@@ -68,7 +68,7 @@ def test_a_sliding_window_bounds_attention_and_its_cache(build):
 
 def test_a_token_pays_only_for_its_experts(build):
     products = events(
-        build(EXPERTS | {"first_k_dense_replace": 1}, ModelStep(1, 1, 10)), "ragged_matmul"
+        build(EXPERTS | {"first_k_dense_replace": 1}, ModelStep(1, 1, 10)), "expert_products"
     )
     active_weights = 2 * 2 * 3 * 64 * 32
     assert sum(x.flops for x in products) == 2 * active_weights
@@ -118,7 +118,7 @@ def test_the_report_and_the_trace(q7x2):
     assert heading.startswith("Olmo-Hybrid-7B on each of 2 × plain")
     assert "24 × linear attention + MLP, 8 × full attention + MLP" in heading
     assert re.search(r"^chunk_gated_delta_rule +24 ", prefill, re.MULTILINE)
-    assert re.search(r"^recurrent_gated_delta_rule +24 ", decode, re.MULTILINE)
+    assert re.search(r"^mixer_step +24 ", decode, re.MULTILINE)
     assert "Left out:\n- Communication between the 2 GPUs" in remarks
     assert "model_type" not in remarks
 
@@ -161,3 +161,33 @@ def test_bad_input_gets_one_line(q7x2, changes, options, message):
     result = q7x2(f"estimate config.json --tokens 8 {options}")
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
+
+
+KIMI = SMALL | LATENT | {"model_type": "kimi_linear", "moe_intermediate_size": 32}
+KIMI |= {"num_experts": 16, "num_experts_per_token": 2}
+NESTED = {"num_heads": 2, "head_dim": 16, "kda_layers": [1, 3], "full_attn_layers": [2]}
+
+
+def test_kimi_linears_own_spelling(q7x2):
+    Path("config.json").write_text(json.dumps(KIMI | {"linear_attn_config": NESTED}))
+    report = q7x2("estimate . --tokens 64").stdout
+    kinds = "1 × linear attention + MLP, 1 × full attention + MoE, 1 × linear attention + MoE"
+    assert kinds in report
+    assert re.search(r"^chunk_gated_delta_rule +2 ", report, re.MULTILINE)
+    assert "model_type" not in report
+    row = next(generate_rows("chunk_gated_delta_rule", ["."]))
+    assert row.input_shapes[3:] == [(1, 1, 2, 16), (1, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("nested", "message"),
+    [
+        ([], "linear_attn_config must be an object, got"),
+        (NESTED | {"head_dim": "16"}, "head_dim must be a whole number"),
+        (NESTED | {"kda_layers": [0, 2]}, "must be the layers from 1 to 3, each once"),
+    ],
+)
+def test_a_bad_linear_attn_config_is_named(nested, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(KIMI | {"linear_attn_config": nested}))
+    with pytest.raises(ValueError, match=message):
+        read_stack(find_model(tmp_path), 1)

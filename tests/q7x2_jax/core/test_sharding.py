@@ -26,12 +26,14 @@ MESH_AXES = {
     "rows 1": "model",
 }
 SIZES = {"data": 2, "time": 2, "model": 2}
+# Their sequences share an axis, or there is only one.
+ONE_ROW = ("parametric_attention", "parametric_attention_pool", "_row_products")
 
 
 def with_gradients(function, arrays):
-    """The results, and the gradients of a function of them unless there is a pool."""
+    """The results, and the gradients of a function of them unless the call has none."""
     floats = {name: x for name, x in arrays.items() if is_float(x)}
-    if "state_indices" in arrays or not floats:
+    if arrays.keys() & {"state_indices", "norm_weight", "w0"} or not floats:
         return jax.tree.leaves(function(arrays)), {}
     results, pull_back = jax.vjp(lambda xs: jax.tree.leaves(function(arrays | xs)), floats)
     return results, pull_back([jnp.cos(x) for x in results])[0]

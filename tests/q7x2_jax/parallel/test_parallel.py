@@ -242,3 +242,15 @@ def test_bad_arguments(changes, error, message):
     mapped = jax.shard_map(convolve, mesh=make_mesh(time=8, more=1), in_specs=cut, out_specs=cut)
     with pytest.raises(error, match=message):
         jax.eval_shape(mapped, np.ones((1, 16, 6), np.float32))
+
+
+@pytest.mark.parametrize("forgets", [True, False], ids=["all forget", "one channel remembers"])
+def test_a_raw_gate_for_each_channel(implementation, forgets):
+    arrays, rng = packed_inputs(), np.random.default_rng(1)
+    arrays["g"] = rng.standard_normal((*arrays["g"].shape, 8), np.float32)
+    arrays["a_log"], arrays["dt_bias"] = np.float32([0.5, 1]), np.full((2, 8), 4, np.float32)
+    arrays["dt_bias"][1, 3] = 4 if forgets else -8
+    arrays["dt_bias"][0, 1] = 0.5  # So that the gradients are not all tiny.
+    options = {"implementation": implementation, "output_final_state": True, "chunk_size": 16}
+    check, _ = compiled_for("chunk_gated_delta_rule", arrays, **options)
+    check(arrays, tolerance("float32", rule=True))

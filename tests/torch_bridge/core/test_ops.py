@@ -133,7 +133,8 @@ def test_any_layout_and_no_input_written(device, name, index):
         got = results_and_gradients(op(name), args, kwargs)
         assert_all_close(got, wanted, 0)
         changed = [x for x, old in zip(inputs, before, strict=True) if not torch.equal(x, old)]
-        assert [id(x) for x in changed] == [id(got[-1])] * ("state_indices" in kwargs)
+        pools = got[1:] if name == "_mixer_step" else got[-1:]
+        assert list(map(id, changed)) == list(map(id, pools)) * ("state_indices" in kwargs)
 
 
 @every_sample
