@@ -49,6 +49,15 @@ def models(family="qwen3_5", device="cpu"):
     return patch_transformers(small_model(family, device)), small_model(family, device)
 
 
+def refuses_packs(patched, **batch):
+    """Checks the error of a model whose attention cannot keep documents apart, if it is one."""
+    if "deepseek_sparse_attention" not in patched.config.get_text_config().layer_types:
+        return False
+    with pytest.raises(ValueError, match="needs a newer transformers"):
+        patched(**batch)
+    return True
+
+
 def to(device, batch):
     return {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
 
@@ -68,6 +77,8 @@ def test_a_flattening_collators_batch(family, device, offsets):
     (patched, stock), ids = models(family, device), tokens(device, batch=1)
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
     batch = to(device, collate([{"input_ids": x.tolist()} for x in ids[0].split(LENGTHS)]))
+    if refuses_packs(patched, **batch):
+        return
     got, wanted = patched.train(offsets)(**batch), alone(stock, ids)
     assert_close(got.logits, wanted, OUTPUTS)
     loss = torch.nn.functional.cross_entropy(wanted[0, :-1], batch["labels"][0, 1:])
@@ -93,6 +104,8 @@ def test_packed_rows_with_padding_on_either_side(family, device):
 
     batch = {"input_ids": ids, "position_ids": POSITIONS, "attention_mask": NUMBERS * 0 + 1}
     batch = {name: rows(x).to(device) for name, x in batch.items()}
+    if refuses_packs(patched, **batch):
+        return
     if "indexed_attention" in patched.config.get_text_config().layer_types:
         with pytest.raises(ValueError, match="only as one row, got 2"):
             patched(**batch)

@@ -81,7 +81,7 @@ _GLM = {
     "index_topk": 256,
     "index_head_dim": 8,
     "index_n_heads": 2,
-    "index_kpool": 4,
+    "index_kpool": 1,  # In transformers 5.17, larger pools lose tokens after a hole in the mask.
     "hc_mult": 2,
     "hc_sinkhorn_iters": 2,
 }

@@ -124,6 +124,11 @@ class _Batch:
                 f"a packed batch (by its {documents.source}) must come without a cache, whose "
                 "attention layers cannot keep the documents apart"
             )
+        if "deepseek_sparse_attention" in self.model.config.layer_types:
+            raise ValueError(
+                f"a packed batch (by its {documents.source}) needs a newer transformers, such as "
+                "5.27: in this one, the model's sparse attention cannot keep the documents apart"
+            )
         if self.rows > 1 and "indexed_attention" in self.model.config.layer_types:
             raise ValueError(
                 f"this model's attention takes a packed batch only as one row, got {self.rows}"

@@ -26,14 +26,16 @@ MESH_AXES = {
     "rows 1": "model",
 }
 SIZES = {"data": 2, "time": 2, "model": 2}
-# Their sequences share an axis, or there is only one.
-ONE_ROW = ("parametric_attention", "parametric_attention_pool", "_row_products")
+# Their sequences share an axis or a pool.
+UNCUT = [("parametric_attention", 0), ("parametric_attention_pool", 0), ("_causal_conv1d_split", 1)]
+# The torch layers give these two only plain tensors.
+CALLS = [x for x in sample_ids() if x[0] not in ("_mixer_step", "_row_products")]
 
 
 def with_gradients(function, arrays):
-    """The results, and the gradients of a function of them unless the call has none."""
+    """The results, and the gradients of a function of them unless there is a pool."""
     floats = {name: x for name, x in arrays.items() if is_float(x)}
-    if arrays.keys() & {"state_indices", "norm_weight", "w0"} or not floats:
+    if "state_indices" in arrays or not floats:
         return jax.tree.leaves(function(arrays)), {}
     results, pull_back = jax.vjp(lambda xs: jax.tree.leaves(function(arrays | xs)), floats)
     return results, pull_back([jnp.cos(x) for x in results])[0]
@@ -94,7 +96,7 @@ def assert_all_close(got, wanted):
     [
         *(
             (*call, *way)
-            for call in sample_ids()
+            for call in CALLS
             for way in [("Auto", "triton"), ("Explicit", "xla")]
         ),
         ("fused_gdn_gating", 0, "Manual", "triton"),
@@ -103,7 +105,7 @@ def assert_all_close(got, wanted):
 )
 def test_results_and_gradients_stay_sharded(name, index, kind, implementation):
     function, arrays, specs, out_specs, wanted = sample(name, index)
-    assert any(out_specs[0]) != (name in ONE_ROW)
+    assert any(out_specs[0]) != ((name, index) in UNCUT)
     run, mesh = program(partial(function, implementation=implementation), kind, specs, out_specs)
     with jax.set_mesh(mesh):
         placed = place(mesh, arrays, specs)
@@ -119,7 +121,7 @@ def test_results_and_gradients_stay_sharded(name, index, kind, implementation):
     assert set(moved) <= {"all-reduce"} and moved.total() <= 3 * sum(shared)
 
 
-@pytest.mark.parametrize(("name", "index"), sample_ids())
+@pytest.mark.parametrize(("name", "index"), CALLS)
 def test_gpus_get_the_kernels_inside_shard_map(name, index):
     function, arrays, specs, out_specs, _ = sample(name, index)
     run, mesh = program(partial(function, implementation=None), "Manual", specs, out_specs)

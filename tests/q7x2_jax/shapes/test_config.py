@@ -171,7 +171,7 @@ def test_damaged_text_gives_the_sizes_that_it_holds_or_one_line(read, data):
     heads = values["num_attention_heads"]
     size = values["hidden_size"] // heads
     assert model.attention == Attention(heads, values.get("num_key_value_heads", heads), size, size)
-    assert model.linear is None or astuple(model.linear) == (*map(values.get, LINEAR), 4)
+    assert model.linear is None or astuple(model.linear)[:5] == (*map(values.get, LINEAR), 4)
 
 
 @examples(50)
