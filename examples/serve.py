@@ -164,14 +164,18 @@ def main() -> None:
     system = rng.integers(VOCABULARY, size=PREFIX).tolist()
     starts = [system, [], system, system, [], system]
     sizes = 9, 3, 30, 1, 150, 12
-    prompts = [x + rng.integers(VOCABULARY, size=n).tolist() for x, n in zip(starts, sizes, strict=True)]
+    prompts = [
+        x + rng.integers(VOCABULARY, size=n).tolist() for x, n in zip(starts, sizes, strict=True)
+    ]
 
     model = Model(nnx.Rngs(0))
     server = Server(model)
     with jax.default_matmul_precision("highest"):  # TF32's rounding could tip a close choice.
         answers = server.serve(prompts)
         longest = max(map(len, prompts)) + ANSWER
-        same = sum(answer_alone(model, x, longest) == y for x, y in zip(prompts, answers, strict=True))
+        same = sum(
+            answer_alone(model, x, longest) == y for x, y in zip(prompts, answers, strict=True)
+        )
     print(", ".join(f"{count} {what}" for what, count in server.counts.items()))
     print(f"{same} of {len(prompts)} requests got the tokens that they get alone")
 

@@ -3,8 +3,9 @@
     q, k, v ← silu(conv(q, k, v))       β = beta_scale · sigmoid(b)       g ← its activation
     o = the recurrent delta rule        y = norm_weight · o · rsqrt(mean(o²) + eps) · f(z)
 
-The norm needs a whole head, and the value heads of a key head share the convolution's state of q
-and k. So a program takes one sequence and one key head, and that one's value heads in turn.
+The norm needs a whole head, so a program takes one value head of one sequence. But the value heads
+of a key head share the convolution's state of q and k. Where that is overwritten in place, one
+program takes them all in turn.
 """
 
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from pallas_kernels.common.stored import Stored
 from pallas_kernels.common.tiles import (
     Span,
     ceil_div,
+    div,
     iota,
     load_float,
     pick,
@@ -41,6 +43,11 @@ from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 LARGEST_STATE = 128 * 256
 """The elements of a head's state that fit a program's registers, with sizes as powers of two."""
+
+MOST_STATES = 1024
+"""With more, the launches that this kernel saves cost less than its slower pass over the states."""
+
+_WARP_ELEMENTS = 2048
 
 ConvLayout = Literal["by key head", "joined", "transposed"]
 """A sequence's `[W − 1, Hk, 2K + GV]`, `[W − 1, C]`, or `[C, W]` whose first column is not used."""
@@ -77,13 +84,16 @@ class _Settings:
     options: MixerOptions
     order: StateOrder
     key_heads: int
+    in_turn: int  # A program's value heads.
     firsts: tuple[int, ...]  # Of q, k and v among their array's channels.
     layouts: tuple[StateLayout, ...]
     is_one_token: bool
 
 
-def fits_one_kernel(key_size: int, value_size: int) -> bool:
-    return pl.next_power_of_2(key_size) * pl.next_power_of_2(value_size) <= LARGEST_STATE
+def suits_one_kernel(states: int, key_size: int, value_size: int) -> bool:
+    """`states` counts the value heads of all sequences."""
+    elements = pl.next_power_of_2(key_size) * pl.next_power_of_2(value_size)
+    return elements <= LARGEST_STATE and states <= MOST_STATES
 
 
 def forward(
@@ -110,6 +120,7 @@ def forward(
         mixer,
         StateOrder(key_size, value_size, False),
         keys // key_size,
+        heads * key_size // keys if stored[0].in_place else 1,
         (0, keys, 2 * keys) if inputs.k is None else (0, 0, 0),
         _layouts(conv_layout, inputs.q_conv.shape[1], keys // key_size, (keys, keys, values)),
         length == 1,
@@ -120,8 +131,8 @@ def forward(
         _mixer_step,
         *(settings, rows, flat, Slots.of(rows, indices, states[1]), stored),
         Output(flat.z.shape, inputs.q.dtype),
-        programs=settings.key_heads * rows.count * batch,
-        warps=max(elements // 2048, 4),
+        programs=heads // settings.in_turn * rows.count * batch,
+        warps=max(elements // _WARP_ELEMENTS, 4),
     )
     return *unflatten(batch, y), *(x.result(like) for x, like in zip(stored, states, strict=True))
 
@@ -177,8 +188,12 @@ def _mixer_step(
     rows = rows._replace(length=1) if settings.is_one_token else rows
     rows = rows._replace(count=1) if rows.offsets is None else rows
     (conv, recurrent), order, options = stored, settings.order, settings.options
-    key_head, number, row = program_index(settings.key_heads, rows.count)
-    group, sequence = y_ref.shape[1] // settings.key_heads, rows.sequence(row, number)
+    heads, in_turn = y_ref.shape[1], settings.in_turn
+    turn, number, row = program_index(heads // in_turn, rows.count)
+    key_head, sequence = (
+        div(turn * in_turn, heads // settings.key_heads),
+        rows.sequence(row, number),
+    )
     keys, columns = whole_row(order.key_size), whole_row(order.value_size)
     gates = Tokens(None, None, inputs.z, inputs.g, None, inputs.a_log, inputs.dt_bias)
 
@@ -243,7 +258,7 @@ def _mixer_step(
         for_each_head(lambda head: fill(token.start, head, rows.nan_if_refused(row, zeros)))
 
     def for_each_head(visit: Any) -> None:
-        pl.loop(0, group)(lambda member: visit(key_head * group + member))
+        pl.loop(0, in_turn)(lambda member: visit(turn * in_turn + member))
 
     zeros = jnp.zeros(columns.size, jnp.float32)
     for_each_head(run_head)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from q7x2_jax._core.layer import fits_one_kernel, is_decode_step, unless_mosaic
+from q7x2_jax._core.layer import is_decode_step, suits_one_kernel, unless_mosaic
 from q7x2_jax._core.pool_checks import SlotIndices, by_name
 from torch_bridge import _ops as ops
 from torch_bridge._core.torch_internals import has_hooks
@@ -84,11 +84,11 @@ class Mixer(NamedTuple):
             **raw | by_name(indices),
         )
 
-    def can_step(self, x: Tensor, conv: Any, norm: Any) -> bool:
+    def can_step(self, x: Tensor, sequences: int, conv: Any, norm: Any) -> bool:
         """Whether `step` can stand in for the ops. It has no gradient, and calls no module."""
         return (
             wants_kernels(x, self.implementation)
-            and fits_one_kernel(self.key_size, self.value_size)
+            and suits_one_kernel(sequences * len(self.a_log), self.key_size, self.value_size)
             and type(conv.weight) in _PLAIN
             and not (has_hooks(conv) or has_hooks(norm))
         )

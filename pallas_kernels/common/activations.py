@@ -1,20 +1,24 @@
 """Elementwise functions of float32 tiles, with their derivatives."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-
-def sigmoid(x: Array) -> Array:
-    return 1 / (1 + jnp.exp2(x * -math.log2(math.e)))  # exp2 is one instruction; exp is several.
+Divide = Callable[[Any, Array], Array]
 
 
-def softplus(x: Array) -> Array:
+def sigmoid(x: Array, divide: Divide = operator.truediv) -> Array:
+    return divide(1, 1 + jnp.exp2(x * -math.log2(math.e)))  # exp2 is one instruction, unlike exp.
+
+
+def softplus(x: Array, divide: Divide = operator.truediv) -> Array:
     """`log(1 + e)` is `2·atanh(s)` with `s = e / (2 + e) ≤ 1/3`, whose series is short."""
     e = jnp.exp2(jnp.abs(x) * -math.log2(math.e))
-    s = e / (2 + e)
+    s = divide(e, 2 + e)
     series: Any = 2 / 13
     for power in range(11, 0, -2):
         series = series * (s * s) + 2 / power

@@ -157,6 +157,34 @@ class Rows(NamedTuple):
         begin = self.after_skips(row, jnp.maximum(low, first), high)
         lax.while_loop(lambda position: position < high, step, begin)
 
+    def chunk_at(self, row: Index, position: Index, stop: Index) -> tuple[Sequence, Index]:
+        """The sequence and the start of the first chunk from `position` on that is not skipped.
+
+        `position` starts a chunk. The result means nothing if it is not before `stop`.
+        """
+        position = self.after_skips(row, jnp.int32(position), stop)
+        return lax.cond(
+            position < stop,
+            lambda: Sequence(*map(jnp.int32, self.sequence_at(row, position))),
+            lambda: Sequence(position, position, position),
+        ), position
+
+    def chunks_in(
+        self, row: Index, stretch: Index, stretch_size: Index, size: int
+    ) -> tuple[tuple[Sequence, Index], Index]:
+        """The first chunk that starts in a stretch, and the position before which the last does."""
+        stop = jnp.minimum(row * self.length + (stretch + 1) * stretch_size, self.extent(row)[1])
+        return self.chunk_at(row, self.first_segment(row, stretch * stretch_size, size), stop), stop
+
+    def next_chunk(
+        self, row: Index, sequence: Sequence, position: Index, size: int, stop: Index
+    ) -> tuple[Sequence, Index]:
+        return lax.cond(
+            position + size < sequence.end,
+            lambda: (sequence, position + size),
+            lambda: self.chunk_at(row, sequence.end, stop),
+        )
+
     def with_cut(
         self,
         row: Index,

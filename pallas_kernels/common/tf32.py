@@ -34,6 +34,11 @@ def operand(x: Array) -> Array:
     return from_bits(jnp.where(jnp.isnan(x), _QUIET_NAN, _carried(x, "even") & _KEPT))
 
 
+def quick_operand(x: Array) -> Array:
+    """`operand` in two instructions, with ties away from 0. A NaN may become any number."""
+    return from_bits(_carried(x, "away") & _KEPT)
+
+
 def split(x: Array) -> tuple[Array, Array]:
     """Splits x into a TF32 value and a remainder. It truncates, since rounding could overflow."""
     high = from_bits(jnp.where(jnp.isnan(x), _QUIET_NAN, to_bits(x) & _KEPT))

@@ -138,17 +138,17 @@ class Product(enum.Enum):
 
     def __call__(self, a: Array, b: Array) -> Array:
         if self is Product.BF16 and b.dtype == jnp.float16:
-            return _dot(a, b) if a.dtype == b.dtype else _scaled_dot(a.astype(jnp.float32), b)
+            return plain_dot(a, b) if a.dtype == b.dtype else _scaled_dot(a.astype(jnp.float32), b)
         a, b = a.astype(self.dtype), b.astype(self.dtype)
         if self is Product.TF32:
-            return _dot(tf32.operand(a), tf32.operand(b))
+            return plain_dot(tf32.operand(a), tf32.operand(b))
         if self is not Product.TF32X3:
-            return _dot(a, b)
+            return plain_dot(a, b)
         (a_high, a_low), (b_high, b_low) = _split_tf32(a), _split_tf32(b)
-        return _dot(a_low, b_high) + _dot(a_high, b_low) + _dot(a_high, b_high)
+        return plain_dot(a_low, b_high) + plain_dot(a_high, b_low) + plain_dot(a_high, b_high)
 
 
-def _dot(a: Array, b: Array) -> Array:
+def plain_dot(a: Array, b: Array) -> Array:
     return jnp.dot(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
 
 
@@ -157,7 +157,7 @@ def _scaled_dot(a: Array, b: Array) -> Array:
     peak = lax.bitcast_convert_type(jnp.max(jnp.abs(a), axis=1, keepdims=True), jnp.int32)
     exponent = jnp.maximum(peak >> 23, 15) - 14  # With float32's bias of 127.
     down, up = (lax.bitcast_convert_type(e << 23, jnp.float32) for e in (254 - exponent, exponent))
-    return _dot((a * down).astype(b.dtype), b) * up
+    return plain_dot((a * down).astype(b.dtype), b) * up
 
 
 def _split_tf32(x: Array) -> tuple[Array, Array]:

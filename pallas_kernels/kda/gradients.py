@@ -40,23 +40,33 @@ from pallas_kernels.delta_rule.triton.gradients import SMALL_BETA
 from pallas_kernels.kda.levels import LOWEST_GATE, Channels, Level, RowFactors
 from pallas_kernels.runtime.launch import Index, Output, launch
 
-_BLOCK = 32  # Channels.
-_TINY = 1e-30
-_TINY_BETA = 2.0**-8  # dV shrinks with β, and underflows far earlier in float16.
+_BLOCK, _WARPS = 32, 4  # The first counts channels.
+TINY = 1e-30
 
 
 def gradients(settings: Settings, rows: Rows, tokens: Tokens, results: ScanResults) -> Tokens:
     """The parameters' gradients are by row."""
-    count, heads, size = tokens.g.shape
-    batch, stretches = count // rows.length, ceil_div(rows.length, settings.chunk)
-    by_head = Output(tokens.g.shape, tokens.k.dtype if settings.group == 1 else jnp.float32)
-    sums = None if tokens.a_log is None else Output((batch * stretches, heads, size), jnp.float32)
+    batch = len(tokens.v) // rows.length
+    stretches = batch * ceil_div(rows.length, settings.chunk)
     *_, found = launch(
         _kda_gradients,
         *(settings, rows, tokens._replace(v=None), results),
-        Tokens(by_head, by_head, None, Output.like(tokens.g), Output.like(tokens.beta), sums, sums),
-        programs=heads * stretches * batch,
+        gradient_outputs(settings, tokens, stretches),
+        programs=settings.value_heads * stretches,
+        warps=_WARPS,
     )
+    return summed(settings, tokens, found._replace(v=results.d_values), batch)
+
+
+def gradient_outputs(settings: Settings, tokens: Tokens, stretches: int) -> Tokens:
+    """dq and dk are by value head, and the parameters' gradients by stretch and channel."""
+    by_head = Output(tokens.g.shape, tokens.k.dtype if settings.group == 1 else jnp.float32)
+    sums = None if tokens.a_log is None else Output((stretches, *tokens.g.shape[1:]), jnp.float32)
+    return Tokens(by_head, by_head, None, *map(Output.like, (tokens.g, tokens.beta)), sums, sums)
+
+
+def summed(settings: Settings, tokens: Tokens, found: Tokens, batch: int) -> Tokens:
+    count, _, size = tokens.g.shape
     dq, dk = (
         x.reshape(count, settings.key_heads, -1, size).sum(2).astype(tokens.k.dtype)
         if settings.group > 1
@@ -65,7 +75,12 @@ def gradients(settings: Settings, rows: Rows, tokens: Tokens, results: ScanResul
     )
     d_a_log = None if tokens.a_log is None else row_sums(found.a_log, batch).sum(2)
     d_bias = None if tokens.dt_bias is None else row_sums(found.dt_bias, batch)
-    return Tokens(dq, dk, results.d_values, found.g, found.beta, d_a_log, d_bias)
+    return Tokens(dq, dk, *found[2:5], d_a_log, d_bias)
+
+
+def small_beta(dtype: Any) -> float:
+    """Below it, dβ does not come from dV, which shrinks with β and underflows early in float16."""
+    return SMALL_BETA if dtype == jnp.float16 else 2.0**-8
 
 
 def _kda_gradients(
@@ -74,7 +89,6 @@ def _kda_gradients(
     size, keys, width = settings.chunk, settings.keys, min(settings.key_tile, _BLOCK)
     stretches = ceil_div(rows.length, size)
     head, stretch, row = program_index(settings.value_heads, stretches)
-    small_beta = SMALL_BETA if tokens.k.dtype == jnp.float16 else _TINY_BETA
     place, sum_refs = row * stretches + stretch, [] if out.a_log is None else out[5:]
 
     def add_to_sums(channels: Span, *terms: Array) -> None:
@@ -105,7 +119,9 @@ def _kda_gradients(
 
         blocks, zeros = ceil_div(settings.key_size, width), jnp.zeros(size, jnp.float32)
         *along, d_beta = lax.fori_loop(0, blocks, add_block, (zeros,) * 3)
-        d_beta = jnp.where(factors.beta < small_beta, d_beta, own.direct / factors.beta)
+        d_beta = jnp.where(
+            factors.beta < small_beta(tokens.k.dtype), d_beta, own.direct / factors.beta
+        )
         store(out.beta, span, head, value=d_beta)
         sync_threads()
         if settings.normalize:  # So far the norms were held constant.
@@ -173,7 +189,7 @@ class _ChunkGradients(NamedTuple):
         start = zeros, zeros, jnp.zeros(settings.chunk, jnp.float32)
         m, n, direct = lax.fori_loop(0, settings.value_blocks, add, start)
         n = jnp.where(iota(shape, 0) > iota(shape, 1), -n, 0.0)
-        peak = jnp.maximum(jnp.max(jnp.maximum(jnp.abs(m), jnp.abs(n))), _TINY)
+        peak = jnp.maximum(jnp.max(jnp.maximum(jnp.abs(m), jnp.abs(n))), TINY)
         m, n = ((x * (1 / peak)).astype(dot.dtype) for x in (m, n))
         return cls(results, chunk, head, RowFactors.read(tokens, chunk, head), m, n, peak, direct)
 

@@ -25,7 +25,7 @@ LOWEST_GATE = -20.0
 
 _Carry = TypeVar("_Carry")
 _LAST_BLOCK = 8
-_SHIFT = 14.0  # Centres the last level's factors, which go from 2⁻¹¹⁵ to 2⁸⁷, in that range.
+SHIFT = 14.0  # Centres the last level's factors, which go from 2⁻¹¹⁵ to 2⁸⁷, in that range.
 
 
 class Level(NamedTuple):
@@ -52,7 +52,12 @@ class Decay(NamedTuple):
         dot = Product.F16 if chunk.settings.product is Product.BF16 else chunk.settings.product
         g = jnp.where(g < LOWEST_GATE, LOWEST_GATE, g)  # Unlike `maximum`, this keeps a NaN.
         g = jnp.where(chunk.tokens.exists()[:, None], g, 0.0)
-        return cls((g * math.log2(math.e)).astype(dot.dtype), dot, channels.start >> 31)
+        return cls(
+            (g * math.log2(math.e)).astype(dot.dtype),
+            dot,
+            (chunk.position - channels.start * _LAST_BLOCK + chunk.settings.key_tile * _LAST_BLOCK)
+            >> 31,
+        )
 
     def from_start(self) -> Array:
         return jnp.exp2(self._between(0))
@@ -77,14 +82,16 @@ class Decay(NamedTuple):
         carry = lax.fori_loop(0, (size // _LAST_BLOCK).bit_length() - 1, across, carry)
         (i, j), half = self._indices(), _LAST_BLOCK // 2
         exponents = self._between((i & -_LAST_BLOCK) + half)
-        exponents = jnp.where(iota(exponents.shape, 0) & half == 0, -exponents, exponents) + _SHIFT
+        exponents = jnp.where(iota(exponents.shape, 0) & half == 0, -exponents, exponents) + SHIFT
         pairs = (i >= j) & (i ^ j < _LAST_BLOCK)
         return visit(Level(pairs, jnp.exp2(exponents), jnp.exp2(-exponents)), carry)
 
     def _between(self, anchor: Index) -> Array:
         """The sum of the gates between each token and the boundary before token `anchor`."""
         i, t = self._indices()
-        return self.dot(((t <= i) != (t < anchor)).astype(jnp.float32), self.gates)
+        return self.dot(
+            jnp.where((t <= i) != (t < anchor), jnp.ones((), self.gates.dtype), 0), self.gates
+        )
 
     def _indices(self) -> tuple[Array, Array]:
         shape = (len(self.gates),) * 2

@@ -18,7 +18,7 @@ from pallas_kernels.delta_rule.triton.inverse import invert, invert_precisely
 from pallas_kernels.kda.levels import LOWEST_GATE, Channels, Level, RowFactors
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
-_BLOCK = 32  # Channels.
+_BLOCK, _WARPS = 32, 4  # The first counts channels.
 _FEW_CHANNELS = 64  # With fewer, any keys are much alike, and the rounding of Kr and Kw shows.
 
 
@@ -41,20 +41,29 @@ class ChannelPrepared(NamedTuple):
     decay: Ref  # exp(G_last): [slots, Hv, K]
     retention: Ref  # A bound on the log of the share of a state that outlasts a chunk: [slots, Hv]
 
+    @classmethod
+    def outputs(cls, settings: Settings, rows: Rows, count: int) -> "ChannelPrepared":
+        heads, dtype = settings.value_heads, settings.product.dtype
+        matrix, keys = (
+            Output((count, heads, x), dtype) for x in (settings.chunk, settings.key_size)
+        )
+        slots = count // settings.chunk + count // rows.length * rows.count
+        rounded, scalar = Rounded(matrix, keys, keys), Output((slots, heads), jnp.float32)
+        crowded = (rounded, scalar) if settings.product is Product.BF16 else (None, None)
+        decay = Output((slots, heads, settings.key_size), jnp.float32)
+        return cls(rounded, crowded[0], crowded[1], keys, matrix, decay, scalar)
+
 
 def prepare(settings: Settings, rows: Rows, tokens: Tokens) -> ChannelPrepared:
-    count, heads, dtype = len(tokens.v), settings.value_heads, settings.product.dtype
-    batch = count // rows.length
-    matrix, keys = (Output((count, heads, x), dtype) for x in (settings.chunk, settings.key_size))
-    slots = count // settings.chunk + batch * rows.count
-    rounded, scalar = Rounded(matrix, keys, keys), Output((slots, heads), jnp.float32)
-    crowded = (rounded, scalar) if settings.product is Product.BF16 else (None, None)
-    decay = Output((slots, heads, settings.key_size), jnp.float32)
+    count = len(tokens.v)
     *_, prepared = launch(
         _kda_prepare,
-        *(settings, rows, tokens._replace(v=None)),
-        ChannelPrepared(rounded, crowded[0], crowded[1], keys, matrix, decay, scalar),
-        programs=heads * ceil_div(rows.length, settings.chunk) * batch,
+        *(settings, rows, tokens._replace(v=None), ChannelPrepared.outputs(settings, rows, count)),
+        programs=settings.value_heads
+        * ceil_div(rows.length, settings.chunk)
+        * count
+        // rows.length,
+        warps=_WARPS,
     )
     return prepared
 

@@ -41,7 +41,7 @@ class ChannelStep(NamedTuple):
         residual = self._values() - dot(state, self._parts("read")[0].T)
         first, *others = (dot(residual, x.T) for x in self._parts("inverse"))
         errors = sum(others, first)
-        return self._add(self._decayed(state), errors, "written"), errors
+        return self._add(self._decayed(state), errors, *self._parts("written")), errors
 
     def output(self, state: Array, errors: Array) -> Array:
         dot, prepared = self.chunk.settings.product, self.prepared
@@ -50,18 +50,18 @@ class ChannelStep(NamedTuple):
 
     def retreat(self, d_state: Array) -> tuple[Array, Array]:
         dot, prepared, d_out = self.chunk.settings.product, self.prepared, self._values()
-        d_errors = dot(d_state, self._parts("written")[0].T) + dot(
-            d_out, self._tile(prepared.scores)
-        )
+        keys, *remainder = (x.T for x in self._parts("written"))
+        d_errors = self._add(dot(d_out, self._tile(prepared.scores)), d_state, keys, *remainder)
         first, *others = (dot(d_errors, x) for x in self._parts("inverse"))
         d_values = sum(others, first)
         d_state = self._decayed(d_state) + dot(d_out, self._tile(prepared.queries))
-        return self._add(d_state, -d_values, "read"), d_values
+        return self._add(d_state, -d_values, *self._parts("read")), d_values
 
-    def _add(self, state: Array, x: Array, name: str) -> Array:
-        dot, (keys, *remainder) = self.chunk.settings.product, self._parts(name)
-        state += dot(x, keys)
-        return state + dot(dot.parts(x)[1], keys) + dot(x, *remainder) if remainder else state
+    def _add(self, total: Array, x: Array, keys: Array, *remainder: Array) -> Array:
+        """`total + x @ keys`. If the keys have a remainder, x gets one too."""
+        dot = self.chunk.settings.product
+        total += dot(x, keys)
+        return total + dot(dot.parts(x)[1], keys) + dot(x, *remainder) if remainder else total
 
     def _parts(self, name: str) -> list[Array]:
         """A tile of `Rounded`, and its remainder if the chunk may have one."""

@@ -3,7 +3,6 @@
 They are written per thread, in Mosaic's low-level interface.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -31,7 +30,7 @@ from pallas_kernels.mosaic.tiles import (
 )
 from pallas_kernels.runtime.launch import Index, Ref
 
-_RUN = 8  # Elements.
+RUN = 8  # Elements.
 
 
 def sync(*, everyone: bool = False, fence: bool = False) -> None:
@@ -110,7 +109,7 @@ def _blocks(ref: Any, transpose: bool) -> Iterator[tuple[str, Any]]:
         row, run = (thread & 7) + (thread >> 1 & 8), (thread >> 4 & 6) + (thread >> 3 & 1)
     else:
         row, run = (thread & 15) + (thread >> 1 & 48), thread >> 4 & 1
-    offset = 2 * (row * SIDE + (run ^ (thread & 7)) * _RUN)
+    offset = 2 * (row * SIDE + (run ^ (thread & 7)) * RUN)
     address = arith.addi(shared_address(ref), offset.registers.item())
     step, stride, form = ("add.u32", 32 * SIDE, ".trans") if transpose else ("xor.b32", 32, "")
     for block in range(4):
@@ -119,69 +118,15 @@ def _blocks(ref: Any, transpose: bool) -> Iterator[tuple[str, Any]]:
         yield "{{ " + text + " }}", address
 
 
-def load_woven(tile_ref: Ref) -> Array:
-    """A tile with its columns *woven*: pair j of run p and pair p of run j change places.
-
-    The tensor cores give a thread every fourth pair of a row. In woven order these pairs are whole
-    runs, which it can move by itself. Weaving twice restores the order.
-    """
-
-    @plgpu.inline_mgpu(arg_types=(SHARED_TILE,), return_type=_tile_like(tile_ref))
-    def load(_: Any, ref: Any) -> Any:
-        words: list[Any] = [None] * 16
-        for row, run, own in _woven_runs():
-            place = [as_index(row), as_index((run ^ (row & 7)) * _RUN)]
-            values = vector.load(_blank_run(ref).type, ref, place, alignment=16)
-            four = llvm.bitcast(ir.Type.parse("vector<4xi32>"), values)
-            words[own] = [vector.extract(four, [], [i]) for i in range(4)]
-        return from_words(words, ref.type.element_type)
-
-    return load(tile_ref)
-
-
-def store_woven(
-    tile: Array, ref: Ref, corner: Sequence[Index], row_axis: int, count: Index | None = None
-) -> None:
-    """Weaves a tile's columns, and writes it, or its first rows, to global memory."""
-    scalars = [jnp.int32(x) for x in (*corner, SIDE if count is None else count)]
-    types = MATRIX, compat.inline_ref(written=True), [SCALAR] * len(scalars)
-
-    @plgpu.inline_mgpu(arg_types=types)
-    def store(_: Any, tile: Any, ref: Any, scalars: Any) -> None:
-        words = as_words(tile)
-        for row, run, own in _woven_runs():
-            *place, rows = scalars
-            place[row_axis] += row
-            place[-1] += run * _RUN
-            four = vector.from_elements(ir.Type.parse("vector<4xi32>"), words[own])
-            values = llvm.bitcast(_blank_run(ref).type, four)
-            with nullcontext() if count is None else mgpu.when((row < rows).registers.item()):
-                vector.store(values, ref, [as_index(x) for x in place], alignment=16)
-
-    store(tile.astype(ref.dtype), ref, scalars)
-
-
-def _woven_runs() -> Iterator[tuple[Any, Any, slice]]:
-    """A thread's rows and runs, and which of its words each run holds."""
-    thread = thread_number(afresh=True)
-    row = (thread >> 1 & 48) + (thread >> 2 & 7)
-    for lower, half in itertools.product(range(2), range(2)):
-        yield row + 8 * lower, (thread & 3) + 4 * half, slice(8 * half + lower, 8 * half + 8, 2)
-
-
-def _tile_like(ref: Ref) -> Any:
-    return plgpu.ShapeDtypeStruct(TILE, ref.dtype, layout=MATRIX)
-
-
 def round_to_bfloat16(tile_ref: Ref) -> None:
     """Converts a float16 tile in place."""
 
     @plgpu.inline_mgpu(arg_types=(SHARED_TILE,))
     def convert(_: Any, ref: Any) -> None:
-        half = _blank_run(ref).type
-        single, brain = (ir.Type.parse(f"vector<{_RUN}x{name}>") for name in ("f32", "bf16"))
+        half = blank_run(ref).type
+        single, brain = (ir.Type.parse(f"vector<{RUN}x{name}>") for name in ("f32", "bf16"))
         for row, run in _own_runs():
-            place = [as_index(row), as_index(run * _RUN)]
+            place = [as_index(row), as_index(run * RUN)]
             values = arith.extf(single, vector.load(half, ref, place, alignment=16))
             vector.store(llvm.bitcast(half, arith.truncf(brain, values)), ref, place, alignment=16)
 
@@ -196,7 +141,7 @@ def clear_rows(tile_ref: Ref, first: Index) -> None:
         for row, run in _own_runs():
             with mgpu.when((row >= first).registers.item()):
                 vector.store(
-                    _blank_run(ref), ref, [as_index(row), as_index(run * _RUN)], alignment=16
+                    blank_run(ref), ref, [as_index(row), as_index(run * RUN)], alignment=16
                 )
 
     clear(tile_ref, jnp.int32(first))
@@ -208,8 +153,8 @@ def copy_rows(tile_ref: Ref, ref: Ref, corner: Sequence[Index], count: Index) ->
     @plgpu.inline_mgpu(arg_types=(SHARED_TILE, plgpu.RefType(), [SCALAR] * 4))
     def copy(_: Any, tile: Any, ref: Any, scalars: Any) -> None:
         def read(row: Any, run: Any) -> Any:
-            place = [as_index(row), as_index((run ^ (row & 7)) * _RUN)]
-            return vector.load(_blank_run(ref).type, tile, place, alignment=16)
+            place = [as_index(row), as_index((run ^ (row & 7)) * RUN)]
+            return vector.load(blank_run(ref).type, tile, place, alignment=16)
 
         _write_rows(read, ref, *scalars)
 
@@ -222,7 +167,7 @@ def fill_rows(ref: Ref, corner: Sequence[Index], count: Index, *, nan: Array) ->
     @plgpu.inline_mgpu(arg_types=(SCALAR, plgpu.RefType(), [SCALAR] * 4))
     def fill(_: Any, word: Any, ref: Any, scalars: Any) -> None:
         four = vector.broadcast(ir.Type.parse("vector<4xi32>"), word.registers.item())
-        _write_rows(lambda *_: llvm.bitcast(_blank_run(ref).type, four), ref, *scalars)
+        _write_rows(lambda *_: llvm.bitcast(blank_run(ref).type, four), ref, *scalars)
 
     # With all bits set, a word is two NaNs in either 16-bit dtype.
     fill(pick(nan, -1, 0), ref, [jnp.int32(x) for x in (*corner, count)])
@@ -233,7 +178,7 @@ def _write_rows(
 ) -> None:
     for row, run in _own_runs():
         with mgpu.when((row < count).registers.item()):
-            place = [as_index(x) for x in (token + row, head, channel + run * _RUN)]
+            place = [as_index(x) for x in (token + row, head, channel + run * RUN)]
             vector.store(values(row, run), ref, place, alignment=16)
 
 
@@ -242,8 +187,8 @@ def _own_runs() -> Iterator[tuple[Any, Any]]:
     return (((thread >> 3) + first, thread & 7) for first in range(0, SIDE, 16))
 
 
-def _blank_run(ref: Any) -> Any:
-    return mgpu.c(0, ir.VectorType.get((_RUN,), ref.type.element_type))
+def blank_run(ref: Any) -> Any:
+    return mgpu.c(0, ir.VectorType.get((RUN,), ref.type.element_type))
 
 
 def as_index(scalar: Any) -> Any:

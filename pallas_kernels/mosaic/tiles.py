@@ -85,6 +85,55 @@ def indices(axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, TILE, axis, layout=MATRIX)
 
 
+def row_numbers() -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (SIDE,), 0, layout=ROWS)
+
+
+def divide(a: Any, b: Array) -> Array:
+    """In two instructions. An exact quotient has a branch for each element."""
+    result = plgpu.ShapeDtypeStruct(TILE, jnp.float32, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    def invert(_: Any, tile: Any) -> Any:
+        pairs = np.empty_like(tile.registers)
+        for index, pair in enumerate(tile.registers.flat):
+            two = [vector.extract(pair, [], [side]) for side in range(2)]
+            two = [llvm.inline_asm(x.type, [x], "rcp.approx.ftz.f32 $0, $1;", "=f,f") for x in two]
+            pairs.flat[index] = vector.from_elements(pair.type, two)
+        return mgpu.FragmentedArray(_registers=pairs, _layout=tile.layout, _is_signed=None)
+
+    return a * invert(b)
+
+
+def widen(tile: Array) -> Array:
+    """In float32. A bfloat16 takes one instruction, where the compiler's own way may take two."""
+    if tile.dtype != jnp.bfloat16:
+        return tile.astype(jnp.float32)
+    result = plgpu.ShapeDtypeStruct(TILE, jnp.float32, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    def convert(_: Any, tile: Any) -> Any:
+        pairs, texts = (
+            np.empty_like(tile.registers),
+            ("shl.b32 $0, $1, 16;", "and.b32 $0, $1, 0xffff0000;"),
+        )
+        for index, word in enumerate(as_words(tile)):
+            two = [llvm.inline_asm(ir.F32Type.get(), [word], text, "=f,r") for text in texts]
+            pairs.flat[index] = vector.from_elements(ir.Type.parse("vector<2xf32>"), two)
+        return mgpu.FragmentedArray(_registers=pairs, _layout=tile.layout, _is_signed=None)
+
+    return convert(tile)
+
+
+def to_bfloat16(tile: Array) -> Array:
+    return tile.astype(jnp.bfloat16)
+
+
+def remainder(tile: Array) -> Array:
+    """What rounding to bfloat16 takes from a tile."""
+    return to_bfloat16(tile - widen(to_bfloat16(tile)))
+
+
 def zeros(dtype: Any = jnp.float32) -> Array:
     return plgpu.layout_cast(jnp.zeros(TILE, dtype), MATRIX)
 

@@ -19,8 +19,9 @@ from pallas_kernels.common.slots import SlotIndices
 from pallas_kernels.mixer_step import MixerInputs, MixerOptions
 from q7x2_jax import parallel
 from q7x2_jax._blocks.padding import Padding, past_tokens
+from q7x2_jax._core.checks import sequences_in_row
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import fits_one_kernel, is_decode_step, unless_mosaic
+from q7x2_jax._core.layer import is_decode_step, suits_one_kernel, unless_mosaic
 from q7x2_jax._ops.conv.op import causal_conv1d
 from q7x2_jax._ops.mixer.op import step
 from q7x2_jax._ops.mixer.sequence import Memory, mix
@@ -116,9 +117,14 @@ def gated_delta_net(
     inputs = _mixer_inputs(weights, x, others)
     conv, recurrent = cache or (None, None)
     memory = Memory(conv, recurrent, padding.offsets, indices)
+    count = len(x) * sequences_in_row(padding.offsets) * inputs.b.shape[2]
     if peers is not None:
         y, *states = _mix_across(peers, padding, inputs, memory, options, implementation)
-    elif cache and is_decode_step(x.shape[1], indices) and fits_one_kernel(key_size, value_size):
+    elif (
+        cache
+        and is_decode_step(x.shape[1], indices)
+        and suits_one_kernel(count, key_size, value_size)
+    ):
         y, *states = step(inputs, memory, options, others)
     else:
         y, *states = mix(inputs, memory, options, implementation)

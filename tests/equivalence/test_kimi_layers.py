@@ -56,7 +56,9 @@ def test_the_flax_layer(family):
 
     cache, outputs = layer.init_cache(len(x)), []
     for piece in x.detach().tensor_split(PIECES, dim=1):
-        y, cache = nnx.jit(lambda layer, x, cache: layer(x, cache=cache))(layer, piece.numpy(), cache)
+        y, cache = nnx.jit(lambda layer, x, cache: layer(x, cache=cache))(
+            layer, piece.numpy(), cache
+        )
         outputs.append(y)
     assert_close(jnp.concatenate(outputs, axis=1), wanted, OUTPUTS)
 

@@ -137,7 +137,10 @@ def test_a_lost_state_would_be_seen(patched, stock, device, states):
 
 @pytest.mark.skipif(not TAKES_BACK_TOKENS, reason="this transformers cannot roll back a state")
 def test_prompt_lookup_decoding(family, patched, stock, device):
-    if family in ("qwen3_5", "kimi_linear"):  # A CPU then takes drafts in one kernel, as a GPU does.
+    if family in (
+        "qwen3_5",
+        "kimi_linear",
+    ):  # A CPU then takes drafts in one kernel, as a GPU does.
         patch_transformers(patched, implementation="triton")
     prompt = {"input_ids": tokens(device)[1:], "attention_mask": left_padding(device)[:1]}
     with mock.patch.object(Cache, "crop", autospec=True, side_effect=Cache.crop) as crop:

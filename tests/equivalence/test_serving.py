@@ -33,9 +33,9 @@ def flax_layer(kind, **options):
 
 def torch_layer(kind, device="cpu", **options):
     torch.manual_seed(0)
-    layer = getattr(torch_bridge.nn, kind)(WIDTH, **LAYERS[kind], **options, device=device)
+    layer = getattr(torch_bridge.nn, kind)(WIDTH, **LAYERS[kind], **options)
     getattr(layer, "forget_gate", layer).dt_bias.data -= 3
-    return layer
+    return layer.to(device)  # A GPU would draw other weights.
 
 
 class InFlax:

@@ -35,14 +35,18 @@ def test_the_decoder_has_the_matrices_of_the_model(family, tmp_path):
         model = (AutoModel if family == "glm5_next" else AutoModelForCausalLM).from_config(config)
     # An estimate says that it leaves the indexer and hyper-connections out.
     left_out = re.compile("indexer|_hc|A_log")
-    matrices = [x for name, x in model.named_parameters() if x.ndim > 1 and not left_out.search(name)]
+    matrices = [
+        x for name, x in model.named_parameters() if x.ndim > 1 and not left_out.search(name)
+    ]
 
     stack = read_stack(find_model(tmp_path), 1)
     decoder = Decoder(stack, ModelStep(1, 1, 0))
     blocks = [block for region in decoder._regions for block in decoder._blocks[region]]
     weights = [x for block in blocks for x in block.weights.items()]
     ours = [x for name, x in weights if x.ndim > 1 and name not in ("a_log", "dt_bias")]
-    ours += [decoder.arrays["head"]] * (2 if model.get_output_embeddings() and not stack.tied_embeddings else 1)
+    ours += [decoder.arrays["head"]] * (
+        2 if model.get_output_embeddings() and not stack.tied_embeddings else 1
+    )
     assert sum(math.prod(x.shape) for x in ours) == sum(x.numel() for x in matrices)
 
 

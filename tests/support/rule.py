@@ -4,6 +4,7 @@ import itertools
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from tests.support import normal
 
@@ -56,6 +57,17 @@ def raw_inputs(*args, per_channel=True, **options):
         "a_log": normal(rng, shape[2], scale=0.3),
         "dt_bias": rng.uniform(-6, -1, shape[2:]).astype(np.float32),
     }
+
+
+with_mosaic = pytest.mark.parametrize(
+    "implementation", ["xla", "triton", pytest.param("mosaic", marks=pytest.mark.hopper)]
+)
+
+
+def skip_unless_served(arrays, implementation):
+    k, v = arrays["k"], arrays["v"]
+    if implementation == "mosaic" and (k.itemsize, k.shape[3], v.shape[3]) != (2, 128, 128):
+        pytest.skip("the Mosaic kernels take 16-bit heads of 128")
 
 
 def unit(x, dtype):

@@ -91,7 +91,7 @@ class Layer:
             (has_drafts or _is_step(x, cache))
             and isinstance(norm, Norm)
             and self.conv1d.bias is None
-            and mixer.can_step(x, self.conv1d, norm)
+            and mixer.can_step(x, x.shape[0], self.conv1d, norm)
         )
 
     def _step(

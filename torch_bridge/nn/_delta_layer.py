@@ -108,7 +108,9 @@ class DeltaLayer(nn.Module):
         )
         self._check(x, attention_mask, cu_seqlens, cache, indices)
         is_step = cache is not None and is_decode_step(x.shape[1], indices)
-        is_step = is_step and mixer.can_step(x, self.conv1d, parts.norm)
+        is_step = is_step and mixer.can_step(
+            x, x.shape[0] * sequences_in_row(cu_seqlens), self.conv1d, parts.norm
+        )
 
         padding = Padding(offsets=cu_seqlens)  # The step's kernel gives 0 for padding by itself.
         if attention_mask is not None:

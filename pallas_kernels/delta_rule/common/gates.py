@@ -7,6 +7,7 @@ is too little to matter for memory, and the chunked kernels have no registers to
 small kernel runs first.
 """
 
+import operator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.activations import sigmoid, softplus
+from pallas_kernels.common.activations import Divide, sigmoid, softplus
 from pallas_kernels.common.row_tiles import RowTiles, own_rows, row_sums
 from pallas_kernels.common.tiles import Span, block, ceil_div, load_float, store
 from pallas_kernels.delta_rule.common.arguments import Tokens
@@ -32,13 +33,15 @@ class Activation(NamedTuple):
     rate_slope: Array
 
     @classmethod
-    def at(cls, x: Array, rate: Array, lower_bound: float | None) -> "Activation":
+    def at(
+        cls, x: Array, rate: Array, lower_bound: float | None, divide: Divide = operator.truediv
+    ) -> "Activation":
         """`rate` is A."""
         if lower_bound is None:
-            value = -rate * softplus(x)
-            return cls(value, -rate * sigmoid(x), value)
-        share = sigmoid(rate * x)
-        slope = lower_bound * rate * share * sigmoid(-rate * x)
+            value = -rate * softplus(x, divide)
+            return cls(value, -rate * sigmoid(x, divide), value)
+        share = sigmoid(rate * x, divide)
+        slope = lower_bound * rate * share * sigmoid(-rate * x, divide)
         return cls(lower_bound * share, slope, slope * x)
 
     def pull_back(self, dg: Array) -> tuple[Array, Array]:

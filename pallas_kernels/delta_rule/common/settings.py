@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +18,8 @@ CROWDED = 20.0
 
 Its keys are then much alike, and its products cancel: most of all where β is near 2, which flips
 the state at every token. 16 bits are too few there, so T and what is summed into the state are held
-in two parts: a rounded one, and the remainder.
+in two parts: a rounded one, and the remainder. So is the state's gradient where the keys read it,
+since it piles up in all directions but theirs.
 """
 NORM_EPSILON = 1e-6
 
@@ -117,6 +119,8 @@ class Split(NamedTuple):
 _SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
 _MOST_PROGRAMS = 16  # For each multiprocessor, since those that find no sequence are not free.
 _MOST_PARTS, _LONGEST_CHAIN = 4, 16
+_LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones start less often.
+_FEWEST_CHANNEL_PIECES = 12
 
 
 def choose_split(
@@ -138,17 +142,28 @@ def choose_split(
 
 
 def choose_fused_split(
-    settings: Settings, card: Card, rows: int, length: int, count: int | None
+    settings: Settings, card: Card, rows: int, length: int, count: int | None, fewest: int = 2
 ) -> Split:
     """`choose_split` for Mosaic, whose programs each fill a multiprocessor and start slowly."""
     chunks = ceil_div(length, settings.chunk)
     room = max(card.multiprocessors // (rows * settings.value_heads), 1)
-    pieces = max(min(room, chunks // _SHORTEST_PIECE), 1)
+    pieces = max(min(room, chunks // _SHORTEST_PIECE), 1) if room >= fewest else 1
     piece = stretch = ceil_div(chunks, pieces) * settings.chunk
     if count is not None:
         wanted = min(2 * count - 2 + pieces, max(chunks // _SHORTEST_PIECE, room), 4 * room)
         stretch = ceil_div(chunks, wanted) * settings.chunk
     return Split(piece, stretch, ceil_div(length, stretch))
+
+
+choose_channel_split = partial(choose_fused_split, fewest=_FEWEST_CHANNEL_PIECES)
+"""With a gate for each channel, a scan's step is short and few heads forget, so few cuts pay."""
+
+
+def choose_stretch(lanes: int, length: int, at_once: int) -> int:
+    """The tokens of a program whose chunks are independent, for whole waves of `at_once`."""
+    chunks = ceil_div(length, 64)
+    waves = ceil_div(lanes * chunks, at_once * _LONGEST_STRETCH)
+    return ceil_div(chunks, max(waves * at_once // lanes, 1)) * 64
 
 
 def choose_parts(rows: Rows, split: Split) -> int:

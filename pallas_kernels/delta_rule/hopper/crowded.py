@@ -13,12 +13,19 @@ from pallas_kernels.delta_rule.hopper.inverse import invert
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Shared, Vector
 from pallas_kernels.mosaic.moves import load_tile, round_to_bfloat16, store_tile, sync
 from pallas_kernels.mosaic.products import Transposed, add_products, products
-from pallas_kernels.mosaic.tiles import diagonal, load_vector, lower_triangle
-from pallas_kernels.runtime.launch import Index
+from pallas_kernels.mosaic.tiles import (
+    diagonal,
+    load_vector,
+    lower_triangle,
+    remainder,
+    to_bfloat16,
+    widen,
+)
+from pallas_kernels.runtime.launch import Index, Ref
 
 
 def refine(settings: Settings, shared: Shared, step: Index, *, has_queries: bool) -> None:
-    """Replaces the chunk's T, and stores its remainder. It takes a Newton step from float16."""
+    """Replaces the chunk's T, and stores its remainder."""
     keys = [shared.key_tile(step, half) for half in HALVES]
     x_ref, a_ref = shared.matrix(step, scores=False), shared.remainder
 
@@ -29,9 +36,19 @@ def refine(settings: Settings, shared: Shared, step: Index, *, has_queries: bool
         rows += jnp.log2(lax.rsqrt(diagonal(kk) + NORM_EPSILON))
     options = {"dtype": jnp.float16, "negate": True, "with_remainder": True}
     minus_a, low = weigh(kk, lower_triangle(1), rows, c_ref, weights_ref, **options)
+    invert_in_two_parts(minus_a, low, x_ref, a_ref)
+    if keys[0].dtype == jnp.float16:
+        for query in (False, True)[: 1 + has_queries]:
+            for half in HALVES:
+                round_to_bfloat16(shared.key_tile(step, half, query=query))
+    sync(fence=True)
+
+
+def invert_in_two_parts(minus_a: Array, low: Array, x_ref: Ref, a_ref: Ref) -> None:
+    """Takes −a as two float16 parts, and leaves T's in the two tiles. It takes a Newton step."""
 
     def x() -> Array:
-        return load_tile(x_ref, jnp.float16).astype(jnp.float32)
+        return widen(load_tile(x_ref, jnp.float16))
 
     inverse = invert(minus_a, x_ref, a_ref)
     sync()
@@ -43,12 +60,6 @@ def refine(settings: Settings, shared: Shared, step: Index, *, has_queries: bool
     store_tile(a_ref, product.astype(jnp.float16))
     sync(fence=True)
     (exact,) = add_products((2 * x(), (x_ref, a_ref)), factors=jnp.float16)
-    rounded = exact.astype(jnp.bfloat16)
     sync()
-    store_tile(x_ref, rounded)
-    store_tile(a_ref, (exact - rounded.astype(jnp.float32)).astype(jnp.bfloat16))
-    if keys[0].dtype == jnp.float16:
-        for query in (False, True)[: 1 + has_queries]:
-            for half in HALVES:
-                round_to_bfloat16(shared.key_tile(step, half, query=query))
-    sync(fence=True)
+    store_tile(x_ref, to_bfloat16(exact))
+    store_tile(a_ref, remainder(exact))

@@ -18,8 +18,9 @@ from pallas_kernels.delta_rule.common.chunks import Chunk, States
 from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.errors import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, RuleInputs, window
-from pallas_kernels.mosaic.moves import Window, clear_rows, load_woven, round_to_bfloat16, sync
-from pallas_kernels.mosaic.tiles import SIDE, indices, tiles
+from pallas_kernels.mosaic.moves import Window, clear_rows, round_to_bfloat16, sync
+from pallas_kernels.mosaic.tiles import SIDE, indices, tiles, widen
+from pallas_kernels.mosaic.woven import load_woven
 from pallas_kernels.runtime.launch import Index, Ref
 
 D_OUT, D_VALUES, ERRORS = range(3)
@@ -115,14 +116,17 @@ class Feed(NamedTuple):
         """Loads this warpgroup's half of q and k, in woven order and with 0 past the last token."""
         plgpu.barrier_wait(self.memory.keys_arrived.at[self.half])
         woven = (load_woven(self.memory.landing.at[self.half, which]) for which in range(2))
-        return [jnp.where(indices(0) < tokens, x.astype(jnp.float32), 0.0) for x in woven]
+        return [jnp.where(indices(0) < tokens, widen(x), 0.0) for x in woven]
 
     def warm(self, turn: Turn) -> None:
         """Prefetches a turn's tiles into the L2 cache."""
         self._each_copy(turn, lambda source, *_: plgpu.async_prefetch(source))
 
-    def fetch(self, turn: Turn) -> Gates:
+    def fetch_tiles(self, turn: Turn) -> None:
         self._each_copy(turn, plgpu.copy_gmem_to_smem)
+
+    def fetch(self, turn: Turn) -> Gates:
+        self.fetch_tiles(turn)
         position, end = turn.chunk.position, turn.chunk.sequence.end
         corner = jnp.where(turn.exists, position, 0), turn.head
         g, beta = (

@@ -32,7 +32,7 @@ from pallas_kernels.delta_rule.hopper.gradient_feed import (
     Turn,
 )
 from pallas_kernels.delta_rule.triton.gradients import SMALL_BETA, Gradients
-from pallas_kernels.mosaic.moves import Window, load_tile, store_tile, store_woven, sync
+from pallas_kernels.mosaic.moves import Window, load_tile, store_tile, sync
 from pallas_kernels.mosaic.products import Transposed, add_products, overlap, products
 from pallas_kernels.mosaic.tiles import (
     SIDE,
@@ -43,9 +43,11 @@ from pallas_kernels.mosaic.tiles import (
     lower_triangle,
     now,
     seldom,
+    widen,
     zero_vector,
     zeros,
 )
+from pallas_kernels.mosaic.woven import store_woven
 from pallas_kernels.runtime.launch import Index, Ref
 
 _Carry = tuple[Array, Array, Gates]  # dQ, dK and the next gates.
@@ -201,9 +203,7 @@ class ChunkGradients(NamedTuple):
     def _state_dots(self) -> Array:
         """Returns partial sums of ⟨dS', S⟩, one for each row."""
         pairs = zip(self.feed.state(0), self.feed.state(1), strict=True)
-        first, second = (
-            load_tile(a).astype(jnp.float32) * load_tile(b).astype(jnp.float32) for a, b in pairs
-        )
+        first, second = (widen(load_tile(a)) * widen(load_tile(b)) for a, b in pairs)
         return now(jnp.sum(first, axis=1) + jnp.sum(second, axis=1))
 
     def _write_dg(self, head: Index, g: Array) -> None:
@@ -229,7 +229,7 @@ class ChunkGradients(NamedTuple):
         return self.feed.memory.keys.at[self.feed.half, which]
 
     def _load_keys(self, which: int) -> Array:
-        return load_tile(self._keys(which)).astype(jnp.float32)
+        return widen(load_tile(self._keys(which)))
 
     def _vector(self, which: GradientVector, half: Index | None = None) -> Ref:
         return self.feed.memory.vectors.at[self.feed.half if half is None else half, int(which)]

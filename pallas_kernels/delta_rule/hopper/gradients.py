@@ -5,8 +5,6 @@ of its two warpgroups has half of the keys' channels, in woven order, since the 
 `gradient_step.py` has the formulas, and `gradient_feed.py` the copies.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -14,7 +12,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import Span, ceil_div, program_index
 from pallas_kernels.delta_rule.common.chunks import Chunk
-from pallas_kernels.delta_rule.common.settings import Settings
+from pallas_kernels.delta_rule.common.settings import Settings, choose_stretch
 from pallas_kernels.delta_rule.hopper.errors import Errors
 from pallas_kernels.delta_rule.hopper.gradient_feed import (
     Feed,
@@ -31,19 +29,13 @@ from pallas_kernels.mosaic.tiles import SIDE, zero_vector
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, InPlace, Output, Ref, launch
 
-_LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones start less often.
-
 
 def gradients(
     settings: Settings, rows: Rows, card: Card, sources: FeedSources, errors: Errors
 ) -> Gradients:
     inputs = sources.inputs
-    lanes, chunks = (
-        settings.key_heads * inputs.k.shape[0] // rows.length,
-        ceil_div(rows.length, SIDE),
-    )
-    waves = ceil_div(lanes * chunks, card.multiprocessors * _LONGEST_STRETCH)
-    stretch = ceil_div(chunks, max(waves * card.multiprocessors // lanes, 1)) * SIDE
+    lanes = settings.key_heads * len(inputs.k) // rows.length
+    stretch = choose_stretch(lanes, rows.length, card.multiprocessors)
     dk = Output.like(inputs.k) if errors.second is None else InPlace(errors.second)
     *_, out = launch(
         _delta_rule_fused_gradients,
@@ -68,21 +60,14 @@ def _delta_rule_fused_gradients(
         settings.key_heads, ceil_div(rows.length, stretch_size), program=lax.axis_index("program")
     )
     half, first_head = lax.axis_index("warpgroup"), key_head * settings.group
-    stop = jnp.minimum(row * rows.length + (stretch + 1) * stretch_size, rows.extent(row)[1])
-
-    def sequence_at(position: Index) -> Sequence:
-        def search() -> Any:
-            return Sequence(*map(jnp.int32, rows.sequence_at(row, position)))
-
-        return lax.cond(position < stop, search, lambda: Sequence(position, position, position))
+    (first, begin), stop = rows.chunks_in(row, stretch, stretch_size, SIDE)
 
     def run(memory: Workspace) -> None:
         feed = Feed(settings, sources, Errors(out.q, out.k, other_errors), memory, half)
 
         def visit(place: tuple[Sequence, Index, Gates]) -> tuple[Sequence, Index, Gates]:
             sequence, position, gates = place
-            after = jnp.minimum(position + SIDE, sequence.end)
-            later = lax.cond(after < sequence.end, lambda: sequence, lambda: sequence_at(after))
+            later, after = rows.next_chunk(row, sequence, position, SIDE, stop)
 
             def following(member: Index) -> Turn:
                 stays = member + 1 < settings.group
@@ -99,11 +84,9 @@ def _delta_rule_fused_gradients(
             pl.when(after < stop)(lambda: feed.fetch_keys(after, key_head))
             return later, after, chunk.finish(gates, following)
 
-        begin = rows.first_segment(row, stretch * stretch_size, SIDE)
-        sequence = sequence_at(begin)
         pl.when(begin < stop)(lambda: feed.fetch_keys(begin, key_head))
-        gates = feed.fetch(Turn(Chunk(settings, sequence, begin), first_head, begin < stop))
-        lax.while_loop(lambda place: place[1] < stop, visit, (sequence, begin, gates))
+        gates = feed.fetch(Turn(Chunk(settings, first, begin), first_head, begin < stop))
+        lax.while_loop(lambda place: place[1] < stop, visit, (first, begin, gates))
 
     def clear(padding: Span) -> None:
         corner = padding.start, key_head, half * SIDE

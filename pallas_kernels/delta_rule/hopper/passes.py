@@ -21,6 +21,7 @@ from pallas_kernels.delta_rule.hopper.gradients import gradients
 from pallas_kernels.delta_rule.hopper.pipeline import RuleInputs
 from pallas_kernels.delta_rule.hopper.scan import scan
 from pallas_kernels.delta_rule.triton.scan import Written, Yield
+from pallas_kernels.kda.hopper import passes as kda
 from pallas_kernels.mosaic.tiles import SIDE
 from pallas_kernels.runtime.launch import Output
 
@@ -28,6 +29,8 @@ from pallas_kernels.runtime.launch import Output
 def _scan(
     rows: Rows, tokens: Tokens, edges: Edges, out: Any, **options: Any
 ) -> tuple[Array, Stored]:
+    if tokens.has_channel_gates:
+        return kda.scan_outputs(rows, tokens, edges, out, **options)
     layout = _lay_out(rows, tokens, options)
     stored, written = scan(Yield.OUTPUT, *layout, RuleInputs(*tokens[:5]), edges, Written(out))
     return written.tokens, stored
@@ -36,6 +39,8 @@ def _scan(
 def _differentiate(
     rows: Rows, tokens: Tokens, d_out: Array, ends: Ends, **options: Any
 ) -> tuple[Tokens, Stored]:
+    if tokens.has_channel_gates:
+        return kda.differentiate(rows, tokens, d_out, ends, **options)
     settings, _, _ = layout = _lay_out(rows, tokens, options)
     inputs = RuleInputs(*tokens[:5])
 

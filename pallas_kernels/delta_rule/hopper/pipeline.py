@@ -17,7 +17,11 @@ HALVES = range(HEAD // SIDE)
 WARPS = 16
 KEY_SLOTS = 4  # One chunk is being scanned, two prepared and one fetched.
 MATRIX_SLOTS = 3
-_SCANNER_REGISTERS, _PREPARER_REGISTERS = 176, 80  # Per thread. They fill the register file.
+SCANNER_REGISTERS = 176
+_REGISTERS = 256  # Of a scanning and a preparing thread together. They fill the register file.
+
+Role = Callable[[Any, Index], None]
+"""Takes the shared memory, and the warpgroup's number among those of its role."""
 
 
 class Vector(enum.IntEnum):
@@ -88,6 +92,21 @@ class Range(NamedTuple):
             lambda: self.piece_at(place.end),
         )
 
+    def for_every_second(
+        self, parity: Index, visit: Callable[[Index, ChunkPlace, ChunkPlace], None]
+    ) -> None:
+        """Calls `visit(step, place, following)` for the even steps, or for the odd ones."""
+
+        def body(carry: tuple[Array, ChunkPlace]) -> tuple[Array, ChunkPlace]:
+            step, place = carry
+            following = self.after(place)
+            visit(step, place, following)
+            return step + 2, self.after(following)
+
+        first = self.piece_at(self.begin)
+        own = lax.cond(parity == 0, lambda: first, lambda: self.after(first))
+        lax.while_loop(lambda carry: carry[1].position < self.stop, body, (parity, own))
+
 
 class Shared(NamedTuple):
     """Ring buffers in shared memory, and their barriers.
@@ -104,6 +123,20 @@ class Shared(NamedTuple):
     values_arrived: Ref
     prepared: Ref
     consumed: Ref
+
+    @classmethod
+    def allocate(cls, inputs: RuleInputs) -> "Shared":
+        return cls(
+            tiles((KEY_SLOTS, 2, 2), inputs.k.dtype),
+            tiles((2, 2), inputs.k.dtype),
+            tiles((MATRIX_SLOTS, 2), jnp.bfloat16),
+            tiles((), jnp.bfloat16),
+            plgpu.SMEM((MATRIX_SLOTS, len(Vector), SIDE), jnp.float32),
+            plgpu.Barrier(num_arrivals=2 if inputs.q is None else 4, num_barriers=KEY_SLOTS),
+            plgpu.Barrier(num_barriers=4),
+            plgpu.Barrier(num_barriers=KEY_SLOTS),
+            plgpu.Barrier(num_arrivals=2, num_barriers=KEY_SLOTS),
+        )
 
     def vector(self, step: Index, which: Vector) -> Ref:
         return self.vectors.at[lax.rem(step, MATRIX_SLOTS), int(which)]
@@ -132,33 +165,20 @@ def barrier(ring: Ref, step: Index) -> Ref:
 
 
 def run_roles(
-    inputs: RuleInputs,
-    scan: Callable[[Shared, Index], None],
-    prepare: Callable[[Shared, Index], None],
+    memory: Any, scan: Role, prepare: Role, scanner_registers: int = SCANNER_REGISTERS
 ) -> None:
-    """Runs `scan` and `prepare` in two warpgroups each, and passes them their number, 0 or 1."""
-    dtype, warpgroup = inputs.k.dtype, lax.axis_index("warpgroup")
+    """Runs `scan` and `prepare` in two warpgroups each. The second gets the other registers."""
+    warpgroup = lax.axis_index("warpgroup")
 
     def run(shared: Any) -> None:
         def scanner() -> None:
-            plgpu.set_max_registers(_SCANNER_REGISTERS, action="increase")
+            plgpu.set_max_registers(scanner_registers, action="increase")
             scan(shared, warpgroup)
 
         def preparer() -> None:
-            plgpu.set_max_registers(_PREPARER_REGISTERS, action="decrease")
+            plgpu.set_max_registers(_REGISTERS - scanner_registers, action="decrease")
             prepare(shared, warpgroup - 2)
 
         lax.cond(warpgroup < 2, scanner, preparer)
 
-    memory = Shared(
-        tiles((KEY_SLOTS, 2, 2), dtype),
-        tiles((2, 2), dtype),
-        tiles((MATRIX_SLOTS, 2), jnp.bfloat16),
-        tiles((), jnp.bfloat16),
-        plgpu.SMEM((MATRIX_SLOTS, len(Vector), SIDE), jnp.float32),
-        plgpu.Barrier(num_arrivals=2 if inputs.q is None else 4, num_barriers=KEY_SLOTS),
-        plgpu.Barrier(num_barriers=4),
-        plgpu.Barrier(num_barriers=KEY_SLOTS),
-        plgpu.Barrier(num_arrivals=2, num_barriers=KEY_SLOTS),
-    )
     pl.run_scoped(run, memory, collective_axes="warpgroup")

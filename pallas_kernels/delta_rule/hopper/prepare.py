@@ -55,9 +55,7 @@ def prepare_range(
                         barrier(shared.keys_arrived, step),
                     )
 
-    def body(carry: tuple[Array, ChunkPlace]) -> tuple[Array, ChunkPlace]:
-        step, place = carry
-        following = tokens.after(place)
+    def visit(step: Index, place: ChunkPlace, following: ChunkPlace) -> None:
         g, beta = (
             Window(ref, (place.position, head), (0,)).read(place.tokens).astype(jnp.float32)
             for ref in (inputs.g, inputs.beta)
@@ -71,12 +69,9 @@ def prepare_range(
             flags = zero_vector() + shared.vector(step, Vector.IS_CROWDED)[0]
             Window(crowded_ref, (place.position, head), (0,)).write(flags, 1)
         plgpu.barrier_arrive(barrier(shared.prepared, step))
-        return step + 2, tokens.after(following)
 
-    first = tokens.piece_at(tokens.begin)
-    pl.when(parity == 0)(lambda: fetch(parity, first))
-    own = lax.cond(parity == 0, lambda: first, lambda: tokens.after(first))
-    lax.while_loop(lambda carry: carry[1].position < tokens.stop, body, (parity, own))
+    pl.when(parity == 0)(lambda: fetch(parity, tokens.piece_at(tokens.begin)))
+    tokens.for_every_second(parity, visit)
 
 
 def _prepare_chunk(

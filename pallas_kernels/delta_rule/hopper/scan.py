@@ -1,6 +1,8 @@
 """The fused scan, which does the work of `triton/prepare.py` and `triton/scan.py`."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,9 +17,11 @@ from pallas_kernels.delta_rule.common.edges import Edges
 from pallas_kernels.delta_rule.common.settings import Settings, Split
 from pallas_kernels.delta_rule.hopper.errors import Errors, Visit
 from pallas_kernels.delta_rule.hopper.pipeline import (
+    SCANNER_REGISTERS,
     WARPS,
     ChunkPlace,
     Range,
+    Role,
     RuleInputs,
     Shared,
     run_roles,
@@ -64,6 +68,33 @@ def _delta_rule_fused(
     edges: Edges,
     written: Written,
 ) -> None:
+    def roles(head: Index, tokens: Range, _: Index) -> Roles:
+        prepare = partial(prepare_range, settings, inputs, tokens, head, written.crowded)
+        return Roles(Shared.allocate(inputs), partial(Scanner, inputs=inputs), prepare)
+
+    run_scan(what, settings, rows, split, starts, edges, written, roles)
+
+
+class Roles(NamedTuple):
+    """What differs between the scans for the two kinds of gate."""
+
+    memory: Any
+    make_scanner: Callable[..., Scanner]
+    prepare: Role
+    scanner_registers: int = SCANNER_REGISTERS
+
+
+def run_scan(
+    what: Yield,
+    settings: Settings,
+    rows: Rows,
+    split: Split,
+    starts: Starts | None,
+    edges: Edges,
+    written: Written,
+    make_roles: Callable[[Index, Range, Index], Roles],
+) -> None:
+    """One program of a scan. `make_roles` gets its head, its tokens and its row."""
     head, stretch, row = program_index(
         settings.value_heads, split.stretches, program=lax.axis_index("program")
     )
@@ -82,6 +113,7 @@ def _delta_rule_fused(
         return (sequence, closes, opens) if reverse else (sequence, opens, closes)
 
     tokens = Range(begin, stop, piece_end, reverse, partial(rows.after_skips, row))
+    roles = make_roles(head, tokens, row)
 
     def destination(visit: Visit) -> None:
         if isinstance(written.tokens, Errors):
@@ -91,8 +123,8 @@ def _delta_rule_fused(
 
     def run(shared: Shared, half: Index) -> None:
         states_ref = None if states is None else states.ref
-        scanner = Scanner(
-            *(settings, shared, tokens, head, half, inputs),
+        scanner = roles.make_scanner(
+            *(settings, shared, tokens, head, half),
             what=what,
             destination=destination,
             states_ref=states_ref,
@@ -152,4 +184,4 @@ def _delta_rule_fused(
         if stored.final is not None:
             rows.for_each_empty(row, stretch, split.stretches, pass_through)
 
-    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head, written.crowded))
+    run_roles(roles.memory, run, roles.prepare, roles.scanner_registers)

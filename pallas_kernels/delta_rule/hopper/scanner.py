@@ -19,7 +19,6 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     ChunkPlace,
     Range,
     RuleInputs,
-    Shared,
     barrier,
     window,
 )
@@ -30,11 +29,11 @@ from pallas_kernels.mosaic.moves import (
     clear_rows,
     copy_rows,
     store_tile,
-    store_woven,
     sync,
     sync_first_two,
 )
 from pallas_kernels.mosaic.tiles import SIDE, seldom, zeros
+from pallas_kernels.mosaic.woven import store_woven
 from pallas_kernels.runtime.launch import Index, Ref
 
 
@@ -59,7 +58,7 @@ def _steps(piece: ChunkPlace) -> Index:
 
 class Scanner(NamedTuple):
     settings: Settings
-    shared: Shared
+    shared: Any  # `Shared`, or its like for a gate per channel.
     tokens: Range
     head: Index
     half: Index  # Of the value columns.
@@ -183,14 +182,14 @@ class Scanner(NamedTuple):
         is_crowded = None
         if is_careful:
             is_crowded = self.shared.is_crowded(number)
-            pl.when(is_crowded)(lambda: self._refine(number))
+            pl.when(is_crowded)(lambda: self.refine(number))
         rounded = [x.astype(jnp.bfloat16) for x in state]
         if self.states_ref is not None:
             slot = div(place.position, SIDE) + self.tokens.reverse
             pl.when(walk.taken > 0)(lambda: self.keep(rounded, slot))
         pl.when(self.has_values)(lambda: self._await_values(number, place))
         values = self._values(number)
-        step = ScannerStep(self.shared, number, state, rounded, values, fetch_next, is_crowded)
+        step = self.begin_step(number, place, state, rounded, values, fetch_next, is_crowded)
         if self.tokens.reverse:
             state, result = step.retreat()
         else:
@@ -200,7 +199,10 @@ class Scanner(NamedTuple):
             self._yield(number, place, result)
         return list(state)
 
-    def _refine(self, number: Index) -> None:
+    def begin_step(self, number: Index, place: ChunkPlace, *fields: Any) -> Any:
+        return ScannerStep(self.shared, number, *fields)
+
+    def refine(self, number: Index) -> None:
         has_queries = self.inputs.q is not None
         sync_first_two()  # Both scanners have finished reading the previous remainder.
         pl.when(self.half == 0)(

@@ -7,13 +7,12 @@ live values within its registers.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, Shared, Vector
 from pallas_kernels.mosaic.moves import load_tile
 from pallas_kernels.mosaic.products import Transposed, add_products, products
-from pallas_kernels.mosaic.tiles import now
+from pallas_kernels.mosaic.tiles import now, remainder, to_bfloat16, widen
 from pallas_kernels.runtime.launch import Index, Ref
 
 State = Sequence[Array]
@@ -30,14 +29,14 @@ class ScannerStep(NamedTuple):
 
     def advance(self, *, with_output: bool) -> tuple[State, Array]:
         """The forward step. Returns S'ᵀ, and Oᵀ if `with_output` or else Eᵀ."""
-        residual = now(_rounded(self._read(self.rounded, Vector.KEY_READ) + self._values()))
+        residual = now(to_bfloat16(self._read(self.rounded, Vector.KEY_READ) + self._values()))
         self.fetch_next()
         out = None
         if with_output:
             # ptxas serialises the products if both read the same registers, so negate.
             out = now(-self._read([-x for x in self.rounded], Vector.QUERY_READ))
         errors = self._times_inverse(residual, Transposed)
-        written, errors = now((self._parts(errors, Vector.KEY_WRITE), _rounded(errors)))
+        written, errors = now((self._parts(errors, Vector.KEY_WRITE), to_bfloat16(errors)))
         sums = [(self._decayed(half), *((x, self._keys(half)) for x in written)) for half in HALVES]
         if out is None:
             return add_products(*sums), errors
@@ -47,10 +46,14 @@ class ScannerStep(NamedTuple):
     def retreat(self) -> tuple[State, Array]:
         """The reverse step. Returns dSᵀ and dVᵀ."""
         d_errors = now(self._read(self.rounded, Vector.KEY_WRITE))
+        if self.is_crowded is not None:
+            d_errors = now(
+                d_errors + self._read([now(remainder(x)) for x in self.state], Vector.KEY_WRITE)
+            )
         self.fetch_next()
         d_out = self._values()
-        (d_errors,) = add_products((d_errors, (_rounded(d_out), self._scores())))
-        d_errors, queried = now((_rounded(d_errors), self._scaled(d_out, Vector.QUERY_READ)))
+        (d_errors,) = add_products((d_errors, (to_bfloat16(d_out), self._scores())))
+        d_errors, queried = now((to_bfloat16(d_errors), self._scaled(d_out, Vector.QUERY_READ)))
         d_values = self._times_inverse(d_errors, lambda ref: ref)
         keyed = self._parts(d_values, Vector.KEY_READ)
         keyed, d_values = now((keyed, d_values.astype(self.values_ref.dtype)))
@@ -70,18 +73,15 @@ class ScannerStep(NamedTuple):
         return read * self.shared.columns(self.number, factor)
 
     def _values(self) -> Array:
-        return load_tile(self.values_ref, transpose=True).astype(jnp.float32)
+        return widen(load_tile(self.values_ref, transpose=True))
 
     def _scaled(self, tile: Array, factor: Vector) -> Array:
-        return _rounded(tile * self.shared.columns(self.number, factor))
+        return to_bfloat16(tile * self.shared.columns(self.number, factor))
 
     def _parts(self, tile: Array, factor: Vector) -> list[Array]:
         """Returns the scaled tile in bfloat16, and for a crowded chunk its remainder too."""
         exact = tile * self.shared.columns(self.number, factor)
-        rounded = _rounded(exact)
-        return [rounded, _rounded(exact - rounded.astype(jnp.float32))][
-            : 1 + (self.is_crowded is not None)
-        ]
+        return [to_bfloat16(exact), *([] if self.is_crowded is None else [remainder(exact)])]
 
     def _decayed(self, half: int) -> Array:
         return now(self.state[half] * self.shared.vector(self.number, Vector.DECAY)[0])
@@ -98,7 +98,3 @@ class ScannerStep(NamedTuple):
 
     def _scores(self) -> Ref:
         return self.shared.matrix(self.number, scores=True)
-
-
-def _rounded(tile: Array) -> Array:
-    return tile.astype(jnp.bfloat16)

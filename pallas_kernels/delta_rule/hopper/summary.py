@@ -99,4 +99,6 @@ def _delta_rule_fused_summary(
 
         scanner.run(enter, leave)
 
-    run_roles(inputs, run, partial(prepare_range, settings, inputs, tokens, head, None))
+    run_roles(
+        Shared.allocate(inputs), run, partial(prepare_range, settings, inputs, tokens, head, None)
+    )

@@ -1,23 +1,34 @@
 """Chains the summaries of `common/cuts.py` into the states at the cuts: `Sᵀ ← S₀ᵀ + Sᵀ Mᵀ`.
 
-A program takes a block of one head's columns through a row. The loop has no branch, so that Triton
-fetches the next summaries while it waits for a product.
+A program takes a block of one head's columns through a row. It loads the next summary before it
+works on the present one.
 """
 
 from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
+from pallas_kernels.common import tf32
 from pallas_kernels.common.sequences import Rows, Sequence
-from pallas_kernels.common.tiles import Product, ceil_div, div, iota, load, program_index, store
+from pallas_kernels.common.tiles import (
+    Product,
+    ceil_div,
+    div,
+    iota,
+    load,
+    plain_dot,
+    program_index,
+    store,
+)
 from pallas_kernels.delta_rule.common.cuts import Cuts, Starts, Summaries
 from pallas_kernels.delta_rule.common.edges import Edges, StateTile
 from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.runtime.launch import Index, InPlace, Ref, launch
 from pallas_kernels.runtime.residuals import residual
 
-_WIDTH = 32
+_WIDTH, _WARPS = 32, 8
 _SEARCHED = 128  # Parts whose reach is read at a time.
 
 
@@ -30,8 +41,7 @@ def join(
         _delta_rule_join,
         *(settings, cuts, reach, summaries._replace(states=InPlace(summaries.states))),
         programs=blocks * cuts.total // cuts.in_row,
-        warps=8,
-        stages=settings.gradient_stages,
+        warps=_WARPS,
     )
     if has_firsts := edges.stored.in_place:
         *_, states = launch(
@@ -49,8 +59,6 @@ def _delta_rule_join(settings: Settings, cuts: Cuts, reach_ref: Ref, summaries: 
     columns, keys = settings.values(block), settings.keys
     parts = cuts.parts if cuts.has_parts else 1
     first, stop = (x * cuts.in_row * parts for x in (row, row + 1))
-    # In bfloat16 a state that is carried unchanged would be rounded at every cut.
-    dot = Product.TF32 if settings.product is Product.BF16 else settings.product
 
     def locate(part: Array) -> tuple[Array, Array, Array]:
         """The part's cut, whether it lies next to that, and whether it links to the one before."""
@@ -66,20 +74,30 @@ def _delta_rule_join(settings: Settings, cuts: Cuts, reach_ref: Ref, summaries: 
             jnp.maximum(bounds[1], jnp.max(jnp.where(links, numbers + 1, first))),
         )
 
-    def link(part: Array, state: Array) -> Array:
+    def fetch(part: Array) -> tuple[Array, Array, Array]:
+        """S₀ᵀ, Mᵀ, and whether the part links. If it does not, Mᵀ was never written."""
         cut, is_at_cut, links = locate(part)
         own = load(summaries.states, cut, head, columns, keys, where=is_at_cut)
         if summaries.others is not None:
             own += load(summaries.others, part, head, columns, keys, where=~is_at_cut)
-        transition = load(summaries.transitions, part, head, keys, keys, where=links)
-        # Where a chain starts, the state may be that of another sequence, or was never written.
-        state = own + dot(jnp.where(links, state, 0.0), transition)
+        return own, load(summaries.transitions, part, head, keys, keys), links
+
+    def link(part: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        (state, own, transition, links), following = carry, fetch(jnp.minimum(part + 1, stop - 1))
+        if settings.product is Product.BF16:  # That would round a state anew at every cut.
+            carried = plain_dot(tf32.operand(state), tf32.quick_operand(transition))
+        else:
+            carried = settings.product(state, transition)
+        state, (cut, is_at_cut, _) = jnp.where(links, own + carried, own), locate(part)
         store(summaries.states, cut, head, columns, keys, value=state, where=is_at_cut & links)
-        return state
+        return state, *following
 
     blocks = ceil_div(stop - first, _SEARCHED)
     begin, end = lax.fori_loop(0, blocks, search, (jnp.int32(stop), jnp.int32(first)))
-    lax.fori_loop(begin, end, link, jnp.zeros((columns.size, keys.size), jnp.float32))
+
+    @pl.when(begin < end)
+    def _() -> None:
+        lax.fori_loop(begin + 1, end, link, (fetch(begin)[0], *fetch(begin + 1)))
 
 
 def _copy_first_states(settings: Settings, rows: Rows, cuts: Cuts, edges: Edges, out: Ref) -> None:

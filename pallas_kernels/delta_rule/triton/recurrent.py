@@ -9,9 +9,10 @@ for the other.
 
 import operator
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -25,7 +26,7 @@ from pallas_kernels.common.tiles import (
     block,
     ceil_div,
     div,
-    load_float,
+    load,
     pick,
     program_index,
     store,
@@ -40,6 +41,7 @@ from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 Parts = list[Array]
 """A vector of keys, or a block of the state, cut along K."""
 
+PREFETCH = True
 _BLANKED = 16  # Tokens of padding that are written at a time.
 
 
@@ -164,10 +166,27 @@ def _delta_rule_recurrent(
         for tile, values in zip(tiles, state, strict=True):
             tile.write(stored.final, index, values, where)
 
-    def step(sequence: Sequence, slot: Slot, at: Index, state: Parts) -> Parts:
-        q, k = ([load_float(ref, at, key_head, part) for part in keys] for ref in tokens[:2])
-        v, beta = load_float(tokens.v, at, head, columns), load_float(tokens.beta, at, head)
-        token = Token(q, k, v, read_gates(tokens, settings.lower_bound, at, head, keys), beta)
+    def read(at: Index) -> Token:
+        q, k = ([load(ref, at, key_head, part) for part in keys] for ref in tokens[:2])
+        v, beta = load(tokens.v, at, head, columns), load(tokens.beta, at, head)
+        return Token(q, k, v, read_gates(tokens, settings.lower_bound, at, head, keys), beta)
+
+    def walk(sequence: Sequence, slot: Slot, end: Index, state: Parts) -> Parts:
+        """Loads each token while it works on the one before."""
+
+        def body(at: Index, carry: tuple[Parts, Token]) -> tuple[Parts, Token]:
+            following = read(jnp.minimum(at + 1, end - 1))
+            return step(sequence, slot, at, *carry), following
+
+        if not PREFETCH:
+            return lax.fori_loop(
+                sequence.start, end, lambda at, x: step(sequence, slot, at, x, read(at)), state
+            )
+        first = read(jnp.maximum(jnp.minimum(sequence.start, end - 1), 0))
+        return lax.fori_loop(sequence.start, end, body, (state, first))[0]
+
+    def step(sequence: Sequence, slot: Slot, at: Index, state: Parts, token: Token) -> Parts:
+        token = jax.tree.map(lambda x: x.astype(jnp.float32), token)
         state, out = token.step(state, scale=settings.scale, normalize=settings.normalize)
         store(out_ref, at, head, columns, value=slot.output(out))
         if slots.is_by_token:
@@ -185,13 +204,13 @@ def _delta_rule_recurrent(
         state = [x.read(stored.source, slot.source, all_of(slot.reads, is_needed)) for x in tiles]
         slot = slots.unless_shared(slot)
         if settings.is_one_token and rows.offsets is None:
-            state = step(sequence, slot, sequence.start, state)
+            state = step(sequence, slot, sequence.start, state, read(sequence.start))
         else:
             end = sequence.end
             if slot.is_usable is not None:
                 end = pick(slot.is_usable, end, sequence.start)
                 blank(slot, end, sequence.end)
-            state = lax.fori_loop(sequence.start, end, partial(step, sequence, slot), state)
+            state = walk(sequence, slot, end, state)
         if stored.final is not None and not slots.is_by_token:
             if slots.indices is None:
                 state = [rows.nan_if_refused(row, part) for part in state]

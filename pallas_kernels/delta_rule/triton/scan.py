@@ -5,6 +5,7 @@ write the states with E, and the states' gradients with dV.
 """
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -65,7 +66,14 @@ def scan(
 
 
 def scan_both_ways(
-    settings: Settings, rows: Rows, split: Split, operands: Any, d_out: Array, ends: Ends
+    settings: Settings,
+    rows: Rows,
+    split: Split,
+    operands: Any,
+    d_out: Array,
+    ends: Ends,
+    scan: Callable[..., tuple[Stored, Written]] = scan,
+    errors_dtype: Any = None,
 ) -> tuple[ScanResults, Stored]:
     """The scans of a backward pass, and the initial state's gradient."""
 
@@ -74,7 +82,9 @@ def scan_both_ways(
         written = Written(Output(d_out.shape, dtype), states)
         return scan(what, settings, rows, split, own, edges, written)
 
-    _, (errors, states, _) = run(Yield.ERRORS, operands, ends.forward, settings.product.dtype)
+    _, (errors, states, _) = run(
+        Yield.ERRORS, operands, ends.forward, errors_dtype or settings.product.dtype
+    )
     operands = operands._replace(values=d_out)
     stored, (dv, d_states, _) = run(Yield.VALUE_GRADIENT, operands, ends.reverse, d_out.dtype)
     assert states is not None and d_states is not None

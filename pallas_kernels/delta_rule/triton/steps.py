@@ -62,7 +62,10 @@ class Step(NamedTuple):
         """The reverse step. Takes dS'ᵀ, and returns dSᵀ and dVᵀ."""
         dot, prepared = self.chunk.settings.product, self.operands.prepared
         q, k, d_out = self._keys(self.operands.q), self._keys(self.operands.k), self._values()
-        d_errors = dot(d_state, k.T) * self._factor(Factor.KEY_WRITE)
+        first, *others = (
+            dot(x, k.T) for x in (dot.parts(d_state) if self.in_two_parts else [d_state])
+        )
+        d_errors = sum(others, first) * self._factor(Factor.KEY_WRITE)
         d_errors += dot(d_out, self._matrix(prepared.scores))
         d_values = self._times_inverse(d_errors, transpose=False)
         d_state = d_state * self._decay() + dot(d_out * self._factor(Factor.QUERY_READ), q)

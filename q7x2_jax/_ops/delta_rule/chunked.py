@@ -136,9 +136,7 @@ def _on_hopper(direction: str, *arrays: Any, **options: Any) -> Any:
     return getattr(passes, direction)(*arrays, **options)
 
 
-def _mosaic_obstacle(q: Any, k: Any, v: Any, g: Any, *_: Any, **__: Any) -> str | None:
-    if g.ndim == 4:
-        return "the kernels take one gate for a head"
+def _mosaic_obstacle(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> str | None:
     if k.dtype == jnp.float32 or (k.shape[3], v.shape[3]) != (128, 128):
         return (
             f"the kernels take 16-bit heads of 128, got {k.dtype} with K={k.shape[3]} and "

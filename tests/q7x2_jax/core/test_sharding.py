@@ -94,11 +94,7 @@ def assert_all_close(got, wanted):
 @pytest.mark.parametrize(
     ("name", "index", "kind", "implementation"),
     [
-        *(
-            (*call, *way)
-            for call in CALLS
-            for way in [("Auto", "triton"), ("Explicit", "xla")]
-        ),
+        *((*call, *way) for call in CALLS for way in [("Auto", "triton"), ("Explicit", "xla")]),
         ("fused_gdn_gating", 0, "Manual", "triton"),
         ("gated_rmsnorm", 0, "Manual", "xla"),
     ],

@@ -17,7 +17,7 @@ from tests.support import (
     tolerance,
     with_gradients,
 )
-from tests.support.rule import TOKENS, channel_inputs, raw_inputs
+from tests.support.rule import TOKENS, channel_inputs, raw_inputs, skip_unless_served, with_mosaic
 
 CHUNKED, RECURRENT = "chunk_gated_delta_rule", "recurrent_gated_delta_rule"
 PACK = [3, 78, 78, 142, 290]
@@ -31,6 +31,7 @@ def packed(dtype, offsets=PACK):
 
 
 def check(arrays, implementation, bounds=None, name=CHUNKED, **options):
+    skip_unless_served(arrays, implementation)
     return assert_matches_reference(
         name,
         arrays,
@@ -42,6 +43,7 @@ def check(arrays, implementation, bounds=None, name=CHUNKED, **options):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@with_mosaic
 def test_packed_sequences(implementation, dtype):
     check(packed(dtype), implementation)
 
@@ -63,6 +65,7 @@ def test_other_heads_with_beta_up_to_two(implementation, heads, sizes, dtype, ch
 
 @wide_and_narrow
 @pytest.mark.parametrize("gate", [-7, -80, -np.inf])
+@with_mosaic
 def test_channels_that_forget_beside_channels_that_never_do(implementation, dtype, gate):
     arrays = packed(dtype)
     arrays["g"][..., ::2] = 0
@@ -74,6 +77,7 @@ def test_channels_that_forget_beside_channels_that_never_do(implementation, dtyp
 
 
 @wide_and_narrow
+@with_mosaic
 def test_gates_that_forget_at_every_token(implementation, dtype):
     arrays = packed(dtype)
     arrays["g"] += -19.5
@@ -82,6 +86,7 @@ def test_gates_that_forget_at_every_token(implementation, dtype):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("beta", "g"), [(0.9, 0), (1.8, 0), (1.9, -0.002), (1.99, 0)])
+@with_mosaic
 def test_one_key_repeated(implementation, dtype, beta, g):
     arrays = packed(dtype, [0, 256, 256, 300, 300])
     arrays["k"][:], arrays["beta"][:] = arrays["k"][:, :1], beta
@@ -90,9 +95,10 @@ def test_one_key_repeated(implementation, dtype, beta, g):
 
 
 @pytest.mark.parametrize("gates", ["slow", "fast", "one key"])
+@with_mosaic
 def test_thousands_of_tokens(implementation, gates):
     length = 16384 if HAS_GPU else 4200
-    sizes = (128, 128) if HAS_GPU else (32, 16)
+    sizes = (128, 128) if HAS_GPU or gates == "one key" else (32, 16)
     arrays = channel_inputs(1, length, (1, 1), sizes, "bfloat16", offsets=[5, length - 9])
     arrays["g"] = arrays["g"] - 0.1 if gates == "fast" else arrays["g"] / 100
     arrays["g"][..., 0] *= gates == "fast"
@@ -102,8 +108,10 @@ def test_thousands_of_tokens(implementation, gates):
 
 
 @wide_and_narrow
+@with_mosaic
 def test_sequences_and_padding_keep_their_nan_to_themselves(implementation, dtype):
     arrays, options = packed(dtype), {"implementation": implementation, "output_final_state": True}
+    skip_unless_served(arrays, implementation)
     rule = q7x2_jax.chunk_gated_delta_rule
     cotangents = cotangents_for(rule, arrays, output_final_state=True)
     (out, _), gradients = jax.device_get(with_gradients(rule, arrays, cotangents, **options))
@@ -125,6 +133,21 @@ def test_raw_gates_with_nan_in_the_padding(implementation, name, dtype, per_chan
     for key in TOKENS:
         arrays[key][0, 70:] = np.nan
     check(arrays, implementation, name=name, lower_bound=lower_bound, normalize_qk=True)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("heads", "dtype", "lower_bound"), [((3, 3), "bfloat16", -5.0), ((1, 2), "float16", None)]
+)
+def test_raw_gates_in_the_mosaic_kernels(heads, dtype, lower_bound):
+    offsets = [[2, 9, 230, 1270], [0, 0, 1275, 1275]]
+    arrays = raw_inputs(2, 1275, heads, dtype=dtype, offsets=offsets)
+    arrays["beta"] *= 2
+    arrays["beta"][:, ::7] = 0
+    arrays["g"][1, 5, :, :4] = 6e4, -6e4, 80, -80
+    for key in TOKENS:
+        arrays[key][0, 1270:] = np.nan
+    check(arrays, "mosaic", lower_bound=lower_bound, normalize_qk=True)
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

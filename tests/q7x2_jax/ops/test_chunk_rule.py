@@ -19,7 +19,7 @@ from tests.support import (
     tolerance,
     with_gradients,
 )
-from tests.support.rule import TOKENS, rule_inputs, unit
+from tests.support.rule import TOKENS, rule_inputs, skip_unless_served, unit
 
 PACK = [3, 78, 78, 142, 290]  # Padding at both ends, a ragged, an empty and a one-chunk sequence.
 LONG = 4200  # Enough for the kernels to cut a sequence into pieces.
@@ -31,12 +31,6 @@ wide_and_narrow = pytest.mark.parametrize(
 @pytest.fixture(params=["xla", "triton", pytest.param("mosaic", marks=pytest.mark.hopper)])
 def implementation(request):
     return request.param
-
-
-def skip_unless_served(arrays, implementation):
-    k, v = arrays["k"], arrays["v"]
-    if implementation == "mosaic" and (k.itemsize, k.shape[3], v.shape[3]) != (2, 128, 128):
-        pytest.skip("the Mosaic kernels take 16-bit heads of 128")
 
 
 def packed(dtype, offsets=PACK):
@@ -249,6 +243,12 @@ def test_traced_offsets_without_a_meaning_give_nan(implementation, dtype, offset
 def test_one_key_repeated(implementation, dtype, beta, g):
     arrays = repeated_key(dtype, beta, g) | {"cu_seqlens": np.int32([0, 256, 256, 300, 300])}
     check(arrays, implementation, Tolerance(5e-2, 1e-1, 1e-1))
+
+
+def test_one_key_for_thousands_of_tokens(implementation):
+    arrays = long("bfloat16")
+    arrays["k"][:], arrays["g"][:] = arrays["k"][:, :1], 0
+    check(arrays, implementation, Tolerance(3e-2, 3e-2, 3e-2))
 
 
 @wide_and_narrow

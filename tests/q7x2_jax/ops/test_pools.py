@@ -61,6 +61,11 @@ def test_prefill_and_decode_with_snapshots(name, way):
     check(name, way, changed(SNAPSHOTS, start_indices=(0, 6)))  # From its own snapshot's slot.
 
 
+@ways(CHUNKED)
+def test_snapshots_with_a_gate_for_each_channel(name, way):
+    check(name, way, SNAPSHOTS, per_channel=True, turn=True)
+
+
 @for_prompts
 def test_faults_give_nan_and_write_nothing(name, way):
     for indices, refused, _ in FAULTS.values():

@@ -1,0 +1,136 @@
+"""Half of a chunk's channels in shared memory, and the decay's factors of `kda/levels.py`."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.delta_rule.common.arguments import Tokens
+from pallas_kernels.delta_rule.common.chunks import Chunk
+from pallas_kernels.delta_rule.common.gates import Activation
+from pallas_kernels.delta_rule.common.settings import NORM_EPSILON, Settings
+from pallas_kernels.delta_rule.hopper.pipeline import window
+from pallas_kernels.kda.levels import LOWEST_GATE, SHIFT
+from pallas_kernels.mosaic.masks import BAND, band
+from pallas_kernels.mosaic.moves import Window, load_tile, store_tile
+from pallas_kernels.mosaic.products import products
+from pallas_kernels.mosaic.tiles import (
+    SIDE,
+    by_row,
+    divide,
+    indices,
+    row_numbers,
+    widen,
+    zero_vector,
+)
+from pallas_kernels.mosaic.woven import read_woven
+from pallas_kernels.runtime.launch import Index, Ref
+
+LEVELS = 3  # Before the last. Level n pairs the tokens on either side of an anchor, 8·2ⁿ on each.
+
+
+class Source(NamedTuple):
+    """A chunk of one value head in global memory."""
+
+    tokens: Tokens
+    chunk: Chunk
+    head: Index
+
+    @property
+    def count(self) -> Index:
+        return jnp.minimum(self.chunk.sequence.end - self.chunk.position, SIDE)
+
+    def corner(self, half: Index) -> tuple[Index, Index, Index]:
+        return self.chunk.position, self.head, half * SIDE
+
+    def read(self, half: Index) -> list[Array]:
+        """q, k and g, as they are stored."""
+        corner = self.chunk.position, self.chunk.settings.key_head(self.head), half * SIDE
+        return [*(read_woven(x, corner, self.count) for x in self.tokens[:2]), self.gates(half)]
+
+    def gates(self, half: Index) -> Array:
+        return read_woven(self.tokens.g, self.corner(half), self.count)
+
+    def beta(self) -> Array:
+        beta = Window(self.tokens.beta, self.corner(0)[:2], (0,)).read(self.count)
+        return beta.astype(jnp.float32)
+
+    def activate(self, g: Array, half: Index) -> Activation:
+        x, (*_, a_log, dt_bias) = widen(g), self.tokens
+        if a_log is None:
+            return Activation(x, x, x)
+        if dt_bias is not None:
+            x += read_woven(dt_bias, (self.head, half * SIDE), None).astype(jnp.float32)
+        rate = jnp.exp(a_log[self.head].astype(jnp.float32))
+        return Activation.at(x, rate, self.chunk.settings.lower_bound, divide)
+
+    def warm(self, half: Index, exists: Array) -> None:
+        """Prefetches q, k and g into the L2 cache."""
+
+        @pl.when(exists)
+        def _() -> None:
+            key_head, (q, k, _, g, *_) = self.chunk.settings.key_head(self.head), self.tokens
+            for ref, head in ((q, key_head), (k, key_head), (g, self.head)):
+                plgpu.async_prefetch(window(ref, self.chunk.position, head, half))
+
+
+class Channels(NamedTuple):
+    """Tiles in shared memory. The gates are float16, in base 2 and over `BAND`."""
+
+    q_ref: Ref
+    k_ref: Ref
+    gates_ref: Ref
+
+    def take(self, source: Source, half: Index, q: Array, k: Array, g: Array) -> list[Array]:
+        """Stores the tiles. Returns each token's sum of q², its sum of k² and its largest gate."""
+        squares = []
+        for ref, x in ((self.q_ref, q), (self.k_ref, k)):
+            store_tile(ref, x)
+            squares.append(jnp.sum(widen(x) ** 2, axis=1))
+        g = source.activate(g, half).value
+        g = jnp.where(g < LOWEST_GATE, LOWEST_GATE, g)  # Unlike `maximum`, this keeps a NaN.
+        g = jnp.where(indices(0) < source.count, g, 0.0)
+        store_tile(self.gates_ref, (g * (math.log2(math.e) / BAND)).astype(jnp.float16))
+        return [*squares, jnp.max(g, axis=1)]
+
+    def q(self) -> Array:
+        return widen(load_tile(self.q_ref))
+
+    def k(self) -> Array:
+        return widen(load_tile(self.k_ref))
+
+    def from_start(self) -> Array:
+        return jnp.exp2(self._sums(lambda i, anchor: (i + 1, anchor), 0))
+
+    def to_end(self) -> Array:
+        return jnp.exp2(self._sums(lambda i, anchor: (i + 1, anchor), SIDE))
+
+    def whole(self) -> Array:
+        """The chunk's decay, with a channel in each row."""
+        gates = widen(load_tile(self.gates_ref, jnp.float16, transpose=True))
+        return jnp.exp2(BAND * jnp.sum(gates, axis=1))
+
+    def across(self, level: Index) -> Array:
+        """Each token's factor in a level, where it is the later of all its pairs or of none."""
+        return jnp.exp2(self._to_middle(8 << level))
+
+    def last_level(self) -> tuple[Array, Array]:
+        """Each token's factor as the later of a pair, and as the earlier."""
+        sign = jnp.where(row_numbers() & 4 == 0, -1.0, 1.0)
+        exponents = self._to_middle(4) * by_row(sign) + SHIFT
+        return jnp.exp2(exponents), jnp.exp2(-exponents)
+
+    def _to_middle(self, half: Index) -> Array:
+        return self._sums(lambda i, half: (i + 1, (i & half * -2) + half), half)
+
+    def _sums(self, *ends: Any) -> Array:
+        return products((band(*ends), self.gates_ref), factors=jnp.float16)
+
+
+def inverse_norms(settings: Settings, *squares: Array) -> list[Array]:
+    """They are 1 without `normalize_qk`."""
+    ones = zero_vector() + 1
+    return [lax.rsqrt(x + NORM_EPSILON) if settings.normalize else ones for x in squares]

@@ -1,0 +1,230 @@
+"""The work of `kda/prepare.py`. Each warpgroup walks a stretch of one value head by itself."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import ceil_div, program_index
+from pallas_kernels.delta_rule.common.arguments import Tokens
+from pallas_kernels.delta_rule.common.chunks import Chunk
+from pallas_kernels.delta_rule.common.settings import Settings, choose_stretch
+from pallas_kernels.delta_rule.hopper.crowded import invert_in_two_parts
+from pallas_kernels.delta_rule.hopper.inverse import invert, mark_if_crowded
+from pallas_kernels.delta_rule.hopper.pipeline import HALVES
+from pallas_kernels.kda.hopper.channels import LEVELS, Channels, Source, inverse_norms
+from pallas_kernels.kda.prepare import ChannelPrepared, Rounded
+from pallas_kernels.mosaic.masks import where_blocks
+from pallas_kernels.mosaic.moves import Window, copy_rows, store_tile, sync
+from pallas_kernels.mosaic.products import Transposed, products
+from pallas_kernels.mosaic.tiles import (
+    SIDE,
+    by_row,
+    columns,
+    lower_triangle,
+    now,
+    remainder,
+    seldom,
+    tiles,
+    to_bfloat16,
+    zero_vector,
+    zeros,
+)
+from pallas_kernels.mosaic.woven import store_woven
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, Ref, launch
+
+_WARPGROUPS = 3  # They hide each other's waits. A fourth would leave too few registers.
+_Sums = tuple[Array, Array]  # ⟨Q, K⟩ and ⟨K, K⟩.
+
+
+class _Vector(enum.IntEnum):
+    WEIGHT = 0  # β, over the key's norm.
+    RETENTION = 1
+    IS_CROWDED = 2  # In its first element.
+
+
+def prepare(settings: Settings, rows: Rows, card: Card, tokens: Tokens) -> ChannelPrepared:
+    lanes = settings.value_heads * len(tokens.v) // rows.length
+    stretch = choose_stretch(lanes, rows.length, _WARPGROUPS * card.multiprocessors)
+    jobs = lanes * ceil_div(rows.length, stretch)
+    *_, prepared = launch(
+        _kda_fused_prepare,
+        *(settings, rows.for_mosaic(), stretch, jobs, tokens._replace(v=None)),
+        ChannelPrepared.outputs(settings, rows, len(tokens.v)),
+        programs=ceil_div(jobs, _WARPGROUPS),
+        warps=4 * _WARPGROUPS,
+        mosaic=True,
+    )
+    return prepared
+
+
+def _kda_fused_prepare(
+    settings: Settings, rows: Rows, size: Index, jobs: Index, tokens: Tokens, out: ChannelPrepared
+) -> None:
+    own = lax.axis_index("warpgroup")
+    job = lax.axis_index("program") * _WARPGROUPS + own
+    head, stretch, row = program_index(
+        settings.value_heads, ceil_div(rows.length, size), program=job
+    )
+
+    def run(*memory: Ref) -> None:
+        def walk() -> None:
+            def visit(start: tuple[Sequence, Index]) -> tuple[Sequence, Index]:
+                index = own + (start[1] >> 31)  # Hoisted out of the loop, addresses would spill.
+                source = Source(tokens, Chunk(settings, *start), head)
+                _ChunkPreparer(source, out, *(x.at[index] for x in memory)).run()
+                return rows.next_chunk(row, *start, SIDE, stop)
+
+            first, stop = rows.chunks_in(row, stretch, size, SIDE)
+            lax.while_loop(lambda start: start[1] < stop, visit, first)
+
+        pl.when(job < jobs)(walk)
+
+    pl.run_scoped(
+        run,
+        tiles((_WARPGROUPS, 2, 2), tokens.k.dtype),
+        tiles((_WARPGROUPS, 3), jnp.bfloat16),
+        plgpu.SMEM((_WARPGROUPS, len(_Vector), SIDE), jnp.float32),
+        collective_axes="warpgroup",
+    )
+
+
+class _ChunkPreparer(NamedTuple):
+    source: Source
+    out: ChannelPrepared
+    keys: Ref  # q and k of each half. The inverse takes the place of q.
+    scratch: Ref  # The gates of each half, and a right factor.
+    vectors: Ref
+
+    def run(self) -> None:
+        query, key, weights = self._take()
+
+        def add_half(half: Index, sums: _Sums) -> _Sums:
+            at = self._channels(half)
+            start = at.from_start()
+            self._write(self.out.queries, half, at.q() * start * by_row(query))
+            decay = self._write_keys(self.out.rounded, half, start, key, weights)
+            corner = self.source.chunk.slot, self.source.head, half * SIDE
+            store_woven(decay, self.out.decay, corner, 0, 1)
+
+            def add_level(level: Index, sums: _Sums) -> _Sums:
+                factors = at.across(level)
+                return self._add_pairs(at, (level, 1), factors, factors, sums)
+
+            sums = lax.fori_loop(0, LEVELS, add_level, sums)
+            return self._add_pairs(at, (0, 0), *at.last_level(), sums)
+
+        qk, kk = lax.fori_loop(0, len(HALVES), add_half, (zeros(), zeros()))
+
+        def weighted(pairs: Array, rows: Array, depth: int) -> Array:
+            pairs = pairs * columns(self._vector(_Vector.WEIGHT)) * by_row(rows)
+            return jnp.where(lower_triangle(depth), pairs, 0.0)
+
+        sync()  # All warps are through with the last right factor.
+        store_tile(self._factor, weighted(qk, query, 0).astype(jnp.bfloat16))
+        minus_a = weighted(kk, -key, 1)
+        rounded, flag = minus_a.astype(jnp.float16), self._vector(_Vector.IS_CROWDED)
+        mark_if_crowded(rounded, flag)
+        sync()
+        self._copy(self._factor, self.out.scores)
+        self._note(self.out.is_crowded, zero_vector() + flag[0])
+        x_ref, a_ref = (self._channels(half).q_ref for half in HALVES)
+
+        def in_one_part() -> None:
+            inverse = invert(rounded, x_ref, a_ref)
+            sync()
+            store_tile(x_ref, inverse.astype(jnp.float32).astype(jnp.bfloat16))
+
+        def in_two_parts() -> None:
+            low = (minus_a - rounded.astype(jnp.float32)).astype(jnp.float16)
+            invert_in_two_parts(rounded, low, x_ref, a_ref)
+            sync()
+            remainders = self.out.remainders
+            assert remainders is not None
+            self._copy(a_ref, remainders.inverse)
+
+            @pl.loop(0, len(HALVES))
+            def _(half: Index) -> None:
+                start = self._channels(half).from_start()
+                self._write_keys(remainders, half, start, key, weights, is_low=True)
+
+        lax.cond(flag[0] != 0, lambda: seldom(in_two_parts), in_one_part)
+        sync()
+        self._copy(x_ref, self.out.rounded.inverse)
+
+    def _take(self) -> tuple[Array, Array, Array]:
+        """Fills the shared memory. Returns the factors of q and of k, and the latter times β."""
+        source, chunk = self.source, self.source.chunk
+        read, beta = [source.read(half) for half in HALVES], source.beta()
+        following = source._replace(chunk=chunk._replace(position=chunk.position + SIDE))
+        for half in HALVES:
+            following.warm(half, chunk.position + SIDE < chunk.sequence.end)
+        sync()  # All warps are through with the chunk before.
+        (q0, k0, g0), (q1, k1, g1) = (self._channels(i).take(source, i, *read[i]) for i in HALVES)
+        query, key = inverse_norms(chunk.settings, q0 + q1, k0 + k1)
+        weights = beta * key
+        # A token keeps no more than its slowest channel does, and stretches by |1 − β‖k‖²| at most.
+        growth = jnp.maximum(jnp.abs(1 - weights * key * (k0 + k1)), 1.0)
+        self._vector(_Vector.RETENTION)[...] = jnp.maximum(g0, g1) + jnp.log(growth)
+        self._vector(_Vector.WEIGHT)[...] = weights
+        self._vector(_Vector.IS_CROWDED)[...] = zero_vector()
+        sync(fence=True)
+        self._note(self.out.retention, jnp.sum(columns(self._vector(_Vector.RETENTION)), axis=1))
+        return query * chunk.settings.scale, key, weights
+
+    def _write_keys(
+        self,
+        refs: Rounded,
+        half: Index,
+        start: Array,
+        key: Array,
+        weights: Array,
+        is_low: bool = False,
+    ) -> Array:
+        """Writes Kr and Kw, or what their rounding takes. Returns the chunk's decay in each row."""
+        at = self._channels(half)
+        end = at.to_end()
+        for ref, factors, rows in ((refs.read, start, key), (refs.written, end, weights)):
+            x = at.k() * factors * by_row(rows)
+            self._write(ref, half, remainder(x) if is_low else x)
+        return start * end
+
+    def _add_pairs(
+        self, at: Channels, blocks: Any, later: Array, earlier: Array, sums: _Sums
+    ) -> _Sums:
+        k = at.k()
+        sync()  # All warps are through with the last right factor.
+        store_tile(self._factor, to_bfloat16(k * earlier))
+        keys = now(to_bfloat16(k * later))
+        lefts = now(to_bfloat16(at.q() * later)), keys
+        sync(fence=True)
+        qk, kk = (
+            now(where_blocks(*blocks, total + products((x, Transposed(self._factor))), total))
+            for x, total in zip(lefts, sums, strict=True)
+        )
+        return qk, kk
+
+    def _channels(self, half: Index) -> Channels:
+        return Channels(self.keys.at[half, 0], self.keys.at[half, 1], self.scratch.at[half])
+
+    @property
+    def _factor(self) -> Ref:
+        return self.scratch.at[len(HALVES)]
+
+    def _vector(self, which: _Vector) -> Ref:
+        return self.vectors.at[int(which)]
+
+    def _write(self, ref: Ref, half: Index, tile: Array) -> None:
+        store_woven(tile, ref, self.source.corner(half), 0, self.source.count)
+
+    def _copy(self, tile_ref: Ref, ref: Ref) -> None:
+        copy_rows(tile_ref, ref, self.source.corner(0), self.source.count)
+
+    def _note(self, ref: Ref, values: Array) -> None:
+        """Writes the chunk's one number, which is the first."""
+        Window(ref, (self.source.chunk.slot, self.source.head), (0,)).write(values, 1)

@@ -1,0 +1,143 @@
+"""The scans, with the scanning warpgroups of `delta_rule/hopper`. The other two only load."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.sequences import Rows
+from pallas_kernels.common.stored import Stored
+from pallas_kernels.delta_rule.common.chunks import Chunk
+from pallas_kernels.delta_rule.common.cuts import Starts
+from pallas_kernels.delta_rule.common.edges import Edges
+from pallas_kernels.delta_rule.common.settings import Settings, Split
+from pallas_kernels.delta_rule.hopper.pipeline import (
+    HALVES,
+    WARPS,
+    ChunkPlace,
+    Range,
+    RuleInputs,
+    barrier,
+    window,
+)
+from pallas_kernels.delta_rule.hopper.scan import Roles, run_scan
+from pallas_kernels.delta_rule.hopper.scanner import Scanner
+from pallas_kernels.delta_rule.triton.scan import Written, Yield
+from pallas_kernels.delta_rule.triton.summary import piece_starts
+from pallas_kernels.kda.hopper.steps import SLOTS, Ring, RingStep, Tile
+from pallas_kernels.kda.prepare import ChannelPrepared
+from pallas_kernels.kda.steps import ChannelOperands
+from pallas_kernels.mosaic.moves import Window, clear_rows, sync, sync_first_two
+from pallas_kernels.mosaic.tiles import SIDE
+from pallas_kernels.runtime.launch import Index, Ref, launch
+
+_SCANNER_REGISTERS = 208
+_Copy = tuple[Ref, int, Ref]  # An array, the half of its channels, and the tile that gets them.
+
+
+def scan(
+    what: Yield,
+    settings: Settings,
+    rows: Rows,
+    split: Split,
+    operands: ChannelOperands,
+    edges: Edges,
+    written: Written,
+) -> tuple[Stored, Written]:
+    starts = piece_starts(settings, rows, split, operands, edges, reverse=what.in_reverse)
+    *_, edges, written = launch(
+        _kda_fused_scan,
+        *(what, settings, rows.for_mosaic(), split, operands, starts, edges, written),
+        programs=settings.value_heads * split.stretches * (len(operands.values) // rows.length),
+        warps=WARPS,
+        mosaic=True,
+    )
+    return edges.stored, written
+
+
+def _kda_fused_scan(
+    what: Yield,
+    settings: Settings,
+    rows: Rows,
+    split: Split,
+    operands: ChannelOperands,
+    starts: Starts | None,
+    edges: Edges,
+    written: Written,
+) -> None:
+    prepared = operands.prepared
+    arrays = {
+        Tile.READ: prepared.rounded.read,
+        Tile.WRITTEN: prepared.rounded.written,
+        Tile.INVERSE: prepared.rounded.inverse,
+    }
+    if what is not Yield.ERRORS:
+        arrays |= {Tile.QUERIES: prepared.queries, Tile.SCORES: prepared.scores}
+
+    class ChannelScanner(Scanner):
+        def begin_step(self, number: Index, place: ChunkPlace, *fields: Any) -> Any:
+            return RingStep(self.shared, number, *fields, _borrower(self, prepared, number, place))
+
+        def refine(self, number: Index) -> None:
+            """The remainders are in global memory, and the step fetches them when it has room."""
+
+    def load(head: Index, tokens: Range, row: Index, ring: Ring, parity: Index) -> None:
+        def body(step: Index, place: ChunkPlace, _: ChunkPlace) -> None:
+            sequence = rows.sequence_at(row, place.position)
+            slot = Chunk(settings, sequence, place.position).slot
+            vectors = [Window(prepared.decay, (slot, head, i * SIDE), (2,)).read() for i in HALVES]
+            flag = prepared.is_crowded[slot, head]
+            pl.when(step >= SLOTS)(lambda: plgpu.barrier_wait(barrier(ring.consumed, step - SLOTS)))
+            for index, values in enumerate(vectors):
+                ring.decay(step, index)[...] = values
+            ring.flag(step)[...] = flag
+            copies = [
+                (ref, half, ring.tile(step, which + half))
+                for which, ref in arrays.items()
+                for half in range(ref.shape[2] // SIDE)
+            ]
+            _fetch(copies, place, head, barrier(ring.arrived, step))
+            plgpu.barrier_arrive(barrier(ring.prepared, step))
+
+        tokens.for_every_second(parity, body)
+
+    def roles(*place: Any) -> Roles:
+        return Roles(
+            Ring.allocate(operands.values.dtype, sum(x.shape[2] // SIDE for x in arrays.values())),
+            partial(ChannelScanner, inputs=RuleInputs(None, None, operands.values, None, None)),
+            partial(load, *place),
+            _SCANNER_REGISTERS,
+        )
+
+    run_scan(what, settings, rows, split, starts, edges, written, roles)
+
+
+def _borrower(
+    scanner: Scanner, prepared: ChannelPrepared, number: Index, place: ChunkPlace
+) -> Callable[[Ref, int, int], None]:
+    def borrow(name: Any, keys: int, inverse: int) -> None:
+        """Fetches the remainders of Kr or Kw, and of T, into tiles that have been used."""
+        ring, remainders = scanner.shared, prepared.remainders
+        assert remainders is not None
+        copies = [(getattr(remainders, name), i, ring.tile(number, keys + i)) for i in HALVES]
+        copies.append((remainders.inverse, 0, ring.tile(number, inverse)))
+        sync_first_two()
+        pl.when(scanner.half == 0)(lambda: _fetch(copies, place, scanner.head, ring.borrowed))
+        sync_first_two()
+
+    return borrow
+
+
+def _fetch(copies: list[_Copy], place: ChunkPlace, head: Index, arrival: Ref) -> None:
+    for ref, half, tile in copies:
+        plgpu.copy_gmem_to_smem(window(ref, place.position, head, half), tile, arrival)
+    plgpu.barrier_wait(arrival)
+
+    @pl.when(place.tokens < SIDE)
+    def _() -> None:  # The rows after the sequence may hold NaN.
+        for *_, tile in copies:
+            clear_rows(tile, place.tokens)
+
+    sync(fence=True)

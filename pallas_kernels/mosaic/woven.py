@@ -1,0 +1,126 @@
+"""Tiles whose columns are *woven*: pair j of run p and pair p of run j change places.
+
+The tensor cores give a thread every fourth pair of a row. In woven order these pairs are whole runs
+of eight, which it can move by itself. Weaving twice restores the order.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_kernels.mosaic import compat
+from pallas_kernels.mosaic.moves import RUN, as_index, blank_run
+from pallas_kernels.mosaic.tiles import MATRIX, SCALAR, SHARED_TILE, SIDE, TILE, thread_number
+from pallas_kernels.runtime.launch import Index, Ref
+
+
+def load_woven(tile_ref: Ref) -> Array:
+    """Weaves a tile from shared memory."""
+
+    @plgpu.inline_mgpu(arg_types=(SHARED_TILE,), return_type=_tile_like(tile_ref))
+    def load(_: Any, ref: Any) -> Any:
+        places = ([as_index(row), as_index((run ^ (row & 7)) * RUN)] for row, run, _ in _runs())
+        return _join([vector.load(blank_run(ref).type, ref, x, alignment=16) for x in places])
+
+    return load(tile_ref)
+
+
+def read_woven(ref: Ref, corner: Sequence[Index], count: Index | None) -> Array:
+    """Weaves a tile from global memory, whose rows lie along the first axis.
+
+    It is 0 from row `count` on, which is at least 1. With None, every row is the corner's.
+    """
+    scalars = [jnp.int32(x) for x in (*corner, SIDE if count is None else count)]
+    types = compat.inline_ref(written=False), [SCALAR] * len(scalars)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=_tile_like(ref))
+    def read(_: Any, ref: Any, scalars: Any) -> Any:
+        runs, blank = [], blank_run(ref)
+        for row, run, _ in _runs():
+            *place, rows = scalars
+            place[-1] += run * RUN
+            if count is not None:
+                place[0] += row.min(rows - 1)
+            values = vector.load(blank.type, ref, [as_index(x) for x in place], alignment=16)
+            exists = (row < rows).registers.item()
+            runs.append(values if count is None else _select(exists, values))
+        return _join(runs)
+
+    return read(ref, scalars)
+
+
+def store_woven(
+    tile: Array, ref: Ref, corner: Sequence[Index], row_axis: int, count: Index | None = None
+) -> None:
+    """Weaves a tile's columns, and writes it, or its first rows, to global memory."""
+    scalars = [jnp.int32(x) for x in (*corner, SIDE if count is None else count)]
+    types = MATRIX, compat.inline_ref(written=True), [SCALAR] * len(scalars)
+
+    @plgpu.inline_mgpu(arg_types=types)
+    def store(_: Any, tile: Any, ref: Any, scalars: Any) -> None:
+        for row, run, own in _runs():
+            *place, rows = scalars
+            place[row_axis] += row
+            place[-1] += run * RUN
+            words = [word for pair in tile.registers.flat[own] for word in _words(pair)]
+            values = _from_words(words, blank_run(ref).type)
+            with nullcontext() if count is None else mgpu.when((row < rows).registers.item()):
+                vector.store(values, ref, [as_index(x) for x in place], alignment=16)
+
+    store(tile.astype(ref.dtype), ref, scalars)
+
+
+_OWN = list(itertools.product(range(2), range(2)))
+
+
+def _runs() -> Iterator[tuple[Any, Any, slice]]:
+    """A thread's rows and runs, and which of its pairs each run holds."""
+    thread = thread_number(afresh=True)
+    row = (thread >> 1 & 48) + (thread >> 2 & 7)
+    for lower, half in _OWN:
+        yield row + 8 * lower, (thread & 3) + 4 * half, slice(8 * half + lower, 8 * half + 8, 2)
+
+
+def _join(runs: Sequence[Any]) -> Any:
+    """The tile that has these runs, in the order of `_runs`."""
+    pairs = np.empty(MATRIX.to_mgpu().registers_shape(TILE), object)
+    for (lower, half), run in zip(_OWN, runs, strict=True):
+        words, kind = _words(run), ir.VectorType.get((2,), run.type.element_type)
+        size = len(words) // 4
+        for i in range(4):
+            pairs.flat[8 * half + lower + 2 * i] = _from_words(words[size * i :][:size], kind)
+    return mgpu.FragmentedArray(_registers=pairs, _layout=MATRIX.to_mgpu(), _is_signed=None)
+
+
+def _select(keeps: Any, run: Any) -> Any:
+    zero = mgpu.c(0, ir.IntegerType.get_signless(32))
+    return _from_words([arith.select(keeps, word, zero) for word in _words(run)], run.type)
+
+
+def _words(values: Any) -> list[Any]:
+    count = mgpu.utils.bitwidth(values.type) // 32
+    if count == 1:
+        return [llvm.bitcast(ir.IntegerType.get_signless(32), values)]
+    words = llvm.bitcast(ir.Type.parse(f"vector<{count}xi32>"), values)
+    return [vector.extract(words, [], [i]) for i in range(count)]
+
+
+def _from_words(words: Sequence[Any], kind: Any) -> Any:
+    if len(words) == 1:
+        return llvm.bitcast(kind, words[0])
+    return llvm.bitcast(
+        kind, vector.from_elements(ir.Type.parse(f"vector<{len(words)}xi32>"), words)
+    )
+
+
+def _tile_like(ref: Ref) -> Any:
+    return plgpu.ShapeDtypeStruct(TILE, ref.dtype, layout=MATRIX)
