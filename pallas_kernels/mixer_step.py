@@ -47,8 +47,6 @@ LARGEST_STATE = 128 * 256
 MOST_STATES = 1024
 """With more, the launches that this kernel saves cost less than its slower pass over the states."""
 
-_WARP_ELEMENTS = 2048
-
 ConvLayout = Literal["by key head", "joined", "transposed"]
 """A sequence's `[W − 1, Hk, 2K + GV]`, `[W − 1, C]`, or `[C, W]` whose first column is not used."""
 
@@ -132,7 +130,7 @@ def forward(
         *(settings, rows, flat, Slots.of(rows, indices, states[1]), stored),
         Output(flat.z.shape, inputs.q.dtype),
         programs=heads // settings.in_turn * rows.count * batch,
-        warps=max(elements // _WARP_ELEMENTS, 4),
+        warps=max(elements // 4096, 4),
     )
     return *unflatten(batch, y), *(x.result(like) for x, like in zip(stored, states, strict=True))
 

@@ -14,7 +14,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common.sequences import flatten, unflatten
-from pallas_kernels.common.tiles import block, ceil_div, load, load_float, program_index, store
+from pallas_kernels.common.tiles import (
+    block,
+    ceil_div,
+    load,
+    load_float,
+    program_index,
+    store,
+    sync_threads,
+)
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -66,6 +74,7 @@ def _row_products(settings: _Settings, x_ref: Ref, weights: list[Ref], outputs: 
             spans = [block(start + i, _DEPTH, depth) for i in range(count)]
             places = ((columns, x) if transposed else (x, columns) for x in spans)
             tiles = [load(weight_ref, *place) for place in places]
+            sync_threads()  # With x at hand, the assembler would take one tile after another.
             for tile, terms in zip(tiles, spans, strict=True):
                 x = jnp.expand_dims(load_float(x_ref, row, terms), int(not transposed))
                 total += tile.astype(jnp.float32) * x

@@ -40,7 +40,7 @@ from pallas_kernels.delta_rule.triton.gradients import SMALL_BETA
 from pallas_kernels.kda.levels import LOWEST_GATE, Channels, Level, RowFactors
 from pallas_kernels.runtime.launch import Index, Output, launch
 
-_BLOCK, _WARPS = 32, 4  # The first counts channels.
+_BLOCK = 32  # Channels.
 TINY = 1e-30
 
 
@@ -53,7 +53,6 @@ def gradients(settings: Settings, rows: Rows, tokens: Tokens, results: ScanResul
         *(settings, rows, tokens._replace(v=None), results),
         gradient_outputs(settings, tokens, stretches),
         programs=settings.value_heads * stretches,
-        warps=_WARPS,
     )
     return summed(settings, tokens, found._replace(v=results.d_values), batch)
 

@@ -3,12 +3,13 @@
 Any anchor a gives `exp(G[i] − G[j]) = exp(G[i] − a) · exp(a − G[j])`, and both factors are at most
 1 if a lies between the two. So the chunk is halved again and again. Each *level* has an anchor in
 the middle of each of its blocks, and covers the pairs that lie on either side of one. The last
-level covers all pairs within blocks of 8. One factor grows there, but by four gates at most.
+level covers all pairs within its blocks, so one factor grows there. It comes as soon as that factor
+stays in range: at once for most gates, and at blocks of 8 for any.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -22,6 +23,9 @@ from pallas_kernels.runtime.launch import Index
 
 LOWEST_GATE = -20.0
 """g is clamped here. That leaves 2e-9 of a state, and four such gates are in float32's range."""
+
+RANGE = 87.0
+"""The most that half a block of the last level may decay, in base 2, if it is longer than 4."""
 
 _Carry = TypeVar("_Carry")
 _LAST_BLOCK = 8
@@ -52,12 +56,8 @@ class Decay(NamedTuple):
         dot = Product.F16 if chunk.settings.product is Product.BF16 else chunk.settings.product
         g = jnp.where(g < LOWEST_GATE, LOWEST_GATE, g)  # Unlike `maximum`, this keeps a NaN.
         g = jnp.where(chunk.tokens.exists()[:, None], g, 0.0)
-        return cls(
-            (g * math.log2(math.e)).astype(dot.dtype),
-            dot,
-            (chunk.position - channels.start * _LAST_BLOCK + chunk.settings.key_tile * _LAST_BLOCK)
-            >> 31,
-        )
+        zero = (chunk.position + chunk.settings.key_tile - channels.start) >> 31
+        return cls((g * math.log2(math.e)).astype(dot.dtype), dot, zero)
 
     def from_start(self) -> Array:
         return jnp.exp2(self._between(0))
@@ -69,21 +69,29 @@ class Decay(NamedTuple):
         return jnp.exp2(jnp.sum(self.gates.astype(jnp.float32), axis=0))
 
     def fold(self, visit: Callable[[Level, _Carry], _Carry], carry: _Carry) -> _Carry:
-        """Runs over the levels. Unrolled, the compiler would keep all their masks in registers."""
-        size = len(self.gates)
+        """Runs over the levels, from the largest blocks."""
 
-        def across(number: Array, carry: _Carry) -> _Carry:
-            (i, j), half = self._indices(), jnp.int32(size // 2) >> number
-            factors = jnp.exp2(self._between((i & -2 * half) + half))
-            return visit(
-                Level((i > j) & (i ^ j >= half) & (i ^ j < 2 * half), factors, factors), carry
-            )
+        def look(half: Array) -> tuple[Array, Array]:
+            i, _ = self._indices()
+            return half, self._between((i & -2 * half) + half)
 
-        carry = lax.fori_loop(0, (size // _LAST_BLOCK).bit_length() - 1, across, carry)
-        (i, j), half = self._indices(), _LAST_BLOCK // 2
-        exponents = self._between((i & -_LAST_BLOCK) + half)
+        def is_too_far(state: Any) -> Array:
+            (half, exponents), _ = state
+            return (half > _LAST_BLOCK // 2) & (jnp.min(exponents) < -RANGE)
+
+        def across(state: Any) -> Any:
+            ((half, exponents), carry), (i, j) = state, self._indices()
+            factors, pairs = jnp.exp2(exponents), (i > j) & (i ^ j >= half) & (i ^ j < 2 * half)
+            carry = visit(Level(pairs, factors, factors), carry)
+            return look(half >> 1), carry
+
+        first = look(len(self.gates) // 2 + self.zero), carry
+        ((half, exponents), carry), (i, j) = (
+            lax.while_loop(is_too_far, across, first),
+            self._indices(),
+        )
         exponents = jnp.where(iota(exponents.shape, 0) & half == 0, -exponents, exponents) + SHIFT
-        pairs = (i >= j) & (i ^ j < _LAST_BLOCK)
+        pairs = (i >= j) & (i ^ j < 2 * half)
         return visit(Level(pairs, jnp.exp2(exponents), jnp.exp2(-exponents)), carry)
 
     def _between(self, anchor: Index) -> Array:

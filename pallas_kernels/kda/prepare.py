@@ -18,7 +18,7 @@ from pallas_kernels.delta_rule.triton.inverse import invert, invert_precisely
 from pallas_kernels.kda.levels import LOWEST_GATE, Channels, Level, RowFactors
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
-_BLOCK, _WARPS = 32, 4  # The first counts channels.
+_BLOCK = 32  # Channels.
 _FEW_CHANNELS = 64  # With fewer, any keys are much alike, and the rounding of Kr and Kw shows.
 
 
@@ -63,7 +63,6 @@ def prepare(settings: Settings, rows: Rows, tokens: Tokens) -> ChannelPrepared:
         * ceil_div(rows.length, settings.chunk)
         * count
         // rows.length,
-        warps=_WARPS,
     )
     return prepared
 

@@ -3,8 +3,10 @@
 They are written per thread, in Mosaic's low-level interface.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -60,6 +62,25 @@ def sync_first_two() -> None:
         llvm.inline_asm(ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True)
 
     wait()
+
+
+def any_below(tile: Array, bound: float) -> Array:
+    """Whether any element is, for all the warpgroup's threads alike. It is a barrier too."""
+    lines = "setp.lt.f32 p, $1, $2; bar.red.or.pred p, $3, 128, p; selp.u32 $0, 1, 0, p;"
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    def vote(_: Any, tile: Any) -> Any:
+        floats = (vector.extract(x, [], [side]) for x in tile.registers.flat for side in range(2))
+        least, group = reduce(arith.minnumf, floats), mgpu.warpgroup_idx(sync=False)
+        operands = [least, mgpu.c(bound, least.type), arith.addi(group, mgpu.c(1, group.type))]
+        text = "{ .reg .pred p; " + lines + " }"
+        found = llvm.inline_asm(
+            group.type, operands, text, "=r,f,f,r,~{memory}", has_side_effects=True
+        )
+        return mgpu.FragmentedArray.splat(found, (), is_signed=True)
+
+    return vote(tile) != 0
 
 
 def load_tile(tile_ref: Ref, dtype: Any = None, *, transpose: bool = False) -> Array:
@@ -177,9 +198,16 @@ def _write_rows(
     values: Callable[[Any, Any], Any], ref: Any, token: Any, head: Any, channel: Any, count: Any
 ) -> None:
     for row, run in _own_runs():
-        with mgpu.when((row < count).registers.item()):
+        with where_inside(ref, channel + run * RUN, row < count):
             place = [as_index(x) for x in (token + row, head, channel + run * RUN)]
             vector.store(values(row, run), ref, place, alignment=16)
+
+
+def where_inside(ref: Any, column: Any, *flags: Any) -> AbstractContextManager[Any]:
+    """Guards a run's store. Tiles come in pairs, which may reach past the array's last axis."""
+    if (width := ref.type.shape[-1]) % (2 * SIDE):
+        flags += (column < width,)
+    return mgpu.when(reduce(operator.and_, flags).registers.item()) if flags else nullcontext()
 
 
 def _own_runs() -> Iterator[tuple[Any, Any]]:
@@ -202,6 +230,7 @@ class Window(NamedTuple):
     corner: Sequence[Index]
     axes: tuple[int, ...]  # The array's axes along the rows and the columns.
     strides: tuple[int, ...] = (1, 1)  # The steps along them.
+    sizes: tuple[Index, Index] | None = None  # Of a tile that may reach past the array's end.
 
     def read(self, count: Index = SIDE) -> Array:
         """A vector is 0 from `count` on."""
@@ -210,8 +239,9 @@ class Window(NamedTuple):
 
         def read(_: Any, ref: Any, scalars: Any, blank: Any) -> Any:
             def element(zero: Any, index: Any) -> Any:
-                place, exists = self._locate(scalars, index, clamp=layout is ROWS)
-                return arith.select(exists, memref.load(ref, place), zero)
+                place, exists = self._locate(scalars, index, clamp=self._is_masked)
+                value = memref.load(ref, place)
+                return arith.select(exists, value, zero) if self._is_masked else value
 
             return blank.foreach(element, create_array=True)
 
@@ -224,7 +254,7 @@ class Window(NamedTuple):
         def write(_: Any, ref: Any, scalars: Any, values: Any) -> None:
             def element(value: Any, index: Any) -> None:
                 place, exists = self._locate(scalars, index, clamp=False)
-                with mgpu.when(exists) if self._layout is ROWS else nullcontext():
+                with mgpu.when(exists) if self._is_masked else nullcontext():
                     memref.store(value, ref, place)
 
             values.foreach(element)
@@ -235,18 +265,28 @@ class Window(NamedTuple):
     def _layout(self) -> Any:
         return MATRIX if len(self.axes) == 2 else ROWS
 
+    @property
+    def _is_masked(self) -> bool:
+        return self._layout is ROWS or self.sizes is not None
+
     def _inline(self, function: Any, count: Index, array: Array, result: Any) -> Any:
-        scalars = [jnp.int32(x) for x in (*self.corner, count)]
+        scalars = [jnp.int32(x) for x in (*self.corner, *(self.sizes or [count]))]
         types = compat.inline_ref(written=result is None), [SCALAR] * len(scalars), self._layout
         return plgpu.inline_mgpu(arg_types=types, return_type=result)(function)(
             self.ref, scalars, array
         )
 
     def _locate(self, scalars: Any, index: Any, *, clamp: bool) -> tuple[list[Any], Any]:
-        *place, count = map(as_index, scalars)
-        exists = arith.cmpi(arith.CmpIPredicate.slt, index[-1], count)
-        if clamp:
-            index = *index[:-1], arith.select(exists, index[-1], mgpu.c(0, count.type))
+        place, counts = (
+            list(map(as_index, x))
+            for x in (scalars[: len(self.corner)], scalars[len(self.corner) :])
+        )
+        less = partial(arith.cmpi, arith.CmpIPredicate.slt)
+        exists = reduce(arith.andi, map(less, index, counts))
+        if clamp and self.sizes is None:
+            index = [arith.select(exists, index[0], mgpu.c(0, index[0].type))]
         for axis, step, stride in zip(self.axes, index, self.strides, strict=False):
             place[axis] = arith.addi(place[axis], arith.muli(step, mgpu.c(stride, step.type)))
+        if clamp and self.sizes is not None:  # Even the corner may lie outside.
+            place = [arith.select(exists, x, mgpu.c(0, x.type)) for x in place]
         return place, exists

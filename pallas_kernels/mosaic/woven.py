@@ -6,7 +6,6 @@ of eight, which it can move by itself. Weaving twice restores the order.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.mosaic import compat
-from pallas_kernels.mosaic.moves import RUN, as_index, blank_run
+from pallas_kernels.mosaic.moves import RUN, as_index, blank_run, where_inside
 from pallas_kernels.mosaic.tiles import MATRIX, SCALAR, SHARED_TILE, SIDE, TILE, thread_number
 from pallas_kernels.runtime.launch import Index, Ref
 
@@ -73,7 +72,7 @@ def store_woven(
             place[-1] += run * RUN
             words = [word for pair in tile.registers.flat[own] for word in _words(pair)]
             values = _from_words(words, blank_run(ref).type)
-            with nullcontext() if count is None else mgpu.when((row < rows).registers.item()):
+            with where_inside(ref, place[-1], *([] if count is None else [row < rows])):
                 vector.store(values, ref, [as_index(x) for x in place], alignment=16)
 
     store(tile.astype(ref.dtype), ref, scalars)

@@ -64,7 +64,7 @@ def test_a_kernel_for_torch_is_the_same_for_every_length_and_caller():
     ("card", "dtype", "reason"),
     [
         ("NVIDIA A100", "bfloat16", "need a Hopper GPU"),
-        ("NVIDIA H100", "float32", "16-bit heads of 128"),
+        ("NVIDIA H100", "float32", "16-bit heads with K in"),
     ],
 )
 def test_what_they_cannot_serve_raises(card, dtype, reason):

@@ -12,7 +12,9 @@ from tests.support.rule import channel_inputs, rule_inputs
 RULES = "chunk_gated_delta_rule", "recurrent_gated_delta_rule"
 
 
-def tokens_and_pool(name, batch, length, slots, dtype="float32", sizes=(16, 8), per_channel=False, **options):
+def tokens_and_pool(
+    name, batch, length, slots, dtype="float32", sizes=(16, 8), per_channel=False, **options
+):
     """The op's arrays with tokens, its other ones, and a pool."""
     rng = np.random.default_rng(5)
     if name not in RULES:
@@ -22,7 +24,9 @@ def tokens_and_pool(name, batch, length, slots, dtype="float32", sizes=(16, 8), 
             weights,
             normal(rng, slots, 3, 24),
         )
-    tokens = (channel_inputs if per_channel else rule_inputs)(batch, length, (1, 2), sizes, dtype, state=False, **options)
+    tokens = (channel_inputs if per_channel else rule_inputs)(
+        batch, length, (1, 2), sizes, dtype, state=False, **options
+    )
     tokens["g"] /= 16  # The first state has to matter at the end.
     return tokens, {}, normal(rng, slots, 2, *sizes)
 

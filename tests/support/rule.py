@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from q7x2_jax._ops.delta_rule.chunked import _mosaic_obstacle
 from tests.support import normal
 
 
@@ -66,8 +67,8 @@ with_mosaic = pytest.mark.parametrize(
 
 def skip_unless_served(arrays, implementation):
     k, v = arrays["k"], arrays["v"]
-    if implementation == "mosaic" and (k.itemsize, k.shape[3], v.shape[3]) != (2, 128, 128):
-        pytest.skip("the Mosaic kernels take 16-bit heads of 128")
+    if implementation == "mosaic" and (reason := _mosaic_obstacle(k, k, v, arrays["g"])):
+        pytest.skip(reason)
 
 
 def unit(x, dtype):

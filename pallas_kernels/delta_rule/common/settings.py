@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -73,6 +72,11 @@ class Settings:
     def keys(self) -> Span:
         return block(0, self.key_tile, self.key_size)
 
+    @property
+    def wide_blocks(self) -> int:
+        """The blocks of 128 value columns, which the Mosaic kernels take at a time."""
+        return ceil_div(self.value_size, 128)
+
     def values(self, index: Index) -> Span:
         return block(index, self.width, self.value_size)
 
@@ -114,6 +118,7 @@ class Split(NamedTuple):
     piece: Index  # Tokens in a piece; the pieces of a sequence are scanned side by side.
     stretch: Index  # A program takes the pieces that start in a stretch of this many tokens.
     stretches: Index
+    is_narrow: bool = False  # Whether a Mosaic program takes 64 columns of the state, and not 128.
 
 
 _SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
@@ -146,7 +151,7 @@ def choose_fused_split(
 ) -> Split:
     """`choose_split` for Mosaic, whose programs each fill a multiprocessor and start slowly."""
     chunks = ceil_div(length, settings.chunk)
-    room = max(card.multiprocessors // (rows * settings.value_heads), 1)
+    room = max(card.multiprocessors // (rows * settings.value_heads * settings.wide_blocks), 1)
     pieces = max(min(room, chunks // _SHORTEST_PIECE), 1) if room >= fewest else 1
     piece = stretch = ceil_div(chunks, pieces) * settings.chunk
     if count is not None:
@@ -155,8 +160,16 @@ def choose_fused_split(
     return Split(piece, stretch, ceil_div(length, stretch))
 
 
-choose_channel_split = partial(choose_fused_split, fewest=_FEWEST_CHANNEL_PIECES)
-"""With a gate for each channel, a scan's step is short and few heads forget, so few cuts pay."""
+def choose_channel_split(
+    settings: Settings, card: Card, rows: int, length: int, count: int | None
+) -> Split:
+    """With a gate for each channel, a scan's step is short and few heads forget, so few cuts pay.
+
+    Spare multiprocessors take half of a head's columns instead.
+    """
+    split = choose_fused_split(settings, card, rows, length, count, _FEWEST_CHANNEL_PIECES)
+    room = card.multiprocessors // (rows * settings.value_heads)
+    return split._replace(is_narrow=count is None and 2 <= room < _FEWEST_CHANNEL_PIECES)
 
 
 def choose_stretch(lanes: int, length: int, at_once: int) -> int:

@@ -54,11 +54,12 @@ class FeedSources(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """One unit of the kernel's work: a value head of a chunk. It may lie past the end."""
+    """A unit of the kernel's work: a chunk's block of a value head. It may lie past the end."""
 
     chunk: Chunk
     head: Index
     exists: Array
+    block: Index = 0  # Of 128 value columns.
 
 
 class Workspace(NamedTuple):
@@ -137,7 +138,7 @@ class Feed(NamedTuple):
 
     def _each_copy(self, turn: Turn, copy: Callable[[Ref, Ref, Ref], None]) -> None:
         def copy_tokens(which: int, ref: Ref, head: Index) -> None:
-            source = window(ref, turn.chunk.position, head, self.half)
+            source = window(ref, turn.chunk.position, head, 2 * turn.block + self.half)
             copy(source, self._own(which), self.memory.tokens_arrived)
 
         def copy_state(which: int, states: States) -> None:
@@ -146,7 +147,10 @@ class Feed(NamedTuple):
             @pl.when(kept is None or kept)
             def _() -> None:
                 for half, tile in enumerate(self.state(which)):
-                    place = pl.ds(half * SIDE, SIDE), pl.ds(self.half * SIDE, SIDE)
+                    place = (
+                        pl.ds((2 * turn.block + half) * SIDE, SIDE),
+                        pl.ds(self.half * SIDE, SIDE),
+                    )
                     copy(states.ref.at[slot, turn.head, *place], tile, self._arrival(which))
 
         @pl.when(turn.exists)

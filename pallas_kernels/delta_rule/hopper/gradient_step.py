@@ -78,18 +78,19 @@ class ChunkGradients(NamedTuple):
     def finish(self, gates: Gates, following: Callable[[Index], Turn]) -> Gates:
         """Finishes the chunk from its first gates, and returns the next chunk's first gates."""
         settings, half = self.chunk.settings, self.feed.half
+        members = settings.group * settings.wide_blocks
         norms: list[Any] = [1.0, 1.0]  # Their inverses.
         if settings.normalize:
             norms = [lax.rsqrt(self._total(x) + NORM_EPSILON) for x in _SQUARES]
 
         def add_head(member: Index, carry: _Carry) -> _Carry:
-            head = self.key_head * settings.group + member
+            head = self.key_head * members + member  # Among the columns of dg and dβ.
             own = self._replace(feed=self.feed.anchored(self.chunk.position + member))
             return own._add_head(
                 head, norms[0] * settings.scale, norms[1], carry, following(member)
             )
 
-        *sums, gates = lax.fori_loop(0, settings.group, add_head, (zeros(), zeros(), gates))
+        *sums, gates = lax.fori_loop(0, members, add_head, (zeros(), zeros(), gates))
         if settings.normalize:  # So far the norms were held constant.
             keys = [self._load_keys(which) for which in range(2)]
             for vector, x, dx in zip(_ALONG, keys, sums, strict=True):

@@ -1,7 +1,8 @@
 """The last kernel of the backward pass: dq, dk, dg and dβ. Memory bounds it.
 
-A program walks a stretch of chunks for one key head, and sums over that head's value heads. Each
-of its two warpgroups has half of the keys' channels, in woven order, since the states come so.
+A program walks a stretch of chunks for one key head, and sums over that head's value heads, 128
+columns at a time. dg and dβ are written for each such block. Each of its two warpgroups has half of
+the keys' channels, in woven order, since the states come so.
 `gradient_step.py` has the formulas, and `gradient_feed.py` the copies.
 """
 
@@ -36,16 +37,25 @@ def gradients(
     inputs = sources.inputs
     lanes = settings.key_heads * len(inputs.k) // rows.length
     stretch = choose_stretch(lanes, rows.length, card.multiprocessors)
-    dk = Output.like(inputs.k) if errors.second is None else InPlace(errors.second)
+    dq, dk = (Output.like(inputs.k) if x is None else InPlace(x) for x in errors[:2])
+    blocks, (tokens, heads) = settings.wide_blocks, inputs.g.shape
+    gates = (
+        Output((tokens, heads * blocks), x.dtype if blocks == 1 else jnp.float32)
+        for x in inputs[3:]
+    )
     *_, out = launch(
         _delta_rule_fused_gradients,
         *(settings, rows.for_mosaic(), stretch, sources, errors.others),
-        Gradients(InPlace(errors.first), dk, Output.like(inputs.g), Output.like(inputs.beta)),
+        Gradients(dq, dk, *gates),
         programs=lanes * ceil_div(rows.length, stretch),
         warps=8,
         mosaic=True,
     )
-    return out
+    dg, d_beta = (
+        dx.reshape(tokens, heads, blocks).sum(2).astype(x.dtype) if blocks > 1 else dx
+        for dx, x in zip(out[2:], inputs[3:], strict=True)
+    )
+    return Gradients(out.q, out.k, dg, d_beta)
 
 
 def _delta_rule_fused_gradients(
@@ -60,23 +70,28 @@ def _delta_rule_fused_gradients(
         settings.key_heads, ceil_div(rows.length, stretch_size), program=lax.axis_index("program")
     )
     half, first_head = lax.axis_index("warpgroup"), key_head * settings.group
+    blocks = settings.wide_blocks
     (first, begin), stop = rows.chunks_in(row, stretch, stretch_size, SIDE)
 
     def run(memory: Workspace) -> None:
-        feed = Feed(settings, sources, Errors(out.q, out.k, other_errors), memory, half)
+        hosts = out[:2] if settings.key_size == settings.value_size else (None, None)
+        feed = Feed(settings, sources, Errors(hosts[0], hosts[1], other_errors), memory, half)
 
         def visit(place: tuple[Sequence, Index, Gates]) -> tuple[Sequence, Index, Gates]:
             sequence, position, gates = place
             later, after = rows.next_chunk(row, sequence, position, SIDE, stop)
 
             def following(member: Index) -> Turn:
-                stays = member + 1 < settings.group
+                stays = member + 1 < settings.group * blocks
                 *own, start = (
                     jnp.where(stays, x, y)
                     for x, y in zip((*sequence, position), (*later, after), strict=True)
                 )
-                head = first_head + jnp.where(stays, member + 1, 0)
-                return Turn(Chunk(settings, Sequence(*own), start), head, start < stop)
+                member = jnp.where(stays, member + 1, 0)
+                block, head = program_index(blocks, program=member) if blocks > 1 else (0, member)
+                return Turn(
+                    Chunk(settings, Sequence(*own), start), first_head + head, start < stop, block
+                )
 
             chunk = ChunkGradients.start(
                 feed.anchored(position), Chunk(settings, sequence, position), key_head, out
@@ -93,7 +108,7 @@ def _delta_rule_fused_gradients(
         for ref in (out.q, out.k):
             fill_rows(ref, corner, padding.count, nan=rows.is_refused(row))
 
-        @pl.loop(first_head, first_head + settings.group)
+        @pl.loop(first_head * blocks, (first_head + settings.group) * blocks)
         def _(head: Array) -> None:
             blank = rows.nan_if_refused(row, zero_vector())
             for ref in (out.g, out.beta):

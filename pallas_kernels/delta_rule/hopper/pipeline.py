@@ -156,8 +156,11 @@ class Shared(NamedTuple):
 
 
 def window(ref: Ref, position: Index, head: Index, half: Index) -> Ref:
-    """A tile of `[tokens, heads, HEAD]`, for a copy."""
-    return ref.at[pl.ds(position, SIDE), head, pl.ds(half * SIDE, SIDE)]
+    """A tile of `[tokens, heads, size]`, for a copy. What lies outside the array reads as 0."""
+    first = half * SIDE
+    if ref.shape[2] % SIDE:  # Pallas refuses a slice that it can see leave the array.
+        first += position >> 31
+    return ref.at[pl.ds(position, SIDE), head, pl.ds(first, SIDE)]
 
 
 def barrier(ring: Ref, step: Index) -> Ref:

@@ -51,11 +51,19 @@ def scan(
         *(what, settings, rows.for_mosaic(), split),
         inputs._replace(q=None) if what is Yield.ERRORS else inputs,
         *(starts, edges, written),
-        programs=settings.value_heads * split.stretches * (inputs.k.shape[0] // rows.length),
+        programs=scan_programs(settings, split, len(inputs.k) // rows.length),
         warps=WARPS,
         mosaic=True,
     )
     return edges.stored, written
+
+
+def scan_programs(settings: Settings, split: Split, batch: int) -> int:
+    return _blocks(settings, split) * settings.value_heads * split.stretches * batch
+
+
+def _blocks(settings: Settings, split: Split) -> int:
+    return settings.wide_blocks * (1 + split.is_narrow)
 
 
 def _delta_rule_fused(
@@ -95,8 +103,11 @@ def run_scan(
     make_roles: Callable[[Index, Range, Index], Roles],
 ) -> None:
     """One program of a scan. `make_roles` gets its head, its tokens and its row."""
-    head, stretch, row = program_index(
-        settings.value_heads, split.stretches, program=lax.axis_index("program")
+    block, head, stretch, row = program_index(
+        _blocks(settings, split),
+        settings.value_heads,
+        split.stretches,
+        program=lax.axis_index("program"),
     )
     reverse, states, (_, stored, slots) = what.in_reverse, written.states, edges
     begin, stop = (
@@ -122,9 +133,10 @@ def run_scan(
             visit(written.tokens, head)
 
     def run(shared: Shared, half: Index) -> None:
+        tile = block if split.is_narrow else 2 * block + half
         states_ref = None if states is None else states.ref
         scanner = roles.make_scanner(
-            *(settings, shared, tokens, head, half),
+            *(settings, shared, tokens, head, half, tile),
             what=what,
             destination=destination,
             states_ref=states_ref,
@@ -171,12 +183,12 @@ def run_scan(
             pl.loop(0, count)(lambda i: seldom(lambda: save(pick(i == 0, target, index), state)))
 
         def clear(padding: Span) -> None:
-            corner = padding.start, head, half * SIDE
+            corner = padding.start, head, tile * SIDE
             fill_rows(written.tokens, corner, padding.count, nan=rows.is_refused(row))
 
         def pass_through(sequence: Sequence) -> None:
             state = scanner.first_state(edges, sequence.number)
-            save(sequence.number, [rows.nan_if_refused(row, tile) for tile in state])
+            save(sequence.number, [rows.nan_if_refused(row, x) for x in state])
 
         scanner.run(enter, leave, pause if slots.has_snapshots else None)
         if what is not Yield.ERRORS:
@@ -184,4 +196,9 @@ def run_scan(
         if stored.final is not None:
             rows.for_each_empty(row, stretch, split.stretches, pass_through)
 
-    run_roles(roles.memory, run, roles.prepare, roles.scanner_registers)
+    def run_first(shared: Shared, half: Index) -> None:
+        pl.when(half == 0)(lambda: run(shared, half))
+
+    run_roles(
+        roles.memory, run_first if split.is_narrow else run, roles.prepare, roles.scanner_registers
+    )

@@ -16,6 +16,7 @@ from pallas_kernels.delta_rule.hopper.crowded import refine
 from pallas_kernels.delta_rule.hopper.errors import Destination
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
+    HEAD,
     ChunkPlace,
     Range,
     RuleInputs,
@@ -61,7 +62,8 @@ class Scanner(NamedTuple):
     shared: Any  # `Shared`, or its like for a gate per channel.
     tokens: Range
     head: Index
-    half: Index  # Of the value columns.
+    half: Index  # The warpgroup's number.
+    tile: Index  # Its place among the tiles of value columns.
     inputs: RuleInputs
     has_values: Array | bool = True  # If not, they are 0.
     what: Yield | None = None
@@ -129,21 +131,43 @@ class Scanner(NamedTuple):
 
     def keep(self, state: State, slot: Index) -> None:
         """Writes a state for the gradient kernel, with its keys woven."""
+        assert self.states_ref is not None
+        first, size = self.tile * SIDE, self.settings.value_size
         for half, tile in zip(HALVES, state, strict=True):
-            store_woven(tile, self.states_ref, (slot, self.head, self.half * SIDE, half * SIDE), 2)
+            corner = slot, self.head, first, half * SIDE
+            store_woven(tile, self.states_ref, corner, 2, size - first if size % HEAD else None)
 
     def transposed(self, ref: Ref, index: Index) -> list[Window]:
         """This warpgroup's tiles of Sᵀ in an array `[.., Hv, V, K]`."""
-        corners = ((index, self.head, self.half * SIDE, i * SIDE) for i in HALVES)
-        return [Window(ref, corner, (2, 3)) for corner in corners]
+        return [
+            Window(
+                ref,
+                (index, self.head, self.tile * SIDE, i * SIDE),
+                (2, 3),
+                sizes=self._sizes(ref.shape[2], i),
+            )
+            for i in HALVES
+        ]
 
     def stored(self, order: StateOrder, ref: Ref, index: Index) -> list[Window]:
         """The same in an array of `Stored`."""
         heads, keys, values = order.strides
-        first = self.head * heads + self.half * SIDE * values
+        first = self.head * heads + self.tile * SIDE * values
         return [
-            Window(ref, (index, first + i * SIDE * keys), (1, 1), (values, keys)) for i in HALVES
+            Window(
+                ref,
+                (index, first + i * SIDE * keys),
+                (1, 1),
+                (values, keys),
+                self._sizes(order.value_size, i),
+            )
+            for i in HALVES
         ]
+
+    def _sizes(self, columns: int, half: int) -> tuple[Index, Index] | None:
+        if not (columns % HEAD or self.settings.key_size % HEAD):
+            return None
+        return columns - self.tile * SIDE, self.settings.key_size - half * SIDE
 
     def first_state(self, edges: Edges, number: Index) -> State:
         """The state that the caller gave for a sequence."""
@@ -228,9 +252,9 @@ class Scanner(NamedTuple):
         def copy(ref: Ref, head: Index) -> None:
             lax.cond(
                 place.tokens == SIDE,
-                lambda: plgpu.copy_smem_to_gmem(tile, window(ref, place.position, head, self.half)),
+                lambda: plgpu.copy_smem_to_gmem(tile, window(ref, place.position, head, self.tile)),
                 lambda: copy_rows(
-                    tile, ref, (place.position, head, self.half * SIDE), place.tokens
+                    tile, ref, (place.position, head, self.tile * SIDE), place.tokens
                 ),
             )
 
@@ -240,7 +264,7 @@ class Scanner(NamedTuple):
     def _fetch(self, number: Index, place: ChunkPlace) -> None:
         @pl.when(self.has_values & (place.position < self.tokens.stop))
         def _() -> None:
-            source = window(self.inputs.v, place.position, self.head, self.half)
+            source = window(self.inputs.v, place.position, self.head, self.tile)
             plgpu.copy_gmem_to_smem(source, self._values(number), self._arrival(number))
 
     def _values(self, number: Index) -> Ref:

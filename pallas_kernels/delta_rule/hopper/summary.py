@@ -24,7 +24,7 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
 from pallas_kernels.delta_rule.hopper.prepare import prepare_range
 from pallas_kernels.delta_rule.hopper.scanner import Scanner
 from pallas_kernels.delta_rule.hopper.steps import State
-from pallas_kernels.delta_rule.triton.join import join
+from pallas_kernels.delta_rule.triton.join import for_joining, join
 from pallas_kernels.mosaic.tiles import SIDE, depth_is, zeros
 from pallas_kernels.runtime.launch import Index, Ref, launch
 
@@ -42,7 +42,7 @@ def piece_starts(
         *(settings, rows.for_mosaic(), cuts),
         inputs if reverse else inputs._replace(q=None),
         *(reach, edges.for_reading(), Summaries.outputs(settings, cuts, edges)),
-        programs=settings.value_heads * cuts.total * 2 * parts,
+        programs=settings.value_heads * cuts.total * (settings.wide_blocks + 1) * parts,
         warps=WARPS,
         mosaic=True,
     )
@@ -58,11 +58,18 @@ def _delta_rule_fused_summary(
     edges: Edges,
     out: Summaries,
 ) -> None:
-    """A program finds S₀ or M of one part. The parts nearest to the cuts come first."""
+    """A program finds M or a block of S₀ of one part. The parts nearest to the cuts come first."""
     head, index, kind, distance = program_index(
-        settings.value_heads, cuts.total, 2, program=lax.axis_index("program")
+        settings.value_heads,
+        cuts.total,
+        settings.wide_blocks + 1,
+        program=lax.axis_index("program"),
     )
-    finds_m, reach, near = kind == 1, reach_ref[index, head], distance * cuts.part
+    finds_m, reach, near = (
+        kind == settings.wide_blocks,
+        reach_ref[index, head],
+        distance * cuts.part,
+    )
     far = jnp.minimum(jnp.minimum(reach, cuts.piece), near + cuts.part)
 
     def locate(sequence: Sequence, cut: Index) -> tuple[Index, ...]:
@@ -80,7 +87,8 @@ def _delta_rule_fused_summary(
     tokens, part = Range(begin, stop, lambda _: stop, cuts.reverse), (index + 1) * cuts.parts - 1
 
     def run(shared: Shared, half: Index) -> None:
-        scanner = Scanner(settings, shared, tokens, head, half, inputs, has_values=~finds_m)
+        tile = half if settings.wide_blocks == 1 else pick(finds_m, 0, 2 * kind) + half
+        scanner = Scanner(settings, shared, tokens, head, half, tile, inputs, has_values=~finds_m)
 
         def blank() -> State:
             diagonal = (depth_is(operator.eq, (i - half) * SIDE) for i in HALVES)
@@ -92,9 +100,14 @@ def _delta_rule_fused_summary(
             return lax.cond(opened >= 0, lambda: scanner.first_state(edges, opened), blank)
 
         def leave(_: ChunkPlace, state: State) -> None:
+            def write(ref: Ref, place: Index) -> None:
+                is_m = ref is out.transitions
+                tiles = [for_joining(settings, x) for x in state] if is_m else state
+                scanner.write(scanner.transposed(ref, place), tiles)
+
             places = [(out.transitions, part - distance), (out.states, index)]
             places += [(out.others, part - distance)] * cuts.has_parts
-            writes = [partial(scanner.write, scanner.transposed(*x), state) for x in places]
+            writes = [partial(write, *x) for x in places]
             lax.switch(pick(finds_m, 0, pick(distance == 0, 1, 2)), writes)
 
         scanner.run(enter, leave)

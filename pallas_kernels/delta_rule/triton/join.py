@@ -1,7 +1,7 @@
 """Chains the summaries of `common/cuts.py` into the states at the cuts: `Sᵀ ← S₀ᵀ + Sᵀ Mᵀ`.
 
-A program takes a block of one head's columns through a row. It loads the next summary before it
-works on the present one.
+A program takes a block of one head's columns through a row. Mᵀ goes straight into the product, in a
+loop with no branch, so that Triton fetches it ahead. S₀ᵀ is loaded a step early by hand.
 """
 
 from dataclasses import replace
@@ -28,7 +28,7 @@ from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.runtime.launch import Index, InPlace, Ref, launch
 from pallas_kernels.runtime.residuals import residual
 
-_WIDTH, _WARPS = 32, 8
+_WIDTH, _WARPS = 16, 8
 _SEARCHED = 128  # Parts whose reach is read at a time.
 
 
@@ -42,6 +42,7 @@ def join(
         *(settings, cuts, reach, summaries._replace(states=InPlace(summaries.states))),
         programs=blocks * cuts.total // cuts.in_row,
         warps=_WARPS,
+        stages=settings.gradient_stages,
     )
     if has_firsts := edges.stored.in_place:
         *_, states = launch(
@@ -52,6 +53,14 @@ def join(
     elif not cuts.reverse:
         states = residual("starts", states)
     return Starts(cuts, states, has_firsts)
+
+
+def for_joining(settings: Settings, transition: Array) -> Array:
+    """Mᵀ as it is stored. 16-bit inputs take TF32, since bfloat16 would round a state at each cut.
+
+    A NaN that this loses is in S₀ too.
+    """
+    return tf32.quick_operand(transition) if settings.product is Product.BF16 else transition
 
 
 def _delta_rule_join(settings: Settings, cuts: Cuts, reach_ref: Ref, summaries: Summaries) -> None:
@@ -74,18 +83,19 @@ def _delta_rule_join(settings: Settings, cuts: Cuts, reach_ref: Ref, summaries: 
             jnp.maximum(bounds[1], jnp.max(jnp.where(links, numbers + 1, first))),
         )
 
-    def fetch(part: Array) -> tuple[Array, Array, Array]:
-        """S₀ᵀ, Mᵀ, and whether the part links. If it does not, Mᵀ was never written."""
+    def fetch(part: Array) -> tuple[Array, Array]:
+        """S₀ᵀ, and whether the part links. If it does not, its Mᵀ was never written."""
         cut, is_at_cut, links = locate(part)
         own = load(summaries.states, cut, head, columns, keys, where=is_at_cut)
         if summaries.others is not None:
             own += load(summaries.others, part, head, columns, keys, where=~is_at_cut)
-        return own, load(summaries.transitions, part, head, keys, keys), links
+        return own, links
 
     def link(part: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        (state, own, transition, links), following = carry, fetch(jnp.minimum(part + 1, stop - 1))
-        if settings.product is Product.BF16:  # That would round a state anew at every cut.
-            carried = plain_dot(tf32.operand(state), tf32.quick_operand(transition))
+        (state, own, links), following = carry, fetch(jnp.minimum(part + 1, stop - 1))
+        transition = load(summaries.transitions, part, head, keys, keys)
+        if settings.product is Product.BF16:
+            carried = plain_dot(tf32.operand(state), transition)
         else:
             carried = settings.product(state, transition)
         state, (cut, is_at_cut, _) = jnp.where(links, own + carried, own), locate(part)

@@ -9,10 +9,9 @@ for the other.
 
 import operator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -26,7 +25,7 @@ from pallas_kernels.common.tiles import (
     block,
     ceil_div,
     div,
-    load,
+    load_float,
     pick,
     program_index,
     store,
@@ -41,7 +40,6 @@ from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 Parts = list[Array]
 """A vector of keys, or a block of the state, cut along K."""
 
-PREFETCH = True
 _BLANKED = 16  # Tokens of padding that are written at a time.
 
 
@@ -84,7 +82,11 @@ def recur(
     """Runs flat tokens. With `rows.skips`, it takes only the sequences that the scans skip."""
     count, heads, value_size = tokens.v.shape
     programs = count // rows.length * rows.count * heads
-    height, width, warps = _tile(edges.order, is_busy=programs >= 4 * card.multiprocessors)
+    height, width, warps = _tile(
+        edges.order,
+        is_busy=programs >= 4 * card.multiprocessors,
+        has_drafts=count > count // rows.length * rows.count and rows.skips is None,
+    )
     *_, edges, out = launch(
         _delta_rule_recurrent,
         _Settings(height, width, scale, normalize, lower_bound, rows.length == 1),
@@ -95,7 +97,7 @@ def recur(
     return out, edges.stored
 
 
-def _tile(order: StateOrder, *, is_busy: bool) -> tuple[int, int, int]:
+def _tile(order: StateOrder, *, is_busy: bool, has_drafts: bool) -> tuple[int, int, int]:
     """The keys in a part, a program's columns, and its warps.
 
     Triton loads a vector that is shorter than a program straight into the threads that use it. A
@@ -104,10 +106,12 @@ def _tile(order: StateOrder, *, is_busy: bool) -> tuple[int, int, int]:
     """
     height = 32 if order.values_first else 64
     # Wider blocks stream better, once there are programs enough to fill the card.
-    width = 64 if is_busy and order.key_size <= 128 else 32
+    width, warps = 64 if is_busy and order.key_size <= 128 else 32, 4
+    if has_drafts and order.values_first and width == 64:
+        width, warps = 32, 1  # Arithmetic then counts too, and a lone warp waits for no other.
     sizes = (pl.next_power_of_2(x) for x in (order.key_size, order.value_size))
     height, width = map(min, sizes, (height, width))
-    return height, width, 4
+    return height, width, warps
 
 
 class Token(NamedTuple):
@@ -166,27 +170,10 @@ def _delta_rule_recurrent(
         for tile, values in zip(tiles, state, strict=True):
             tile.write(stored.final, index, values, where)
 
-    def read(at: Index) -> Token:
-        q, k = ([load(ref, at, key_head, part) for part in keys] for ref in tokens[:2])
-        v, beta = load(tokens.v, at, head, columns), load(tokens.beta, at, head)
-        return Token(q, k, v, read_gates(tokens, settings.lower_bound, at, head, keys), beta)
-
-    def walk(sequence: Sequence, slot: Slot, end: Index, state: Parts) -> Parts:
-        """Loads each token while it works on the one before."""
-
-        def body(at: Index, carry: tuple[Parts, Token]) -> tuple[Parts, Token]:
-            following = read(jnp.minimum(at + 1, end - 1))
-            return step(sequence, slot, at, *carry), following
-
-        if not PREFETCH:
-            return lax.fori_loop(
-                sequence.start, end, lambda at, x: step(sequence, slot, at, x, read(at)), state
-            )
-        first = read(jnp.maximum(jnp.minimum(sequence.start, end - 1), 0))
-        return lax.fori_loop(sequence.start, end, body, (state, first))[0]
-
-    def step(sequence: Sequence, slot: Slot, at: Index, state: Parts, token: Token) -> Parts:
-        token = jax.tree.map(lambda x: x.astype(jnp.float32), token)
+    def step(sequence: Sequence, slot: Slot, at: Index, state: Parts) -> Parts:
+        q, k = ([load_float(ref, at, key_head, part) for part in keys] for ref in tokens[:2])
+        v, beta = load_float(tokens.v, at, head, columns), load_float(tokens.beta, at, head)
+        token = Token(q, k, v, read_gates(tokens, settings.lower_bound, at, head, keys), beta)
         state, out = token.step(state, scale=settings.scale, normalize=settings.normalize)
         store(out_ref, at, head, columns, value=slot.output(out))
         if slots.is_by_token:
@@ -204,13 +191,13 @@ def _delta_rule_recurrent(
         state = [x.read(stored.source, slot.source, all_of(slot.reads, is_needed)) for x in tiles]
         slot = slots.unless_shared(slot)
         if settings.is_one_token and rows.offsets is None:
-            state = step(sequence, slot, sequence.start, state, read(sequence.start))
+            state = step(sequence, slot, sequence.start, state)
         else:
             end = sequence.end
             if slot.is_usable is not None:
                 end = pick(slot.is_usable, end, sequence.start)
                 blank(slot, end, sequence.end)
-            state = walk(sequence, slot, end, state)
+            state = lax.fori_loop(sequence.start, end, partial(step, sequence, slot), state)
         if stored.final is not None and not slots.is_by_token:
             if slots.indices is None:
                 state = [rows.nan_if_refused(row, part) for part in state]

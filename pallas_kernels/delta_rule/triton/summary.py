@@ -12,7 +12,7 @@ from pallas_kernels.delta_rule.common.chunks import Chunk
 from pallas_kernels.delta_rule.common.cuts import Cuts, Starts, Summaries
 from pallas_kernels.delta_rule.common.edges import Edges, StateTile
 from pallas_kernels.delta_rule.common.settings import FORGOTTEN, Settings, Split
-from pallas_kernels.delta_rule.triton.join import join
+from pallas_kernels.delta_rule.triton.join import for_joining, join
 from pallas_kernels.delta_rule.triton.steps import take_steps
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -85,7 +85,14 @@ def _delta_rule_summarize(
             m_columns = Span(first_key, width, settings.key_size - first_key)
             lax.cond(
                 finds_m,
-                lambda: store(out.transitions, index, head, m_columns, keys, value=state),
+                lambda: store(
+                    out.transitions,
+                    index,
+                    head,
+                    m_columns,
+                    keys,
+                    value=for_joining(settings, state),
+                ),
                 lambda: store(out.states, index, head, columns, keys, value=state),
             )
 

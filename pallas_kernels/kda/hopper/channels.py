@@ -1,21 +1,23 @@
 """Half of a chunk's channels in shared memory, and the decay's factors of `kda/levels.py`."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.tiles import pick
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.chunks import Chunk
 from pallas_kernels.delta_rule.common.gates import Activation
 from pallas_kernels.delta_rule.common.settings import NORM_EPSILON, Settings
 from pallas_kernels.delta_rule.hopper.pipeline import window
-from pallas_kernels.kda.levels import LOWEST_GATE, SHIFT
+from pallas_kernels.kda.levels import LOWEST_GATE, RANGE, SHIFT
 from pallas_kernels.mosaic.masks import BAND, band
-from pallas_kernels.mosaic.moves import Window, load_tile, store_tile
+from pallas_kernels.mosaic.moves import Window, any_below, load_tile, store_tile
 from pallas_kernels.mosaic.products import products
 from pallas_kernels.mosaic.tiles import (
     SIDE,
@@ -29,7 +31,7 @@ from pallas_kernels.mosaic.tiles import (
 from pallas_kernels.mosaic.woven import read_woven
 from pallas_kernels.runtime.launch import Index, Ref
 
-LEVELS = 3  # Before the last. Level n pairs the tokens on either side of an anchor, 8·2ⁿ on each.
+_Carry = TypeVar("_Carry")
 
 
 class Source(NamedTuple):
@@ -113,18 +115,32 @@ class Channels(NamedTuple):
         gates = widen(load_tile(self.gates_ref, jnp.float16, transpose=True))
         return jnp.exp2(BAND * jnp.sum(gates, axis=1))
 
-    def across(self, level: Index) -> Array:
-        """Each token's factor in a level, where it is the later of all its pairs or of none."""
-        return jnp.exp2(self._to_middle(8 << level))
+    def fold(
+        self,
+        across: Callable[[Index, Array, _Carry], _Carry],
+        within: Callable[[Index, Array, Array, _Carry], _Carry],
+        carry: _Carry,
+    ) -> _Carry:
+        """Runs over the levels. Each call gets n, for blocks of 8·2ⁿ tokens, and follows a barrier.
 
-    def last_level(self) -> tuple[Array, Array]:
-        """Each token's factor as the later of a pair, and as the earlier."""
-        sign = jnp.where(row_numbers() & 4 == 0, -1.0, 1.0)
-        exponents = self._to_middle(4) * by_row(sign) + SHIFT
-        return jnp.exp2(exponents), jnp.exp2(-exponents)
+        `across` pairs neighbouring blocks, where a token is the later of all its pairs or of none,
+        and so has one factor. `within` is the last level, with the later's and the earlier's.
+        """
 
-    def _to_middle(self, half: Index) -> Array:
-        return self._sums(lambda i, half: (i + 1, (i & half * -2) + half), half)
+        def look(level: Array, carry: _Carry) -> tuple[Array, Array, Array, _Carry]:
+            exponents = self._sums(lambda i, half: (i + 1, (i & half * -2) + half), 4 << level)
+            return pick(any_below(exponents, -RANGE), level, 0), level, exponents, carry
+
+        def halve(state: Any) -> Any:
+            _, level, exponents, carry = state
+            return look(level - 1, across(level - 1, jnp.exp2(exponents), carry))
+
+        _, level, exponents, carry = lax.while_loop(
+            lambda x: x[0] > 0, halve, look(jnp.int32(3), carry)
+        )
+        sign = jnp.where(row_numbers() & (4 << level) == 0, -1.0, 1.0)
+        exponents = exponents * by_row(sign) + SHIFT
+        return within(level, jnp.exp2(exponents), jnp.exp2(-exponents), carry)
 
     def _sums(self, *ends: Any) -> Array:
         return products((band(*ends), self.gates_ref), factors=jnp.float16)

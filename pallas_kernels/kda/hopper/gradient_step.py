@@ -5,16 +5,17 @@ tile holds both what the keys read and what they write, and one product gives bo
 """
 
 import enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.hopper.gradient_feed import D_OUT, D_VALUES, ERRORS, Feed, Turn
 from pallas_kernels.kda.gradients import TINY, small_beta
-from pallas_kernels.kda.hopper.channels import LEVELS, Channels, Source, inverse_norms
+from pallas_kernels.kda.hopper.channels import Channels, Source, inverse_norms
 from pallas_kernels.kda.levels import LOWEST_GATE
 from pallas_kernels.mosaic.masks import BAND, band, where_blocks
 from pallas_kernels.mosaic.moves import Window, load_tile, store_tile, sync
@@ -89,8 +90,9 @@ class ChannelGradients(NamedTuple):
         rows = _Rows(norms[0] * settings.scale, norms[1], beta)
 
         sums = self._from_states(rows, following)
-        sums = lax.fori_loop(0, LEVELS, lambda i, x: self._add_level(i, rows, x), sums)
-        sums = self._add_last_level(rows, sums)
+        sums = self._at.fold(
+            partial(self._add_level, rows), partial(self._add_last_level, rows), sums
+        )
 
         self._vector(_Vector.D_BETA)[...] = sums.beta
         along = (_Vector.ALONG_QUERY, self._at.q, sums.q), (_Vector.ALONG_KEY, self._at.k, sums.k)
@@ -152,15 +154,14 @@ class ChannelGradients(NamedTuple):
         self._vector(_Vector.CARRIED)[...] = carried + jnp.sum(wide(self._scratch(0)), axis=1)
         return _Sums(dq, dk, now(decay + at.q() * dq), d_beta)
 
-    def _add_level(self, level: Index, rows: _Rows, sums: _Sums) -> _Sums:
+    def _add_level(self, rows: _Rows, level: Index, factors: Array, sums: _Sums) -> _Sums:
         at, queries, keys = self._at, self._scratch(0), self._scratch(1)
-        factors, is_earlier = at.across(level), row_numbers() & (8 << level) == 0
+        is_earlier = row_numbers() & (8 << level) == 0
         weights = jnp.where(is_earlier, rows.key * rows.beta, rows.key)
 
         def own(matrix: Array) -> Array:
             return now(where_blocks(level, 1, matrix, zeros(jnp.bfloat16)))
 
-        sync()  # All warps are through with the scratch tiles.
         store_tile(queries, to_bfloat16(at.q() * factors * by_row(rows.query)))
         store_tile(keys, to_bfloat16(at.k() * factors * by_row(weights)))
         sync(fence=True)
@@ -175,23 +176,24 @@ class ChannelGradients(NamedTuple):
         d_beta = jnp.where(is_earlier, jnp.sum(at.k() * yz, axis=1) * rows.key, 0.0)
         return _Sums(dq, sums.k + yz * by_row(weights), decay, sums.beta + d_beta)
 
-    def _add_last_level(self, rows: _Rows, sums: _Sums) -> _Sums:
+    def _add_last_level(
+        self, rows: _Rows, level: Index, later: Array, earlier: Array, sums: _Sums
+    ) -> _Sums:
         """M and N are divided by their peak. Small ones would underflow beside the factors."""
         at, (queries, reads, writes) = self._at, map(self._scratch, range(3))
         peaks = jnp.maximum(*(columns(self._vector(_Vector.PEAK, i)) for i in range(2)))
         peak = now(jnp.maximum(jnp.max(peaks, axis=1), TINY))
-        (later, earlier), shrink = now(at.last_level()), 1 / peak
+        (later, earlier), shrink = now((later, earlier)), 1 / peak
 
         def own(which: int, transpose: bool = False) -> Array:
             matrix = widen(self._matrix(which, transpose)) * by_row(shrink)
-            return now(where_blocks(0, 0, to_bfloat16(matrix), zeros(jnp.bfloat16)))
+            return now(where_blocks(level, 0, to_bfloat16(matrix), zeros(jnp.bfloat16)))
 
         def add(sums: Any, product: Array, ref: Ref, factors: Array, weights: Array) -> Any:
             dx, decay = sums
             decay += _load(ref) * product * by_row(peak)
             return now((dx + product * factors * by_row(weights * peak), decay))
 
-        sync()  # All warps are through with the scratch tiles, and with the gates in the third.
         store_tile(queries, to_bfloat16(at.q() * later * by_row(rows.query)))
         store_tile(reads, to_bfloat16(at.k() * later * by_row(rows.key)))
         store_tile(writes, to_bfloat16(at.k() * earlier * by_row(rows.key * rows.beta)))

@@ -16,7 +16,7 @@ from pallas_kernels.delta_rule.common.settings import Settings, choose_stretch
 from pallas_kernels.delta_rule.hopper.crowded import invert_in_two_parts
 from pallas_kernels.delta_rule.hopper.inverse import invert, mark_if_crowded
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES
-from pallas_kernels.kda.hopper.channels import LEVELS, Channels, Source, inverse_norms
+from pallas_kernels.kda.hopper.channels import Channels, Source, inverse_norms
 from pallas_kernels.kda.prepare import ChannelPrepared, Rounded
 from pallas_kernels.mosaic.masks import where_blocks
 from pallas_kernels.mosaic.moves import Window, copy_rows, store_tile, sync
@@ -38,7 +38,7 @@ from pallas_kernels.mosaic.woven import store_woven
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Ref, launch
 
-_WARPGROUPS = 3  # They hide each other's waits. A fourth would leave too few registers.
+_WARPGROUPS = 2  # They hide each other's waits. A third would leave too few registers.
 _Sums = tuple[Array, Array]  # ⟨Q, K⟩ and ⟨K, K⟩.
 
 
@@ -112,12 +112,11 @@ class _ChunkPreparer(NamedTuple):
             corner = self.source.chunk.slot, self.source.head, half * SIDE
             store_woven(decay, self.out.decay, corner, 0, 1)
 
-            def add_level(level: Index, sums: _Sums) -> _Sums:
-                factors = at.across(level)
-                return self._add_pairs(at, (level, 1), factors, factors, sums)
-
-            sums = lax.fori_loop(0, LEVELS, add_level, sums)
-            return self._add_pairs(at, (0, 0), *at.last_level(), sums)
+            return at.fold(
+                lambda level, x, sums: self._add_pairs(at, (level, 1), x, x, sums),
+                lambda level, *rest: self._add_pairs(at, (level, 0), *rest),
+                sums,
+            )
 
         qk, kk = lax.fori_loop(0, len(HALVES), add_half, (zeros(), zeros()))
 
@@ -198,7 +197,6 @@ class _ChunkPreparer(NamedTuple):
         self, at: Channels, blocks: Any, later: Array, earlier: Array, sums: _Sums
     ) -> _Sums:
         k = at.k()
-        sync()  # All warps are through with the last right factor.
         store_tile(self._factor, to_bfloat16(k * earlier))
         keys = now(to_bfloat16(k * later))
         lefts = now(to_bfloat16(at.q() * later)), keys

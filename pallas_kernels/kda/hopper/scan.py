@@ -22,7 +22,7 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
     barrier,
     window,
 )
-from pallas_kernels.delta_rule.hopper.scan import Roles, run_scan
+from pallas_kernels.delta_rule.hopper.scan import Roles, run_scan, scan_programs
 from pallas_kernels.delta_rule.hopper.scanner import Scanner
 from pallas_kernels.delta_rule.triton.scan import Written, Yield
 from pallas_kernels.delta_rule.triton.summary import piece_starts
@@ -50,7 +50,7 @@ def scan(
     *_, edges, written = launch(
         _kda_fused_scan,
         *(what, settings, rows.for_mosaic(), split, operands, starts, edges, written),
-        programs=settings.value_heads * split.stretches * (len(operands.values) // rows.length),
+        programs=scan_programs(settings, split, len(operands.values) // rows.length),
         warps=WARPS,
         mosaic=True,
     )
@@ -78,7 +78,8 @@ def _kda_fused_scan(
 
     class ChannelScanner(Scanner):
         def begin_step(self, number: Index, place: ChunkPlace, *fields: Any) -> Any:
-            return RingStep(self.shared, number, *fields, _borrower(self, prepared, number, place))
+            borrow = _borrower(self, prepared, number, place, split.is_narrow)
+            return RingStep(self.shared, number, *fields, borrow)
 
         def refine(self, number: Index) -> None:
             """The remainders are in global memory, and the step fetches them when it has room."""
@@ -105,7 +106,11 @@ def _kda_fused_scan(
 
     def roles(*place: Any) -> Roles:
         return Roles(
-            Ring.allocate(operands.values.dtype, sum(x.shape[2] // SIDE for x in arrays.values())),
+            Ring.allocate(
+                operands.values.dtype,
+                sum(x.shape[2] // SIDE for x in arrays.values()),
+                2 - split.is_narrow,
+            ),
             partial(ChannelScanner, inputs=RuleInputs(None, None, operands.values, None, None)),
             partial(load, *place),
             _SCANNER_REGISTERS,
@@ -115,17 +120,19 @@ def _kda_fused_scan(
 
 
 def _borrower(
-    scanner: Scanner, prepared: ChannelPrepared, number: Index, place: ChunkPlace
-) -> Callable[[Ref, int, int], None]:
-    def borrow(name: Any, keys: int, inverse: int) -> None:
+    scanner: Scanner, prepared: ChannelPrepared, number: Index, place: ChunkPlace, is_alone: bool
+) -> Callable[[str, int, int], None]:
+    meet = sync if is_alone else sync_first_two
+
+    def borrow(name: str, keys: int, inverse: int) -> None:
         """Fetches the remainders of Kr or Kw, and of T, into tiles that have been used."""
         ring, remainders = scanner.shared, prepared.remainders
         assert remainders is not None
         copies = [(getattr(remainders, name), i, ring.tile(number, keys + i)) for i in HALVES]
         copies.append((remainders.inverse, 0, ring.tile(number, inverse)))
-        sync_first_two()
+        meet()
         pl.when(scanner.half == 0)(lambda: _fetch(copies, place, scanner.head, ring.borrowed))
-        sync_first_two()
+        meet()
 
     return borrow
 

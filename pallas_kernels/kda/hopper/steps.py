@@ -41,7 +41,7 @@ class Ring(NamedTuple):
     consumed: Ref
 
     @classmethod
-    def allocate(cls, dtype: Any, copies: int) -> "Ring":
+    def allocate(cls, dtype: Any, copies: int, scanners: int) -> "Ring":
         return cls(
             tiles((SLOTS, Tile.SCORES + 1), jnp.bfloat16),
             tiles((2, 2), dtype),
@@ -50,7 +50,7 @@ class Ring(NamedTuple):
             plgpu.Barrier(num_arrivals=3),
             plgpu.Barrier(num_barriers=4),
             plgpu.Barrier(num_barriers=KEY_SLOTS),
-            plgpu.Barrier(num_arrivals=2, num_barriers=KEY_SLOTS),
+            plgpu.Barrier(num_arrivals=scanners, num_barriers=KEY_SLOTS),
         )
 
     def tile(self, step: Index, which: int) -> Ref:

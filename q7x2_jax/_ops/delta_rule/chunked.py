@@ -100,7 +100,7 @@ def chunk_gated_delta_rule(
             its state also goes to the slot in `snapshot_indices`.
         snapshot_indices: A negative slot takes no snapshot.
         chunk_size: 16, 32 or 64: the most tokens in a chunk. It changes only the speed.
-        implementation: `"mosaic"` (Hopper, for 16-bit heads of 128), `"triton"`, `"xla"`, or None
+        implementation: `"mosaic"` (Hopper, for common 16-bit heads), `"triton"`, `"xla"`, or None
             for the first of these that fits the device.
 
     Returns:
@@ -136,11 +136,12 @@ def _on_hopper(direction: str, *arrays: Any, **options: Any) -> Any:
     return getattr(passes, direction)(*arrays, **options)
 
 
-def _mosaic_obstacle(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> str | None:
-    if k.dtype == jnp.float32 or (k.shape[3], v.shape[3]) != (128, 128):
+def _mosaic_obstacle(q: Any, k: Any, v: Any, g: Any, *_: Any, **__: Any) -> str | None:
+    keys, values = ((128,), (128,)) if g.ndim == 4 else ((96, 128), (128, 192, 256))
+    if k.dtype == jnp.float32 or k.shape[3] not in keys or v.shape[3] not in values:
         return (
-            f"the kernels take 16-bit heads of 128, got {k.dtype} with K={k.shape[3]} and "
-            f"V={v.shape[3]}"
+            f"the kernels take 16-bit heads with K in {list(keys)} and V in {list(values)}, got "
+            f"{k.dtype} with K={k.shape[3]} and V={v.shape[3]}"
         )
     return None
 

@@ -64,7 +64,7 @@ def test_other_heads_with_beta_up_to_two(implementation, heads, sizes, dtype, ch
 
 
 @wide_and_narrow
-@pytest.mark.parametrize("gate", [-7, -80, -np.inf])
+@pytest.mark.parametrize("gate", [-1.7, -3.5, -7, -80, -np.inf])
 @with_mosaic
 def test_channels_that_forget_beside_channels_that_never_do(implementation, dtype, gate):
     arrays = packed(dtype)
@@ -92,6 +92,13 @@ def test_one_key_repeated(implementation, dtype, beta, g):
     arrays["k"][:], arrays["beta"][:] = arrays["k"][:, :1], beta
     arrays["g"] = g * np.random.default_rng(0).random(arrays["g"].shape, np.float32)
     check(arrays, implementation, Tolerance(5e-2, 1e-1, 1e-1))
+
+
+@pytest.mark.hopper
+def test_whole_rows_whose_heads_each_take_two_programs():
+    arrays = channel_inputs(2, 200, (8, 8), dtype="bfloat16")
+    arrays["k"][1, 64:] = arrays["k"][1, :1]
+    check(arrays, "mosaic", Tolerance(1e-2, 2e-2, 3e-2))
 
 
 @pytest.mark.parametrize("gates", ["slow", "fast", "one key"])

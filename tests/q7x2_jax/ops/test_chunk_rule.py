@@ -107,6 +107,15 @@ def test_other_heads_with_beta_up_to_two(implementation, heads, sizes, dtype, ch
     check(arrays, implementation, chunk_size=chunk_size)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(("sizes", "dtype"), [((96, 192), "bfloat16"), ((128, 256), "float16")])
+def test_a_cut_sequence_of_other_mosaic_heads(sizes, dtype):
+    arrays = rule_inputs(1, LONG, (1, 2), sizes, dtype, offsets=[3, 70, 70, LONG - 5])
+    arrays["g"][..., 0] /= 1000
+    arrays["beta"] /= 4
+    check(arrays, "mosaic", normalize_qk=sizes[0] == 96)
+
+
 def test_gates_and_state_in_other_dtypes(implementation):
     arrays = rule_inputs(length=1, dtype="bfloat16")
     for name, dtype in (
