@@ -1,8 +1,9 @@
 """One row times several matrices, as a layer's projections are when one sequence decodes.
 
 Reading the weights is all of the cost, and they are too few to hide any latency. So one launch
-takes all the matrices, a program takes only a few columns of one, and it starts many loads before
-it needs the first.
+takes all the matrices, and a program starts many loads before it needs the first. A multiprocessor
+fetches a whole cache line almost as fast as a part of one. Where the columns lie side by side, a
+program therefore takes many, and if that leaves too few programs, only a share of the terms.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common.row_tiles import row_sums
 from pallas_kernels.common.sequences import flatten, unflatten
 from pallas_kernels.common.tiles import (
     block,
@@ -26,9 +28,6 @@ from pallas_kernels.common.tiles import (
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
-# Terms in a tile. Triton loads a vector that is shorter than a program straight into the threads
-# that use it. A longer one passes through shared memory, and the loads after it wait.
-_DEPTH = 128
 _WARPS = 8
 
 
@@ -36,7 +35,9 @@ _WARPS = 8
 class _Settings:
     transposed: bool
     width: int  # A program's columns.
+    depth: int  # Terms in a tile. Fewer than a program's threads do not pass through shared memory.
     unroll: int  # Tiles that are loaded at a time.
+    shares: int = 1  # Programs that share out a column's terms.
 
 
 def forward(
@@ -45,33 +46,41 @@ def forward(
     """Each matrix is `[D, N]`, or `[N, D]` if transposed."""
     (rows,), given = flatten(x), [w for w in weights if w is not None]
     sizes = [w.shape[not transposed] for w in given]
-    settings = _choose_settings(sum(sizes), transposed, card)
+    settings = _choose_settings(rows.shape[1], sizes, transposed, card)
+    count, is_shared = len(rows) * settings.shares, settings.shares > 1
     *_, outputs = launch(
         _row_products,
         *(settings, rows, given),
-        [Output((len(rows), size), x.dtype) for size in sizes],
-        programs=len(rows) * sum(ceil_div(size, settings.width) for size in sizes),
+        [Output((count, size), jnp.float32 if is_shared else x.dtype) for size in sizes],
+        programs=count * sum(ceil_div(size, settings.width) for size in sizes),
         warps=_WARPS,
     )
+    if is_shared:
+        outputs = [row_sums(y, len(rows)).astype(x.dtype) for y in outputs]
     supply = iter(unflatten(len(x), *outputs))
     return tuple(None if w is None else next(supply) for w in weights)
 
 
-def _choose_settings(columns: int, transposed: bool, card: Card) -> _Settings:
-    width = 32 if columns >= 64 * card.multiprocessors and not transposed else 16
-    return _Settings(transposed, width, 256 // width)
+def _choose_settings(terms: int, sizes: list[int], transposed: bool, card: Card) -> _Settings:
+    if transposed:
+        width = 16 if sum(sizes) >= 32 * card.multiprocessors else 8
+        return _Settings(True, width, 128, 256 // width)
+    tiles, room = ceil_div(terms, 64), card.multiprocessors // sum(ceil_div(x, 64) for x in sizes)
+    shares = max((n for n in range(2, min(room, tiles // 2) + 1) if tiles % n == 0), default=1)
+    return _Settings(False, 64, 64, 16, shares)
 
 
 def _row_products(settings: _Settings, x_ref: Ref, weights: list[Ref], outputs: list[Ref]) -> None:
     depth, transposed = x_ref.shape[1], settings.transposed
     firsts = list(accumulate((ceil_div(y.shape[1], settings.width) for y in outputs), initial=0))
-    number, row = program_index(firsts[-1])
+    number, share, row = program_index(firsts[-1], settings.shares)
+    own = ceil_div(depth, settings.depth) // settings.shares  # Tiles.
 
     def multiply(weight_ref: Ref, y_ref: Ref, first: int) -> None:
         columns = block(number - first, settings.width, y_ref.shape[1])
 
         def add_tiles(start: Index, count: int, total: Array) -> Array:
-            spans = [block(start + i, _DEPTH, depth) for i in range(count)]
+            spans = [block(share * own + start + i, settings.depth, depth) for i in range(count)]
             places = ((columns, x) if transposed else (x, columns) for x in spans)
             tiles = [load(weight_ref, *place) for place in places]
             sync_threads()  # With x at hand, the assembler would take one tile after another.
@@ -83,12 +92,17 @@ def _row_products(settings: _Settings, x_ref: Ref, weights: list[Ref], outputs: 
         def add_round(i: Array, total: Array) -> Array:
             return add_tiles(i * settings.unroll, settings.unroll, total)
 
-        rounds, rest = divmod(ceil_div(depth, _DEPTH), settings.unroll)
-        shape = (settings.width, _DEPTH) if transposed else (_DEPTH, settings.width)
+        rounds, rest = divmod(own, settings.unroll)
+        shape = (settings.width, settings.depth) if transposed else (settings.depth, settings.width)
         total = jnp.zeros(shape, jnp.float32)
         total = lax.fori_loop(0, rounds, add_round, total) if rounds else total
-        total = add_tiles(rounds * settings.unroll, rest, total)
-        store(y_ref, row, columns, value=jnp.sum(total, axis=int(transposed)))
+        total = add_tiles(rounds * settings.unroll, rest, total) if rest else total
+        store(
+            y_ref,
+            row * settings.shares + share,
+            columns,
+            value=jnp.sum(total, axis=int(transposed)),
+        )
 
     for weight_ref, y_ref, first, stop in zip(weights, outputs, firsts, firsts[1:], strict=False):
         pl.when((first <= number) & (number < stop))(partial(multiply, weight_ref, y_ref, first))

@@ -30,6 +30,7 @@ from pallas_kernels.mosaic.tiles import (
     shared_address,
     thread_number,
 )
+from pallas_kernels.mosaic.uncached import load_element
 from pallas_kernels.runtime.launch import Index, Ref
 
 RUN = 8  # Elements.
@@ -169,13 +170,14 @@ def clear_rows(tile_ref: Ref, first: Index) -> None:
 
 
 def copy_rows(tile_ref: Ref, ref: Ref, corner: Sequence[Index], count: Index) -> None:
-    """Writes a tile's first rows to `[tokens, heads, channels]` in global memory."""
+    """Writes the bits of a tile's first rows to `[tokens, heads, channels]` in global memory."""
 
     @plgpu.inline_mgpu(arg_types=(SHARED_TILE, plgpu.RefType(), [SCALAR] * 4))
     def copy(_: Any, tile: Any, ref: Any, scalars: Any) -> None:
         def read(row: Any, run: Any) -> Any:
             place = [as_index(row), as_index((run ^ (row & 7)) * RUN)]
-            return vector.load(blank_run(ref).type, tile, place, alignment=16)
+            values = vector.load(blank_run(tile).type, tile, place, alignment=16)
+            return llvm.bitcast(blank_run(ref).type, values)
 
         _write_rows(read, ref, *scalars)
 
@@ -240,7 +242,7 @@ class Window(NamedTuple):
         def read(_: Any, ref: Any, scalars: Any, blank: Any) -> Any:
             def element(zero: Any, index: Any) -> Any:
                 place, exists = self._locate(scalars, index, clamp=self._is_masked)
-                value = memref.load(ref, place)
+                value = (load_element if layout is ROWS else memref.load)(ref, place)
                 return arith.select(exists, value, zero) if self._is_masked else value
 
             return blank.foreach(element, create_array=True)

@@ -23,7 +23,7 @@ ROWS, COLUMNS = MATRIX.reduce(1), MATRIX.reduce(0)  # A number for each row, or 
 SCALAR = plgpu.Layout.WG_SPLAT(())
 _SWIZZLE = plgpu.SwizzleTransform(128)
 SHARED_TILE = plgpu.RefType((_SWIZZLE,))
-_is_seldom = ContextVar("is_seldom", default=False)
+_unhoisted = ContextVar("unhoisted", default=0)
 
 now = lax.optimization_barrier  # Otherwise LLVM delays the work, and its operands spill.
 
@@ -33,27 +33,51 @@ def tiles(count: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM((*count, *TILE), dtype, transforms=(_SWIZZLE,))
 
 
-def seldom(body: Callable[[], Any]) -> Any:
-    """Runs rare code, and keeps the compiler from hoisting its addresses and masks."""
+def unhoisted(body: Callable[[], Any]) -> Any:
+    """Runs code whose addresses and masks are worked out where they are used.
 
-    def mark(value: bool) -> None:  # It takes effect as the kernel is lowered.
+    The compiler would hoist them out of the loops around it, and keep them in registers. That is
+    a waste for rare code, and where it leads to spills: beside a full shared memory, the L1 cache
+    is too small for those.
+    """
+
+    def mark(step: int) -> None:  # It takes effect as the kernel is lowered.
         @plgpu.inline_mgpu()
-        def set_flag(_: Any) -> None:
-            _is_seldom.set(value)
+        def count(_: Any) -> None:
+            _unhoisted.set(_unhoisted.get() + step)
 
-        set_flag()
+        count()
 
-    mark(True)
+    mark(1)
     result = body()
-    mark(False)
+    mark(-1)
     return result
+
+
+def zero_from(counter: Index) -> Array:
+    """0, from a loop's counter that is not negative. What it is added to stays inside the loop."""
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
+    def shift(_: Any, counter: Any) -> Any:
+        word = counter.registers.item()
+        zero = llvm.inline_asm(
+            word.type, [word], "shr.s32 $0, $1, 31;", "=r,r", has_side_effects=True
+        )
+        return mgpu.FragmentedArray.splat(zero, (), is_signed=True)
+
+    return shift(counter)
 
 
 def thread_number(*, afresh: bool = False) -> Any:
     """The thread's index, for `inline_mgpu`. `afresh` rereads it, which frees registers."""
     read = "mov.u32 $0, %tid.x;"
     number = llvm.inline_asm(
-        ir.IntegerType.get_signless(32), [], read, "=r", has_side_effects=afresh or _is_seldom.get()
+        ir.IntegerType.get_signless(32),
+        [],
+        read,
+        "=r",
+        has_side_effects=afresh or _unhoisted.get() > 0,
     )
     return mgpu.FragmentedArray.splat(number, (), is_signed=True) & 127
 

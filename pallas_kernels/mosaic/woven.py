@@ -19,6 +19,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from pallas_kernels.mosaic import compat
 from pallas_kernels.mosaic.moves import RUN, as_index, blank_run, where_inside
 from pallas_kernels.mosaic.tiles import MATRIX, SCALAR, SHARED_TILE, SIDE, TILE, thread_number
+from pallas_kernels.mosaic.uncached import load_words, store_words
 from pallas_kernels.runtime.launch import Index, Ref
 
 
@@ -49,9 +50,13 @@ def read_woven(ref: Ref, corner: Sequence[Index], count: Index | None) -> Array:
             place[-1] += run * RUN
             if count is not None:
                 place[0] += row.min(rows - 1)
-            values = vector.load(blank.type, ref, [as_index(x) for x in place], alignment=16)
-            exists = (row < rows).registers.item()
-            runs.append(values if count is None else _select(exists, values))
+            indices = [as_index(x) for x in place]
+            if count is None:
+                runs.append(vector.load(blank.type, ref, indices, alignment=16))
+                continue
+            words = load_words(ref, indices, mgpu.utils.bitwidth(blank.type) // 32)
+            exists, zero = (row < rows).registers.item(), mgpu.c(0, words[0].type)
+            runs.append(_from_words([arith.select(exists, x, zero) for x in words], blank.type))
         return _join(runs)
 
     return read(ref, scalars)
@@ -71,9 +76,8 @@ def store_woven(
             place[row_axis] += row
             place[-1] += run * RUN
             words = [word for pair in tile.registers.flat[own] for word in _words(pair)]
-            values = _from_words(words, blank_run(ref).type)
             with where_inside(ref, place[-1], *([] if count is None else [row < rows])):
-                vector.store(values, ref, [as_index(x) for x in place], alignment=16)
+                store_words(ref, [as_index(x) for x in place], words)
 
     store(tile.astype(ref.dtype), ref, scalars)
 
@@ -98,11 +102,6 @@ def _join(runs: Sequence[Any]) -> Any:
         for i in range(4):
             pairs.flat[8 * half + lower + 2 * i] = _from_words(words[size * i :][:size], kind)
     return mgpu.FragmentedArray(_registers=pairs, _layout=MATRIX.to_mgpu(), _is_signed=None)
-
-
-def _select(keeps: Any, run: Any) -> Any:
-    zero = mgpu.c(0, ir.IntegerType.get_signless(32))
-    return _from_words([arith.select(keeps, word, zero) for word in _words(run)], run.type)
 
 
 def _words(values: Any) -> list[Any]:

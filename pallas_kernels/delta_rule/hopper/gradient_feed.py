@@ -19,7 +19,7 @@ from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.errors import Errors
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES, RuleInputs, window
 from pallas_kernels.mosaic.moves import Window, clear_rows, round_to_bfloat16, sync
-from pallas_kernels.mosaic.tiles import SIDE, indices, tiles, widen
+from pallas_kernels.mosaic.tiles import SIDE, indices, tiles, widen, zero_from
 from pallas_kernels.mosaic.woven import load_woven
 from pallas_kernels.runtime.launch import Index, Ref
 
@@ -102,7 +102,7 @@ class Feed(NamedTuple):
 
     def anchored(self, counter: Index) -> "Feed":
         """Makes addresses depend on the loop counter. Hoisted out of the loop, they would spill."""
-        zero = counter >> 31
+        zero = zero_from(counter)
         return self._replace(half=self.half + zero, zero=zero)
 
     def fetch_keys(self, position: Index, key_head: Index) -> None:

@@ -42,7 +42,7 @@ from pallas_kernels.mosaic.tiles import (
     load_vector,
     lower_triangle,
     now,
-    seldom,
+    unhoisted,
     widen,
     zero_vector,
     zeros,
@@ -138,11 +138,6 @@ class ChunkGradients(NamedTuple):
             )
             store_tile(feed.matrix(half), matrix[1] if remainder else matrix)
 
-        def share_matrix() -> tuple[Array, Array]:
-            direct = now(diagonal(raw))
-            store_matrix(remainder=False)
-            return direct, self._state_dots()
-
         def find_remainder() -> None:
             store_matrix(remainder=True)
             self._vector(GradientVector.REMAINDER)[...] = self._dc_of_matrices()
@@ -153,13 +148,15 @@ class ChunkGradients(NamedTuple):
         feed.await_tokens(self._tokens)
         pairs = zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True)
         (raw,), (c, c_last) = overlap([list(pairs)], share_factors)
-        lax.cond(gates[2] != 0, lambda: seldom(find_remainder), clear_remainder)
+        lax.cond(gates[2] != 0, lambda: unhoisted(find_remainder), clear_remainder)
+        direct = now(diagonal(raw))
+        store_matrix(remainder=False)
         feed.await_states(self.chunk)
         with_states = [
             list(zip(feed.tokens(tokens), feed.state(state), strict=True))
             for tokens, state in ((D_OUT, 0), (D_VALUES, 0), (ERRORS, 1))
         ]
-        (x, y, z), (direct, carried) = overlap(with_states, share_matrix)
+        (x, y, z), carried = overlap(with_states, self._state_dots)
         sync(everyone=True, fence=True)
         gates = feed.fetch(following)
 
@@ -204,8 +201,10 @@ class ChunkGradients(NamedTuple):
     def _state_dots(self) -> Array:
         """Returns partial sums of ⟨dS', S⟩, one for each row."""
         pairs = zip(self.feed.state(0), self.feed.state(1), strict=True)
-        first, second = (widen(load_tile(a)) * widen(load_tile(b)) for a, b in pairs)
-        return now(jnp.sum(first, axis=1) + jnp.sum(second, axis=1))
+        first, second = (
+            now(jnp.sum(widen(load_tile(a)) * widen(load_tile(b)), axis=1)) for a, b in pairs
+        )
+        return first + second
 
     def _write_dg(self, head: Index, g: Array) -> None:
         later, earlier = (

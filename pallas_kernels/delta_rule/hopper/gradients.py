@@ -26,7 +26,7 @@ from pallas_kernels.delta_rule.hopper.gradient_feed import (
 from pallas_kernels.delta_rule.hopper.gradient_step import ChunkGradients
 from pallas_kernels.delta_rule.triton.gradients import Gradients
 from pallas_kernels.mosaic.moves import Window, fill_rows
-from pallas_kernels.mosaic.tiles import SIDE, zero_vector
+from pallas_kernels.mosaic.tiles import SIDE, unhoisted, zero_vector
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, InPlace, Output, Ref, launch
 
@@ -101,7 +101,9 @@ def _delta_rule_fused_gradients(
 
         pl.when(begin < stop)(lambda: feed.fetch_keys(begin, key_head))
         gates = feed.fetch(Turn(Chunk(settings, first, begin), first_head, begin < stop))
-        lax.while_loop(lambda place: place[1] < stop, visit, (first, begin, gates))
+        unhoisted(
+            lambda: lax.while_loop(lambda place: place[1] < stop, visit, (first, begin, gates))
+        )
 
     def clear(padding: Span) -> None:
         corner = padding.start, key_head, half * SIDE

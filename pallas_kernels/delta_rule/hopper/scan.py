@@ -32,7 +32,7 @@ from pallas_kernels.delta_rule.hopper.steps import State
 from pallas_kernels.delta_rule.hopper.summary import piece_starts
 from pallas_kernels.delta_rule.triton.scan import Written, Yield
 from pallas_kernels.mosaic.moves import fill_rows
-from pallas_kernels.mosaic.tiles import SIDE, seldom
+from pallas_kernels.mosaic.tiles import SIDE, unhoisted
 from pallas_kernels.runtime.launch import Index, launch
 
 
@@ -180,7 +180,7 @@ def run_scan(
                 return
             position, index = snapshot(piece)
             count = pick(closes, pick(position == sequence.end, 2, 1), 0)
-            pl.loop(0, count)(lambda i: seldom(lambda: save(pick(i == 0, target, index), state)))
+            pl.loop(0, count)(lambda i: unhoisted(lambda: save(pick(i == 0, target, index), state)))
 
         def clear(padding: Span) -> None:
             corner = padding.start, head, tile * SIDE

@@ -33,7 +33,7 @@ from pallas_kernels.mosaic.moves import (
     sync,
     sync_first_two,
 )
-from pallas_kernels.mosaic.tiles import SIDE, seldom, zeros
+from pallas_kernels.mosaic.tiles import SIDE, unhoisted, zeros
 from pallas_kernels.mosaic.woven import store_woven
 from pallas_kernels.runtime.launch import Index, Ref
 
@@ -113,7 +113,7 @@ class Scanner(NamedTuple):
             walk = plain_steps(first, piece)
             lax.cond(
                 walk.taken < _steps(piece),
-                lambda: seldom(lambda: leave(piece, careful_steps(walk))),
+                lambda: unhoisted(lambda: leave(piece, careful_steps(walk))),
                 lambda: leave(piece, walk.state),
             )
             return first + _steps(piece), self.tokens.piece_at(piece.end)
@@ -202,7 +202,7 @@ class Scanner(NamedTuple):
             self._fetch(number + 1, self.tokens.after(place))
 
         if (pause := walk.pause) is not None:
-            pl.when(place.position == pause.position)(lambda: seldom(lambda: pause.save(state)))
+            pl.when(place.position == pause.position)(lambda: unhoisted(lambda: pause.save(state)))
         is_crowded = None
         if is_careful:
             is_crowded = self.shared.is_crowded(number)

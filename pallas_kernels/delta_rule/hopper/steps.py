@@ -45,11 +45,9 @@ class ScannerStep(NamedTuple):
 
     def retreat(self) -> tuple[State, Array]:
         """The reverse step. Returns dSᵀ and dVᵀ."""
-        d_errors = now(self._read(self.rounded, Vector.KEY_WRITE))
-        if self.is_crowded is not None:
-            d_errors = now(
-                d_errors + self._read([now(remainder(x)) for x in self.state], Vector.KEY_WRITE)
-            )
+        d_errors = now(
+            self._read(self.rounded, Vector.KEY_WRITE, with_remainder=self.is_crowded is not None)
+        )
         self.fetch_next()
         d_out = self._values()
         (d_errors,) = add_products((d_errors, (to_bfloat16(d_out), self._scores())))
@@ -67,9 +65,11 @@ class ScannerStep(NamedTuple):
         )
         return add_products(*sums), d_values
 
-    def _read(self, state: State, factor: Vector) -> Array:
-        keys = (Transposed(self._keys(half, query=factor is Vector.QUERY_READ)) for half in HALVES)
+    def _read(self, state: State, factor: Vector, with_remainder: bool = False) -> Array:
+        keys = [Transposed(self._keys(half, query=factor is Vector.QUERY_READ)) for half in HALVES]
         read = products(*zip(state, keys, strict=True))
+        for exact, own in zip(self.state, keys, strict=True) if with_remainder else ():
+            (read,) = add_products((read, (remainder(now(exact)), own)))
         return read * self.shared.columns(self.number, factor)
 
     def _values(self) -> Array:

@@ -82,11 +82,7 @@ def recur(
     """Runs flat tokens. With `rows.skips`, it takes only the sequences that the scans skip."""
     count, heads, value_size = tokens.v.shape
     programs = count // rows.length * rows.count * heads
-    height, width, warps = _tile(
-        edges.order,
-        is_busy=programs >= 4 * card.multiprocessors,
-        has_drafts=count > count // rows.length * rows.count and rows.skips is None,
-    )
+    height, width, warps = _tile(edges.order, is_busy=programs >= 4 * card.multiprocessors)
     *_, edges, out = launch(
         _delta_rule_recurrent,
         _Settings(height, width, scale, normalize, lower_bound, rows.length == 1),
@@ -97,7 +93,7 @@ def recur(
     return out, edges.stored
 
 
-def _tile(order: StateOrder, *, is_busy: bool, has_drafts: bool) -> tuple[int, int, int]:
+def _tile(order: StateOrder, *, is_busy: bool) -> tuple[int, int, int]:
     """The keys in a part, a program's columns, and its warps.
 
     Triton loads a vector that is shorter than a program straight into the threads that use it. A
@@ -106,12 +102,10 @@ def _tile(order: StateOrder, *, is_busy: bool, has_drafts: bool) -> tuple[int, i
     """
     height = 32 if order.values_first else 64
     # Wider blocks stream better, once there are programs enough to fill the card.
-    width, warps = 64 if is_busy and order.key_size <= 128 else 32, 4
-    if has_drafts and order.values_first and width == 64:
-        width, warps = 32, 1  # Arithmetic then counts too, and a lone warp waits for no other.
+    width = 64 if is_busy and order.key_size <= 128 else 32
     sizes = (pl.next_power_of_2(x) for x in (order.key_size, order.value_size))
     height, width = map(min, sizes, (height, width))
-    return height, width, warps
+    return height, width, 4
 
 
 class Token(NamedTuple):

@@ -118,13 +118,14 @@ class Channels(NamedTuple):
     def fold(
         self,
         across: Callable[[Index, Array, _Carry], _Carry],
-        within: Callable[[Index, Array, Array, _Carry], _Carry],
+        within: Callable[[Index, Array, _Carry], _Carry],
         carry: _Carry,
     ) -> _Carry:
         """Runs over the levels. Each call gets n, for blocks of 8·2ⁿ tokens, and follows a barrier.
 
         `across` pairs neighbouring blocks, where a token is the later of all its pairs or of none,
-        and so has one factor. `within` is the last level, with the later's and the earlier's.
+        and so has one factor. `within` is the last level. It gets the later's factor, of which the
+        earlier's is the inverse.
         """
 
         def look(level: Array, carry: _Carry) -> tuple[Array, Array, Array, _Carry]:
@@ -140,7 +141,7 @@ class Channels(NamedTuple):
         )
         sign = jnp.where(row_numbers() & (4 << level) == 0, -1.0, 1.0)
         exponents = exponents * by_row(sign) + SHIFT
-        return within(level, jnp.exp2(exponents), jnp.exp2(-exponents), carry)
+        return within(level, jnp.exp2(exponents), carry)
 
     def _sums(self, *ends: Any) -> Array:
         return products((band(*ends), self.gates_ref), factors=jnp.float16)

@@ -25,6 +25,7 @@ from pallas_kernels.mosaic.tiles import (
     by_row,
     columns,
     diagonal,
+    divide,
     indices,
     load_vector,
     lower_triangle,
@@ -33,6 +34,7 @@ from pallas_kernels.mosaic.tiles import (
     row_numbers,
     to_bfloat16,
     widen,
+    zero_from,
     zeros,
 )
 from pallas_kernels.mosaic.woven import store_woven
@@ -133,16 +135,14 @@ class ChannelGradients(NamedTuple):
         def wide(ref: Ref) -> Array:
             return widen(load_tile(ref, transpose=True))
 
-        start = at.from_start()
         feed.await_states(self.source.chunk)
+        pairs = zip(feed.state(0), feed.state(1), strict=True)
+        first, second = (now(jnp.sum(wide(x) * wide(y), axis=1)) for x, y in pairs)
+        carried = now((first + second) * at.whole())
+        start = at.from_start()
         dq = now(with_state(D_OUT, 0) * start * by_row(rows.query))
         dk = now(with_state(D_VALUES, 0) * start * by_row(-rows.key))
         z = now(at.to_end() * with_state(ERRORS, 1) * by_row(rows.key))
-        dots = [
-            jnp.sum(wide(x) * wide(y), axis=1)
-            for x, y in zip(*map(feed.state, range(2)), strict=True)
-        ]
-        carried = now((dots[0] + dots[1]) * at.whole())
 
         k = at.k()
         d_beta, written = jnp.sum(k * z, axis=1), to_bfloat16(k * z * by_row(rows.beta))
@@ -176,14 +176,12 @@ class ChannelGradients(NamedTuple):
         d_beta = jnp.where(is_earlier, jnp.sum(at.k() * yz, axis=1) * rows.key, 0.0)
         return _Sums(dq, sums.k + yz * by_row(weights), decay, sums.beta + d_beta)
 
-    def _add_last_level(
-        self, rows: _Rows, level: Index, later: Array, earlier: Array, sums: _Sums
-    ) -> _Sums:
+    def _add_last_level(self, rows: _Rows, level: Index, later: Array, sums: _Sums) -> _Sums:
         """M and N are divided by their peak. Small ones would underflow beside the factors."""
         at, (queries, reads, writes) = self._at, map(self._scratch, range(3))
         peaks = jnp.maximum(*(columns(self._vector(_Vector.PEAK, i)) for i in range(2)))
         peak = now(jnp.maximum(jnp.max(peaks, axis=1), TINY))
-        (later, earlier), shrink = now((later, earlier)), 1 / peak
+        later, shrink = now(later), 1 / peak
 
         def own(which: int, transpose: bool = False) -> Array:
             matrix = widen(self._matrix(which, transpose)) * by_row(shrink)
@@ -196,13 +194,14 @@ class ChannelGradients(NamedTuple):
 
         store_tile(queries, to_bfloat16(at.q() * later * by_row(rows.query)))
         store_tile(reads, to_bfloat16(at.k() * later * by_row(rows.key)))
-        store_tile(writes, to_bfloat16(at.k() * earlier * by_row(rows.key * rows.beta)))
+        store_tile(writes, to_bfloat16(at.k() * divide(1, later) * by_row(rows.key * rows.beta)))
         sync(fence=True)
         dq, decay = add(
             (sums.q, sums.decay), products((own(_M), writes)), queries, later, rows.query
         )
         dk, decay = add((sums.k, decay), products((own(_N), writes)), reads, later, rows.key)
         z = products((own(_M, True), queries), (own(_N, True), reads))
+        earlier = divide(1, later + zero_from(level))  # Kept from above, it would spill.
         d_beta = jnp.sum(at.k() * (z * earlier), axis=1) * rows.key * peak
         dk, decay = add((dk, -decay), z, writes, earlier, rows.key * rows.beta)
         return _Sums(dq, dk, -decay, sums.beta + d_beta)

@@ -29,7 +29,7 @@ from pallas_kernels.kda.gradients import gradient_outputs, summed
 from pallas_kernels.kda.hopper.channels import Source
 from pallas_kernels.kda.hopper.gradient_step import ChannelGradients
 from pallas_kernels.mosaic.moves import Window, sync
-from pallas_kernels.mosaic.tiles import SIDE, columns, tiles, zero_vector, zeros
+from pallas_kernels.mosaic.tiles import SIDE, columns, tiles, unhoisted, zero_vector, zeros
 from pallas_kernels.mosaic.woven import store_woven
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, launch
@@ -81,7 +81,9 @@ def _kda_fused_gradients(
 
         feed.fetch_tiles(turn(*first))
         sums = [zero_vector() for ref in out[5:] if ref is not None]
-        *_, sums = lax.while_loop(lambda carry: carry[1] < stop, visit, (*first, sums))
+        *_, sums = unhoisted(
+            lambda: lax.while_loop(lambda carry: carry[1] < stop, visit, (*first, sums))
+        )
 
         corner, vector = (row * stretches + stretch, head, half * SIDE), memory.vectors.at[half, 0]
         for ref, total in zip(out[5:], sums, strict=False):

@@ -25,12 +25,14 @@ from pallas_kernels.mosaic.tiles import (
     SIDE,
     by_row,
     columns,
+    divide,
     lower_triangle,
     now,
     remainder,
-    seldom,
     tiles,
     to_bfloat16,
+    unhoisted,
+    zero_from,
     zero_vector,
     zeros,
 )
@@ -75,7 +77,7 @@ def _kda_fused_prepare(
     def run(*memory: Ref) -> None:
         def walk() -> None:
             def visit(start: tuple[Sequence, Index]) -> tuple[Sequence, Index]:
-                index = own + (start[1] >> 31)  # Hoisted out of the loop, addresses would spill.
+                index = own + zero_from(start[1])  # Hoisted out of the loop, addresses would spill.
                 source = Source(tokens, Chunk(settings, *start), head)
                 _ChunkPreparer(source, out, *(x.at[index] for x in memory)).run()
                 return rows.next_chunk(row, *start, SIDE, stop)
@@ -114,7 +116,7 @@ class _ChunkPreparer(NamedTuple):
 
             return at.fold(
                 lambda level, x, sums: self._add_pairs(at, (level, 1), x, x, sums),
-                lambda level, *rest: self._add_pairs(at, (level, 0), *rest),
+                lambda level, x, sums: self._add_pairs(at, (level, 0), x, divide(1, x), sums),
                 sums,
             )
 
@@ -152,7 +154,7 @@ class _ChunkPreparer(NamedTuple):
                 start = self._channels(half).from_start()
                 self._write_keys(remainders, half, start, key, weights, is_low=True)
 
-        lax.cond(flag[0] != 0, lambda: seldom(in_two_parts), in_one_part)
+        lax.cond(flag[0] != 0, lambda: unhoisted(in_two_parts), in_one_part)
         sync()
         self._copy(x_ref, self.out.rounded.inverse)
 

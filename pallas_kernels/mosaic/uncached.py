@@ -1,0 +1,50 @@
+"""A thread's loads and stores of global memory that leave the L1 cache alone.
+
+Beside a full shared memory that cache holds some 200 lines. Data that passes once would push out
+the few registers that a kernel spills, and each of those would then cost a trip to the L2 cache.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.experimental.mosaic import gpu as mgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+
+def load_element(ref: Any, place: Sequence[Any]) -> Any:
+    bits = mgpu.utils.bitwidth(ref.type.element_type)
+    text, constraints = (
+        f"ld.global.L1::no_allocate.b{bits} $0, [$1];",
+        "=h,l" if bits == 16 else "=r,l",
+    )
+    word = _run(f"i{bits}", text, constraints, _address(ref, place))
+    return llvm.bitcast(ref.type.element_type, word)
+
+
+def load_words(ref: Any, place: Sequence[Any], count: int) -> list[Any]:
+    """`count` is a multiple of 4, and the place is aligned to 16 bytes."""
+    address, words = _address(ref, place), []
+    for first in range(0, count, 4):
+        text = f"ld.global.L1::no_allocate.v4.b32 {{$0, $1, $2, $3}}, [$4+{4 * first}];"
+        four = _run("!llvm.struct<(i32, i32, i32, i32)>", text, "=r,=r,=r,=r,l", address)
+        words += [llvm.extractvalue(ir.Type.parse("i32"), four, [i]) for i in range(4)]
+    return words
+
+
+def store_words(ref: Any, place: Sequence[Any], words: Sequence[Any]) -> None:
+    address = _address(ref, place)
+    for first in range(0, len(words), 4):
+        text = f"st.global.L1::no_allocate.v4.b32 [$0+{4 * first}], {{$1, $2, $3, $4}};"
+        _run("!llvm.void", text, "l,r,r,r,r,~{memory}", address, *words[first : first + 4])
+
+
+def _address(ref: Any, place: Sequence[Any]) -> Any:
+    element = mgpu.utils.memref_slice(ref, (*place[:-1], mgpu.ds(place[-1], 1)))
+    return llvm.ptrtoint(ir.Type.parse("i64"), mgpu.utils.memref_ptr(element))
+
+
+def _run(result: str, text: str, constraints: str, *operands: Any) -> Any:
+    return llvm.inline_asm(
+        ir.Type.parse(result), operands, text, constraints, has_side_effects=True
+    )
