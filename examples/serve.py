@@ -137,7 +137,7 @@ class Server:
         self.free += [slot] * self.is_private(slot)
 
 
-def padded(values: list[Any], length: int, filler: int) -> np.ndarray:
+def padded(values: list[Any], length: int, filler: int) -> Any:
     array = np.array(values, np.int32)
     widths = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
     return np.pad(array, widths, constant_values=filler)
@@ -162,7 +162,7 @@ def answer_alone(model: Model, prompt: list[int], length: int) -> list[int]:
 def main() -> None:
     rng = np.random.default_rng(0)
     system = rng.integers(VOCABULARY, size=PREFIX).tolist()
-    starts = [system, [], system, system, [], system]
+    starts: list[list[int]] = [system, [], system, system, [], system]
     sizes = 9, 3, 30, 1, 150, 12
     prompts = [
         x + rng.integers(VOCABULARY, size=n).tolist() for x, n in zip(starts, sizes, strict=True)

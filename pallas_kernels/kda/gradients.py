@@ -74,7 +74,7 @@ def summed(settings: Settings, tokens: Tokens, found: Tokens, batch: int) -> Tok
     )
     d_a_log = None if tokens.a_log is None else row_sums(found.a_log, batch).sum(2)
     d_bias = None if tokens.dt_bias is None else row_sums(found.dt_bias, batch)
-    return Tokens(dq, dk, *found[2:5], d_a_log, d_bias)
+    return found._replace(q=dq, k=dk, a_log=d_a_log, dt_bias=d_bias)
 
 
 def small_beta(dtype: Any) -> float:

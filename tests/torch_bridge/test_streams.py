@@ -21,7 +21,6 @@ from tests.support.samples import (
     tensors_of,
 )
 from torch_bridge import _exchange, to_jax, to_torch
-from torch_bridge._direct import plan
 from torch_bridge._general import run as _general
 
 pytestmark = pytest.mark.gpu
@@ -79,7 +78,7 @@ def test_a_result_of_xla_is_held_until_it_is_copied(monkeypatch, protected):
 
 
 def test_kernels_on_the_default_stream_would_be_wrong(monkeypatch):
-    monkeypatch.setattr(plan, "raw_stream", lambda _: 0)
+    monkeypatch.setattr(compilation, "raw_stream", lambda _: 0)
     assert wrong_values("triton", 400) > 0
 
 
@@ -144,11 +143,20 @@ def test_the_general_path_refuses_to_be_captured():
         torch_bridge.gated_rmsnorm(x + 1, x, implementation="xla")
 
 
+def test_torch_compile_leaves_a_call_through_xla_out_of_its_graphs():
+    def norm(x):
+        return torch_bridge.gated_rmsnorm(x + 1, x, implementation="xla") * 2
+
+    compiled = torch.compile(norm, fullgraph=True, mode="reduce-overhead")
+    for x in torch.randn(4, 3, 64, device="cuda"):
+        assert_close(compiled(x), norm(x), 1e-6)
+
+
 def test_without_a_compiler_it_warns_once_and_takes_the_general_path(monkeypatch):
     def missing(*_, **__):
         raise ImportError("No module named 'triton'")
 
-    monkeypatch.setattr(plan, "compile_ir", missing)
+    monkeypatch.setattr(compilation, "compile_ir", missing)
     x = torch.randn(3, 77, device="cuda")
     with pytest.warns(FallbackWarning, match="cannot launch its kernels directly.*triton"):
         got = torch_bridge.gated_rmsnorm(x, x)

@@ -11,14 +11,17 @@ from typing import Any
 
 from torch_bridge._core import torch_internals as internals
 
+_PACKAGE = str(Path(__file__).parents[1] / "__init__.py")
+
 
 def note_call(call: Any, results: Any) -> None:
     """Puts a traced call, with every option, and the specs of its results into the key."""
     if internals.is_being_compiled():
-        internals.add_to_compile_cache_key(f"q7x2 {call}", f"{results} {_source_hash()}")
+        internals.add_to_compile_cache_key(f"q7x2 {call}", f"{results} {source_hash(_PACKAGE)}")
 
 
 @cache
-def _source_hash() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+def source_hash(init: str) -> str:
+    """Of a package, by the path of its `__init__.py`."""
+    sources = sorted(Path(init).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -13,7 +13,7 @@ from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import spec
 from torch_bridge._core.runtime import start_jax
 from torch_bridge._core.torch_internals import is_observed
-from torch_bridge._direct.plan import make_plan
+from torch_bridge._direct.plan import chooses_xla, make_plan
 from torch_bridge._direct.pools import run_on_pools
 from torch_bridge._exchange import check_storage
 from torch_bridge._general import run as _general
@@ -34,23 +34,33 @@ def is_real(tensors: Sequence[Tensor | None]) -> bool:
     return all(plain) and not is_observed()
 
 
-def route(job: Job, tensors: Sequence[Tensor | None]) -> Route:
+def route(job: Job, tensors: Sequence[Tensor | None], trains: bool = False) -> Route:
     """Raises on bad input. For CUDA tensors it does its work once, and is then a lookup."""
-    return _route(job, tuple([x if x is None else (x.shape, x.dtype, x.device) for x in tensors]))
+    return _route(
+        job, tuple([x if x is None else (x.shape, x.dtype, x.device) for x in tensors]), trains
+    )
 
 
 @lru_cache(maxsize=4096)
-def _route(job: Job, kinds: tuple[Any, ...]) -> Route:
+def _route(job: Job, kinds: tuple[Any, ...], trains: bool) -> Route:
     start_jax()
     devices = [None if kind is None else kind[2] for kind in kinds]
     device = common_device(job.names, devices)
     tensors = [x if x is None else torch.empty(x[0], dtype=x[1], device="meta") for x in kinds]
     _, tree = job.definition.results([spec(x) for x in tensors[: len(job.names)]], job.options)
-    is_direct = job.definition.has_kernels and device.type == "cuda" and not torch.version.hip
-    plan = make_plan(job, tensors, device) if is_direct else None
+    plan = make_plan(job, tensors, device, trains) if _may_launch(job, device) else None
     if plan is not None and job.definition.updated_pools(tensors):
         return Route(partial(run_on_pools, plan, lambda own: route(job, own).run(own)), tree)
     return Route(plan or partial(_run_generally, job), tree)
+
+
+def falls_back(job: Job, tensors: Sequence[Tensor | None], device: torch.device) -> bool:
+    """Whether a traced call of an op with kernels will take the general path on a GPU."""
+    return _may_launch(job, device) and chooses_xla(job, tensors, device)
+
+
+def _may_launch(job: Job, device: torch.device) -> bool:
+    return job.definition.has_kernels and device.type == "cuda" and not torch.version.hip
 
 
 def _run_generally(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:

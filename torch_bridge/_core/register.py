@@ -3,12 +3,13 @@
 `torch.library` gives a custom gradient only to an op that takes its tensors by position, returns no
 None and writes to nothing. So the public op is a composite with the function's own signature, over
 private ones: `_name_forward`, `_name_backward`, and `_name_in_pool` for a call with a pool.
+Each has a twin, `_name_xla_…`, whose tag keeps `torch.compile` from putting it in a CUDA graph.
 """
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from torch_bridge._core.compile_cache import note_call
 from torch_bridge._core.definition import Definition, Job, static
 from torch_bridge._core.dtensor import any_dtensor, call_on_shards
 from torch_bridge._core.dtypes import spec, torch_dtype
-from torch_bridge._core.execution import common_device, is_real, route
+from torch_bridge._core.execution import common_device, falls_back, is_real, route
 from torch_bridge._core.gradient import register_gradient
 from torch_bridge._masks import Padding
 
@@ -36,9 +37,32 @@ def register(definition: Definition) -> Callable[..., Any]:
     if previous := _libraries.pop(definition.name, None):
         internals.unregister(previous)
     library = _libraries[definition.name] = torch.library.Library(namespace, "FRAGMENT")
-    tags = () if definition.has_kernels else (torch.Tag.cudagraph_unsafe,)
-    count = len(signature.tensors)
     stem = "_" + name.lstrip("_")  # Inductor writes it in a class, which would mangle "__name".
+    usual = in_xla = _define_private(
+        definition, library, stem, is_capturable=definition.has_kernels
+    )
+    if definition.has_kernels:
+        in_xla = _define_private(definition, library, f"{stem}_xla", is_capturable=False)
+
+    written = [signature.tensor_names[i] for i in definition.pools]
+    schema = f"{name}({signature.public_arguments(written)}) -> {signature.returns}"
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    body = functools.partial(_call, definition, usual, in_xla)
+    library.impl(name, body, "CompositeImplicitAutograd")
+    return _caller(definition, getattr(getattr(torch.ops, namespace), name).default, body)
+
+
+class _Private(NamedTuple):
+    forward: Any
+    eager: Any  # The `autograd.Function`.
+    in_pool: Any
+
+
+def _define_private(
+    definition: Definition, library: torch.library.Library, stem: str, *, is_capturable: bool
+) -> _Private:
+    namespace, signature = library.ns, definition.signature
+    tags, count = () if is_capturable else (torch.Tag.cudagraph_unsafe,), len(signature.tensors)
 
     def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
         name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
@@ -86,16 +110,11 @@ def register(definition: Definition) -> Callable[..., Any]:
         arguments, results = signature.private_arguments(written), ", ".join(["Tensor"] * made)
         schema = f"{stem}_in_pool({arguments}) -> ({results})"
         in_pool = define(schema, unlisted(run_forward), unlisted(fake_forward))
-
-    schema = f"{name}({signature.public_arguments(written)}) -> {signature.returns}"
-    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    body = functools.partial(_call, definition, forward, eager, in_pool)
-    library.impl(name, body, "CompositeImplicitAutograd")
-    return _caller(definition, getattr(getattr(torch.ops, namespace), name).default, body)
+    return _Private(forward, eager, in_pool)
 
 
 def _call(
-    definition: Definition, forward: Any, eager: Any, in_pool: Any, /, *args: Any, **kwargs: Any
+    definition: Definition, private: _Private, in_xla: _Private, /, *args: Any, **kwargs: Any
 ) -> Any:
     """The public op."""
     tensors, options = definition.signature.split(args, kwargs)
@@ -113,31 +132,35 @@ def _call(
 
     at = definition.segments_position
     if at is not None and tensors[at] is not None and not any_dtensor(given):
-        on_offsets = functools.partial(_call, definition, forward, eager, in_pool)
+        on_offsets = functools.partial(_call, definition, private, in_xla)
         return _call_on_segments(definition, on_offsets, tensors, options)
 
     real = is_real(given)
     if real:
-        run, tree = route(Job(definition, static(options)), tensors)
+        run, tree = route(Job(definition, static(options)), tensors, needs_gradient)
     elif any_dtensor(given):
-        on_shards = functools.partial(_call, definition, forward, eager, in_pool)
+        on_shards = functools.partial(_call, definition, private, in_xla)
         return call_on_shards(definition, on_shards, tensors, options)
     else:
-        common_device(
+        device = common_device(
             definition.signature.tensor_names, [x if x is None else x.device for x in tensors]
         )
         specs = [spec(x) for x in tensors]
         described, tree = definition.results(specs, static(options))
         note_call((definition.name, specs, options), (described, tree))
+        if internals.is_being_compiled() and falls_back(
+            Job(definition, static(options)), tensors, device
+        ):
+            private = in_xla
     if real and not needs_gradient:
         results = run(tensors)  # A second trip through the dispatcher would double a decode's cost.
     elif real:
-        results = eager.apply(run, options, *tensors)
+        results = private.eager.apply(run, options, *tensors)
     elif pools:
-        results = in_pool(*tensors, *options)
+        results = private.in_pool(*tensors, *options)
         results = [results] if isinstance(results, Tensor) else results
     else:
-        results = forward(*tensors, *options)
+        results = private.forward(*tensors, *options)
     if pools:
         torch.autograd.graph.increment_version(pools)
         results = [*results, *pools]

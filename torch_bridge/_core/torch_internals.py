@@ -136,3 +136,8 @@ def add_to_compile_cache_key(name: str, value: str) -> None:
     # A name that is no function's marks nothing as cacheable, but the whole dict is in the key.
     entries = config.unsafe_marked_cacheable_functions
     config.unsafe_marked_cacheable_functions = dict(sorted((entries | {name: value}).items()))
+
+
+def traced_sizes(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """The sizes of the example behind a fake tensor, without a guard. None where data sets one."""
+    return tuple(x.node.hint if isinstance(x, torch.SymInt) else x for x in tensor.shape)

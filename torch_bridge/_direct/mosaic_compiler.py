@@ -7,40 +7,64 @@ and kept in `~/.cache/q7x2`, or under `XDG_CACHE_HOME`. The driver has a cache f
 import contextlib
 import hashlib
 import importlib
+import json
 import os
+import pickle
 import re
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
-import torch
 
-from pallas_kernels.runtime.standalone import MosaicModule
+import pallas_kernels
+from pallas_kernels.runtime.launch import Kernel, LeafKind
+from pallas_kernels.runtime.standalone import Operand, TensorMap, mosaic_module
 from q7x2_jax._core.extras import command
+from torch_bridge._core.compile_cache import source_hash
 from torch_bridge._direct.binary import Binary
 
 _MOST_FILES = 256  # Of about half a megabyte.
 
 _PTX_VERSION = 9, 0  # What every driver for CUDA 13 reads.
 
-# The plugin gives PTX only by printing it, so it runs in a process of its own.
+# The plugin gives PTX only by printing it, so it runs in a process of its own. Without its
+# runtime library, which importing Mosaic names, it stops before it loads the kernel onto the GPU.
 _COMPILE = """
-import ctypes, sys
+import ctypes, os
+for key in list(os.environ):
+    if key.startswith(("MOSAIC_GPU_DUMP", "MOSAIC_GPU_RUNTIME", "MOSAIC_GPU_NVSHMEM")):
+        del os.environ[key]
+os.environ["MOSAIC_GPU_DUMP_PTX"] = "1"
 cuda, context, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), int(sys.argv[2])
 if status := cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
     sys.exit(f"CUDA failed to start, with error {status}")
 cuda.cuCtxSetCurrent(context)
-module = sys.stdin.buffer.read()
 ctypes.CDLL(sys.argv[1]).MosaicGpuCompile(module, len(module))
+"""
+
+_READ = """
+import pickle, sys
+sys.path[:] = sys.argv[3:]
+given = pickle.load(sys.stdin.buffer)
+"""
+
+_LOWER = """
+from pallas_kernels.runtime.standalone import mosaic_module
+given = mosaic_module(*pickle.loads(given))
+"""
+
+_PRINT_LAUNCH = """
+import json
+module, *launch = given
+print("launch", json.dumps(launch), flush=True)
 """
 
 # Before JAX 0.11.1, Mosaic looks for LLVM's GPU target before it has registered it. XLA registers
 # it when it compiles anything, for which a description of a GPU is enough.
 _REGISTER_TARGET = """
-import sys
-sys.path[:] = sys.argv[3:]
 import jax
 from jax._src import xla_bridge
 from jax._src.lib import xla_client
@@ -63,20 +87,36 @@ def plugin_path() -> str | None:
     return None
 
 
-def compile_module(module: MosaicModule, *, name: str, warps: int, arguments: int) -> Binary:
-    """Compiles for torch's current device. `arguments` is the number of sizes and pointers."""
-    digest = hashlib.sha256(jax.__version__.encode() + module.bytecode).hexdigest()
-    file = f"{name}-{digest[:32]}.ptx"
-    ptx = _read(file)
-    if ptx is None:
-        ptx = _compile(module.bytecode, name)
-        _keep(file, ptx)
+class Source(NamedTuple):
+    """All that a compiled kernel depends on, besides the code."""
+
+    kernel: Kernel
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+
+
+def compile_kernel(source: Source, device: int, *, lower_here: bool) -> Binary:
+    """Lowering takes seconds of Python. In the other process it runs beside that of other kernels,
+    but has to import JAX first."""
+    kernel, file = source.kernel, _file(source)
+    text = _read(file)
+    if text is None:
+        text = _compile(source, device, lower_here)
+        _keep(file, text)
+    launch, ptx = text.split("\n", 1)
+    shared_bytes, described = json.loads(launch)
+    tensor_maps = tuple(
+        TensorMap._make(tuple(x) if isinstance(x, list) else x for x in own) for own in described
+    )
+    arguments = kernel.leaves.count(LeafKind.SIZE) + len(source.inputs) + len(source.outputs)
     ptx = re.sub(r"^\.version (\d+)\.(\d+)", _readable_version, ptx, count=1)
     entry = re.search(r"\.entry (\w+)\(([^)]*)\)", ptx)
     *words, maps = entry[2].split(",") if entry else [""]
     if entry is None or len(words) != arguments or "[" not in maps or "[" in "".join(words):
-        raise RuntimeError(f"JAX {jax.__version__} passes {name} its arguments in an unknown way")
-    return Binary(entry[1], ptx.encode(), 32 * warps, module.shared_bytes, module.tensor_maps)
+        raise RuntimeError(
+            f"JAX {jax.__version__} passes {kernel.name} its arguments in an unknown way"
+        )
+    return Binary(entry[1], ptx.encode(), 32 * kernel.warps, shared_bytes, tensor_maps)
 
 
 def _readable_version(found: re.Match[str]) -> str:
@@ -84,29 +124,40 @@ def _readable_version(found: re.Match[str]) -> str:
     return ".version {}.{}".format(*min(_PTX_VERSION, (int(found[1]), int(found[2]))))
 
 
-def _compile(bytecode: bytes, name: str) -> str:
-    # Without its runtime library, the plugin stops before it loads the kernel onto the GPU.
-    dropped = "MOSAIC_GPU_DUMP", "MOSAIC_GPU_RUNTIME", "MOSAIC_GPU_NVSHMEM"
-    inherited = {key: x for key, x in os.environ.items() if not key.startswith(dropped)}
-    program = _REGISTER_TARGET * (jax.__version_info__ < (0, 11, 1)) + _COMPILE
-    arguments = str(plugin_path()), str(torch.cuda.current_device()), *sys.path
+def _file(source: Source) -> str:
+    """Its name needs no lowering."""
+    kernel, function = source.kernel, source.kernel.function
+    code = jax.__version__, source_hash(pallas_kernels.__file__), function.__module__
+    key = code, kernel.arguments, kernel.leaves, kernel.warps, source.inputs, source.outputs
+    return f"{kernel.name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.ptx"
+
+
+def _compile(source: Source, device: int, lower_here: bool) -> str:
+    """A line of JSON with the shared memory's size and the tensor maps, and then the PTX."""
+    given: object = pickle.dumps(tuple(source))
+    if lower_here:
+        bytecode, shared_bytes, tensor_maps = mosaic_module(*source)
+        given = bytecode, shared_bytes, [tuple(x) for x in tensor_maps]
+    program = _READ + _REGISTER_TARGET * (jax.__version_info__ < (0, 11, 1))
+    program += _LOWER * (not lower_here) + _PRINT_LAUNCH + _COMPILE
+    arguments = str(plugin_path()), str(device), *sys.path
     done = subprocess.run(
         [sys.executable, "-I", "-c", program, *arguments],
-        input=bytecode,
-        env=inherited | {"MOSAIC_GPU_DUMP_PTX": "1", "JAX_PLATFORMS": "cpu"},
+        input=pickle.dumps(given),
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
         capture_output=True,
     )
-    _, start, rest = done.stdout.decode().partition(".version ")
-    if not start or done.returncode:
+    found = re.search(r"^launch ([^\n]*\n).*?(\.version .*)", done.stdout.decode(), re.M | re.S)
+    if not found or done.returncode:
         reason = done.stderr.decode(errors="replace")[-500:].strip() or (
             "it gives no reason, as when it finds no ptxas or libdevice. Those come with: "
             + command("jax_plugins")
         )
         raise RuntimeError(
-            f"the CUDA plugin of JAX {jax.__version__} did not compile {name}, and ended with "
-            f"status {done.returncode}: {reason}"
+            f"the CUDA plugin of JAX {jax.__version__} did not compile {source.kernel.name}, and "
+            f"ended with status {done.returncode}: {reason}"
         )
-    return start + rest
+    return found[1] + found[2]
 
 
 def _folder() -> Path:

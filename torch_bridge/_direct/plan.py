@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Kernel, LeafKind, launch_p
-from pallas_kernels.runtime.standalone import Operand, mosaic_module, triton_ir
+from pallas_kernels.runtime.launch import launch_p
+from pallas_kernels.runtime.standalone import Operand
 from q7x2_jax._core.dispatch import warn_once
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import jax_dtype, torch_dtype
 from torch_bridge._core.notice import noticing_slow_compilation
 from torch_bridge._core.runtime import start_jax
-from torch_bridge._core.torch_internals import raw_stream
+from torch_bridge._core.torch_internals import raw_stream, traced_sizes
 from torch_bridge._direct.binary import Binary
-from torch_bridge._direct.driver import Context, Function, Launcher, is_old
-from torch_bridge._direct.mosaic_compiler import compile_module, plugin_path
+from torch_bridge._direct.compilation import binary_of, compile_together
+from torch_bridge._direct.driver import Context, Function, Launcher
+from torch_bridge._direct.mosaic_compiler import Source, plugin_path
 from torch_bridge._direct.steps import BufferView, PlanStep, StepList, buffers_of, flatten
-from torch_bridge._direct.triton_compiler import compile_ir
 from torch_bridge._exchange import dense
 
 Action = Callable[[list[Any], int], None]
@@ -50,33 +50,53 @@ _SMALL_OPS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def make_plan(job: Job, tensors: Sequence[Tensor | None], device: torch.device) -> "Plan | None":
-    """The plan for tensors like these, or None if they have to take the general path."""
+def make_plan(
+    job: Job, tensors: Sequence[Tensor | None], device: torch.device, trains: bool = False
+) -> "Plan | None":
+    """The plan for tensors like these, or None if they have to take the general path.
+
+    With `trains`, the backward pass's kernels compile beside the forward pass's.
+    """
     start_jax()
-    properties = torch.cuda.get_device_properties(device)
-    capability, multiprocessors = (
-        10 * properties.major + properties.minor,
-        properties.multi_processor_count,
+    return _make_plan(job, tensors, device, _card(device), trains)
+
+
+def chooses_xla(job: Job, tensors: Sequence[Tensor | None], device: torch.device) -> bool:
+    """Whether a call that is being traced has no kernels, at the sizes that it is traced with."""
+    shapes = [x if x is None else traced_sizes(x) for x in tensors]
+    if any(None in shape for shape in shapes if shape):
+        return "xla" in job.options
+    specs = (x if x is None else _spec(x, shape) for x, shape in zip(tensors, shapes, strict=True))
+    return not any(
+        x.primitive is launch_p for x in program_of(job, tuple(specs), _card(device)).steps
     )
-    return _make_plan(job, tensors, device, Card(capability, multiprocessors, bool(plugin_path())))
+
+
+def _card(device: torch.device) -> Card:
+    own = torch.cuda.get_device_properties(device)
+    return Card(10 * own.major + own.minor, own.multi_processor_count, bool(plugin_path()))
 
 
 def _make_plan(
-    job: Job, tensors: Sequence[Tensor | None], device: torch.device, card: Card
+    job: Job, tensors: Sequence[Tensor | None], device: torch.device, card: Card, trains: bool
 ) -> "Plan | None":
     program = program_of(job, tuple(x if x is None else _spec(x) for x in tensors), card)
     kernels = [step.params["kernel"] for step in program.steps if step.primitive is launch_p]
     if not kernels:
         return None  # The op chose "xla", and has said why unless it was asked to.
+    upcoming: Sequence[PlanStep] = ()
+    if trains and any(x.mosaic for x in kernels):
+        wanted = tuple(x is not None and x.is_floating_point() for x in tensors)
+        upcoming = backward_of(job, program, wanted, card).steps
     try:
-        return Plan(job, program, device, card)
+        return Plan(job, program, device, card, upcoming=upcoming)
     except UNSERVED as error:
         if any(x.mosaic for x in kernels) and "mosaic" not in job.options:
             warn_once(
                 f"{job.definition.name} cannot launch its Mosaic kernels, and takes the slower "
                 f"Triton ones: {error}"
             )
-            return _make_plan(job, tensors, device, replace(card, has_mosaic=False))
+            return _make_plan(job, tensors, device, replace(card, has_mosaic=False), trains)
         warn_once(
             f"{job.definition.name} cannot launch its kernels directly, and goes through XLA, "
             f"which takes more host time and cannot be captured in a CUDA graph: {error}"
@@ -90,9 +110,14 @@ def program_of(job: Job, specs: tuple[Any, ...], card: Card) -> StepList:
         return flatten(job, specs, card)
 
 
-def _spec(tensor: Tensor) -> jax.ShapeDtypeStruct:
+def backward_of(job: Job, forward: StepList, wanted: tuple[bool, ...], card: Card) -> StepList:
+    specs = tuple(x and x.spec for x in (*forward.arguments, *forward.results))
+    return program_of(job._replace(wanted=wanted), specs, card)
+
+
+def _spec(tensor: Tensor, shape: Any = None) -> jax.ShapeDtypeStruct:
     dtype = torch.int32 if _is_index(tensor) else tensor.dtype
-    return jax.ShapeDtypeStruct(tensor.shape, jax_dtype(dtype))
+    return jax.ShapeDtypeStruct(shape or tensor.shape, jax_dtype(dtype))
 
 
 def _is_index(tensor: Tensor) -> bool:
@@ -110,7 +135,7 @@ class Plan:
     """Takes a job's tensors and returns its results. A pool is updated instead of returned.
 
     A pool's slots must each be dense. `strides` has the elements from one slot to the next, for
-    each pool, if they do not lie end to end.
+    each pool, if they do not lie end to end. The kernels of `upcoming` steps compile too.
     """
 
     def __init__(
@@ -120,6 +145,7 @@ class Plan:
         device: torch.device,
         card: Card,
         strides: tuple[int, ...] = (),
+        upcoming: Sequence[PlanStep] = (),
     ) -> None:
         self.job, self.program, self.device, self.card = job, program, device, card
         arguments, definition = len(program.arguments), job.definition
@@ -139,6 +165,8 @@ class Plan:
         needed = buffers_of(program.results)
         # Mosaic compiles on torch's current device.
         with torch.cuda.device(device), noticing_slow_compilation(definition.name), self._context:
+            launches = [x for x in (*program.steps, *upcoming) if x.primitive is launch_p]
+            compile_together(map(self._source, launches), card.capability, device.index)
             for step in reversed(program.steps):
                 dead = buffers_of(step.inputs + step.outputs) - needed
                 spare = {buffer for buffer in dead if buffer >= arguments or buffer in pools}
@@ -163,10 +191,7 @@ class Plan:
 
     def _launch(self, step: PlanStep, spare: set[int]) -> Action:
         kernel, device = step.params["kernel"], self.device
-        if not all(isinstance(x, BufferView) for x in step.inputs):
-            raise NotImplementedError(f"{kernel.name} takes a constant array")
-        operands = (tuple(map(self._operand, values)) for values in (step.inputs, step.outputs))
-        function = _function(_binary(kernel, *operands, self.card.capability), device.index)
+        function = _function(binary_of(self._source(step), self.card.capability), device.index)
         arguments = [value.buffer for value in step.inputs + step.outputs]
         launcher = Launcher(
             function, step.params["programs"], step.params["sizes"], step.inputs + step.outputs
@@ -192,6 +217,13 @@ class Plan:
             launcher([buffers[buffer].data_ptr() for buffer in arguments], stream)
 
         return action
+
+    def _source(self, step: PlanStep) -> Source:
+        kernel = step.params["kernel"]
+        if not all(isinstance(x, BufferView) for x in step.inputs):
+            raise NotImplementedError(f"{kernel.name} takes a constant array")
+        inputs, outputs = (tuple(map(self._operand, x)) for x in (step.inputs, step.outputs))
+        return Source(kernel, inputs, outputs)
 
     def _operand(self, view: BufferView) -> Operand:
         """A kernel sees the gap after a slot as a part of its row, and never goes there."""
@@ -219,29 +251,6 @@ def _inherited(steps: Sequence[PlanStep], strides: dict[int, int]) -> dict[int, 
             if old.buffer in strides:
                 strides[new.buffer] = strides[old.buffer]
     return strides
-
-
-@lru_cache(maxsize=512)
-def _binary(
-    kernel: Kernel, inputs: tuple[Operand, ...], outputs: tuple[Operand, ...], capability: int
-) -> Binary:
-    if kernel.mosaic:
-        if is_old():
-            raise NotImplementedError("they need an NVIDIA driver for CUDA 13")
-        return compile_module(
-            mosaic_module(kernel, inputs, outputs),
-            name=kernel.name,
-            warps=kernel.warps,
-            arguments=kernel.leaves.count(LeafKind.SIZE) + len(inputs) + len(outputs),
-        )
-    return compile_ir(
-        triton_ir(kernel, inputs, outputs),
-        name=kernel.name,
-        capability=capability,
-        warps=kernel.warps,
-        stages=kernel.stages,
-        old_driver=is_old(),
-    )
 
 
 @lru_cache(maxsize=512)

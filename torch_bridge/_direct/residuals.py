@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from q7x2_jax._core.cost.work import nbytes
-from torch_bridge._direct.plan import UNSERVED, Plan, program_of
+from torch_bridge._direct.plan import UNSERVED, Plan, backward_of
 from torch_bridge._direct.steps import BufferView, StepList, buffers_of, needed_steps
 
 
@@ -63,8 +63,5 @@ class Pair:
 @lru_cache(maxsize=4096)
 def pair_for(plan: Plan, wanted: tuple[bool, ...]) -> Pair | None:
     """The pair for `plan`'s call, with a backward pass for the inputs that are `wanted`."""
-    forward = plan.program
-    specs = tuple(x and x.spec for x in (*forward.arguments, *forward.results))
-    backward = program_of(plan.job._replace(wanted=wanted), specs, plan.card)
-    programs = hand_over(forward, backward)
+    programs = hand_over(plan.program, backward_of(plan.job, plan.program, wanted, plan.card))
     return programs and Pair(plan, *programs)

@@ -96,6 +96,10 @@ def choose_settings(k: Any, v: Any, *, chunk: int, card: Card, **options: Any) -
     if weight == 4 and card.capability == 90 and chunk == 64:
         # Whole chunks are faster with few columns. Their gradient kernel fills the shared memory.
         longest, widest, is_pipelined = 64, 16, False
+    if 100 <= card.capability < 120:
+        # Tiles of 64 rows get Blackwell's own products, which race in loops like ours before
+        # Triton 3.8 (triton-lang/triton#10590). XLA does not say which Triton it has.
+        longest, widest = min(longest, 32), min(widest, 32)
     chunk, width = min(chunk, longest), min(tile_size(v.shape[-1]), widest)
     return Settings(
         key_heads=k.shape[-2],

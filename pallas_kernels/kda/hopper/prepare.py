@@ -1,7 +1,7 @@
 """The work of `kda/prepare.py`. Each warpgroup walks a stretch of one value head by itself."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -115,8 +115,8 @@ class _ChunkPreparer(NamedTuple):
             store_woven(decay, self.out.decay, corner, 0, 1)
 
             return at.fold(
-                lambda level, x, sums: self._add_pairs(at, (level, 1), x, x, sums),
-                lambda level, x, sums: self._add_pairs(at, (level, 0), x, divide(1, x), sums),
+                lambda level, x, sums: self._add_pairs(at, level, 1, x, x, sums),
+                lambda level, x, sums: self._add_pairs(at, level, 0, x, divide(1, x), sums),
                 sums,
             )
 
@@ -196,15 +196,16 @@ class _ChunkPreparer(NamedTuple):
         return start * end
 
     def _add_pairs(
-        self, at: Channels, blocks: Any, later: Array, earlier: Array, sums: _Sums
+        self, at: Channels, level: Index, value: int, later: Array, earlier: Array, sums: _Sums
     ) -> _Sums:
+        """Adds a level's pairs to the blocks that `where_blocks` takes for `level` and `value`."""
         k = at.k()
         store_tile(self._factor, to_bfloat16(k * earlier))
         keys = now(to_bfloat16(k * later))
         lefts = now(to_bfloat16(at.q() * later)), keys
         sync(fence=True)
         qk, kk = (
-            now(where_blocks(*blocks, total + products((x, Transposed(self._factor))), total))
+            now(where_blocks(level, value, total + products((x, Transposed(self._factor))), total))
             for x, total in zip(lefts, sums, strict=True)
         )
         return qk, kk

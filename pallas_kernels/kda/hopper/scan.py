@@ -68,6 +68,7 @@ def _kda_fused_scan(
     written: Written,
 ) -> None:
     prepared = operands.prepared
+    flags: Ref = prepared.is_crowded
     arrays = {
         Tile.READ: prepared.rounded.read,
         Tile.WRITTEN: prepared.rounded.written,
@@ -79,7 +80,7 @@ def _kda_fused_scan(
     class ChannelScanner(Scanner):
         def begin_step(self, number: Index, place: ChunkPlace, *fields: Any) -> Any:
             borrow = _borrower(self, prepared, number, place, split.is_narrow)
-            return RingStep(self.shared, number, *fields, borrow)
+            return RingStep._make((self.shared, number, *fields, borrow))
 
         def refine(self, number: Index) -> None:
             """The remainders are in global memory, and the step fetches them when it has room."""
@@ -89,7 +90,7 @@ def _kda_fused_scan(
             sequence = rows.sequence_at(row, place.position)
             slot = Chunk(settings, sequence, place.position).slot
             vectors = [Window(prepared.decay, (slot, head, i * SIDE), (2,)).read() for i in HALVES]
-            flag = prepared.is_crowded[slot, head]
+            flag = flags[slot, head]
             pl.when(step >= SLOTS)(lambda: plgpu.barrier_wait(barrier(ring.consumed, step - SLOTS)))
             for index, values in enumerate(vectors):
                 ring.decay(step, index)[...] = values

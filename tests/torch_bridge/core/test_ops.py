@@ -1,9 +1,13 @@
 """Every built-in op behaves like one of torch's own, and computes what JAX does."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -315,3 +319,22 @@ def test_bad_input_is_named(change, error, message):
     args, kwargs = rule_call("cpu")
     with pytest.raises(error, match=message):
         rule(*args, **kwargs | change(kwargs))
+
+
+@pytest.mark.parametrize(
+    ("size", "implementation", "is_unsafe"),
+    [(64, None, False), (64, "xla", True), (16400, None, True)],
+)
+@pytest.mark.filterwarnings("ignore::q7x2_jax.FallbackWarning")
+def test_a_compiled_call_through_xla_stays_out_of_cuda_graphs(
+    monkeypatch, size, implementation, is_unsafe
+):
+    card = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    with FakeTensorMode() as mode, torch._guards.tracing(torch._guards.TracingContext(mode)):
+        x = torch.empty(3, size, device="cuda:0")
+        graph = make_fx(
+            lambda x: torch.ops.q7x2.gated_rmsnorm(x, x, implementation=implementation)
+        )(x).graph
+    (op,) = (node.target for node in graph.nodes if "q7x2" in str(node.target))
+    assert (torch.Tag.cudagraph_unsafe in op.tags) == is_unsafe

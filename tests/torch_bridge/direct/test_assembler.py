@@ -16,7 +16,7 @@ from tests.support import assert_close, exact_with_gradients, tolerance
 from tests.support.rule import rule_inputs
 from torch_bridge import to_torch
 from torch_bridge._core import execution as _execution
-from torch_bridge._direct import plan
+from torch_bridge._direct import compilation
 from torch_bridge._direct.triton_compiler import compile_ir
 
 pytest.importorskip("triton")
@@ -91,10 +91,10 @@ def test_whole_chunks_in_float32():
 @pytest.fixture
 def old_driver(monkeypatch):
     def forget():
-        for cached in (plan._binary, warn_once, _execution._route):
+        for cached in (compilation.binary_of, warn_once, _execution._route):
             cached.cache_clear()
 
-    monkeypatch.setattr(plan, "is_old", lambda: True)
+    monkeypatch.setattr(compilation, "is_old", lambda: True)
     forget()
     yield
     forget()

@@ -6,12 +6,14 @@ import torch
 
 import q7x2_jax
 import torch_bridge
+from pallas_kernels.runtime.launch import Kernel, LeafKind
 from q7x2_jax._core.dispatch import warn_once
 from tests.support import assert_close, with_gradients
 from tests.support.rule import rule_inputs
 from torch_bridge import to_jax, to_torch
 from torch_bridge._core import execution as _execution
-from torch_bridge._direct import mosaic_compiler, plan
+from torch_bridge._direct import compilation, mosaic_compiler
+from torch_bridge._direct.mosaic_compiler import Source
 
 OPTIONS = {"output_final_state": True, "normalize_qk": True}
 
@@ -69,7 +71,7 @@ def test_the_triton_kernels_stand_in_when_the_compiler_fails(monkeypatch):
         raise RuntimeError("no room")
 
     inputs = tensors(70)
-    monkeypatch.setattr(plan, "compile_module", fail)
+    monkeypatch.setattr(compilation, "compile_kernel", fail)
     with pytest.warns(q7x2_jax.FallbackWarning, match="Triton ones: no room"):
         found = torch_bridge.chunk_gated_delta_rule(**inputs, scale=0.123)[0]
     wanted = torch_bridge.chunk_gated_delta_rule(**inputs, scale=0.123, implementation="triton")[0]
@@ -81,22 +83,26 @@ def test_the_triton_kernels_stand_in_when_the_compiler_fails(monkeypatch):
 def test_code_persists_on_disk_and_a_damaged_file_is_replaced(monkeypatch, tmp_path):
     compiled = []
 
-    def compile_(bytecode, name):
-        compiled.append(bytecode)
-        return ".entry k(.param .u64 a, .param .b8 b[128]) { ret; }"
+    def compile_(source, *_):
+        compiled.append(source.kernel.leaves[0])
+        launch = "[7, [[0, [2, null], [8, 1], [1, 64], 128]]]"
+        return launch + "\n.entry k(.param .u64 a, .param .b8 b[128]) {}"
 
-    def image(bytecode):
-        module = mosaic_compiler.MosaicModule(bytecode, 0, ())
-        return mosaic_compiler.compile_module(module, name="k", warps=4, arguments=1).image
+    def image(setting):
+        kernel = Kernel(image, None, (setting, LeafKind.SIZE), warps=4, stages=1, mosaic=True)
+        return mosaic_compiler.compile_kernel(Source(kernel, (), ()), 0, lower_here=True)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(mosaic_compiler, "_compile", compile_)
     monkeypatch.setattr(mosaic_compiler, "_MOST_FILES", 2)
     first = image(b"1")
     assert (image(b"1"), compiled) == (first, [b"1"])
+    assert first[2:] == (128, 7, ((0, (2, None), (8, 1), (1, 64), 128),))
     (file,) = tmp_path.rglob("*.ptx")
     file.write_text(file.read_text()[:-3])
     assert (image(b"1"), compiled) == (first, [b"1", b"1"])
-    for bytecode in (b"2", b"3"):
-        image(bytecode)
+    monkeypatch.setattr(mosaic_compiler, "source_hash", lambda _: "another release")
+    for setting in (b"1", b"2"):
+        image(setting)
+    assert compiled[2:] == [b"1", b"2"]
     assert len(list(tmp_path.rglob("*.ptx"))) == 2

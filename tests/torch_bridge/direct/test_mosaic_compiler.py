@@ -1,8 +1,9 @@
-"""JAX's CUDA plugin compiles the Mosaic kernels as the bridge asks it to, with no GPU at hand."""
+"""JAX's CUDA plugin compiles kernels as the bridge and XLA ask it to, with no GPU at hand."""
 
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ from pallas_kernels.runtime.card import H100
 from pallas_kernels.runtime.standalone import Operand
 from q7x2_jax import chunk_gated_delta_rule
 from tests.support.jobs import program_for
-from torch_bridge._direct import mosaic_compiler, plan
+from torch_bridge._direct import compilation, mosaic_compiler
 
 pytestmark = pytest.mark.plugin
 
@@ -37,19 +38,38 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(plan, "is_old", lambda: False)
+    monkeypatch.setattr(compilation, "is_old", lambda: False)
 
 
-@pytest.mark.parametrize("backward", [False, True])
-def test_each_kernel_becomes_ptx_that_cuda_13s_first_driver_reads(backward, tmp_path):
-    k = torch.empty(1, 8192, 2, 128, dtype=torch.bfloat16, device="meta")
-    gates = dict.fromkeys(["g", "beta"], torch.empty(1, 8192, 2, device="meta"))
-    steps = program_for(chunk_gated_delta_rule, (k, k, k), gates, H100, backward=backward).steps
-    kernels = {x.params["kernel"]: x for x in steps if getattr(x.params.get("kernel"), "mosaic", 0)}
-    assert len(kernels) >= 2
-    for kernel, step in kernels.items():
-        operands = (tuple(map(Operand.of, x)) for x in (step.inputs, step.outputs))
-        ptx = plan._binary(kernel, *operands, 90).image
+def sources(sizes=(128, 128), g=(), length=8192, backward=True):
+    k, v = (torch.empty(1, length, 2, x, dtype=torch.bfloat16, device="meta") for x in sizes)
+    beta = torch.empty(1, length, 2, device="meta")
+    gates = {"g": beta.new_empty(*beta.shape, *g), "beta": beta}
+    steps = program_for(chunk_gated_delta_rule, (k, k, v), gates, H100, backward=backward).steps
+    return [
+        mosaic_compiler.Source(
+            x.params["kernel"], *(tuple(map(Operand.of, y)) for y in (x.inputs, x.outputs))
+        )
+        for x in steps
+        if getattr(x.params.get("kernel"), "mosaic", False)
+    ]
+
+
+CALLS = {
+    "forward": {"backward": False},
+    "backward": {},
+    "other heads": {"sizes": (96, 192), "length": 64},
+    "channel gates": {"g": (128,), "length": 64},
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_each_kernel_becomes_ptx_that_cuda_13s_first_driver_reads(call, tmp_path, monkeypatch):
+    found = sources(**CALLS[call])
+    assert len(found) >= 2
+    compilation.compile_together(found, 90, 0)
+    monkeypatch.setattr(compilation, "compile_kernel", None)  # The helpers have left nothing to do.
+    for kernel, ptx in ((x.kernel, compilation.binary_of(x, 90).image) for x in found):
         assert re.match(rb"\.version 9\.0\s+\.target sm_90a", ptx) and b"wgmma" in ptx
         # The assembler refuses an instruction that is newer than the version in the header.
         (source := tmp_path / "kernel.ptx").write_bytes(ptx)
@@ -58,6 +78,24 @@ def test_each_kernel_becomes_ptx_that_cuda_13s_first_driver_reads(backward, tmp_
         assert not re.search("C751[12]", report), f"ptxas serialises the products of {kernel.name}"
 
 
-def test_a_failure_is_reported_with_what_is_known_of_it():
-    with pytest.raises(RuntimeError, match=rf"JAX {jax.__version__} did not compile it, .*: \S"):
-        mosaic_compiler._compile(b"no module", "it")
+def test_a_kernel_is_the_same_wherever_it_is_lowered():
+    (source,) = sources(length=64, backward=False)
+    here, apart = (mosaic_compiler._compile(source, 0, x) for x in (True, False))
+    assert here == apart
+
+
+def test_xla_compiles_the_rule_for_blackwell_without_the_products_that_race(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # The program registers the plugin itself.
+    arguments = mosaic_compiler.plugin_path(), "NVIDIA B200", "100", tmp_path
+    subprocess.run([sys.executable, "-m", "tests.support.xla_for_a_card", *arguments], check=True)
+    ptx = "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
+    assert ".entry delta_rule_scan" in ptx and ".entry kda_gradients" in ptx
+    assert "mma.sync" in ptx and "tcgen05" not in ptx
+
+
+def test_a_failure_is_reported_with_what_is_known_of_it(monkeypatch):
+    monkeypatch.setattr(mosaic_compiler, "mosaic_module", lambda *_: (b"no module", 0, ()))
+    with pytest.raises(
+        RuntimeError, match=rf"JAX {jax.__version__} did not compile delta_rule_fused, .*: \S"
+    ):
+        mosaic_compiler._compile(*sources(length=64, backward=False), 0, True)

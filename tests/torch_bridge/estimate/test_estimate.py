@@ -112,7 +112,7 @@ def test_each_op_is_one_event_and_so_is_its_backward(name, index):
     args, kwargs = samples("cpu")[name][index]
     report = estimate(with_backward(getattr(ops, name)), *args, kwargs=kwargs)
     event = {"_causal_conv1d_split": "causal_conv1d", "_gdn_gates": "fused_gdn_gating"}.get(
-        name, name
+        name, name.lstrip("_")
     )
     has_gradient = any(x.requires_grad for x in tensors_of((args, kwargs)))
     assert names(report) == [event, f"{event}_backward"][: 1 + has_gradient]

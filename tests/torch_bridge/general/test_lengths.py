@@ -18,7 +18,7 @@ from tests.support.jobs import program_for
 from tests.support.models import small_model, tokens
 from tests.support.samples import results_and_gradients, sample_ids, samples
 from torch_bridge._core import notice
-from torch_bridge._direct import plan
+from torch_bridge._direct import compilation
 from torch_bridge._general import run as _general
 
 
@@ -134,12 +134,12 @@ def test_the_direct_path_needs_a_few_kernels():
 def test_the_direct_path_compiles_a_few_kernels(monkeypatch, varying, most):
     compiled = collections.Counter()
 
-    def counting(compiler, code, *, name, **options):
-        compiled[name] += 1
-        return compiler(code, name=name, **options)
+    def counting(compiler, code, *arguments, **options):
+        compiled[options.get("name") or code.kernel.name] += 1
+        return compiler(code, *arguments, **options)
 
-    for name in ("compile_ir", "compile_module"):
-        monkeypatch.setattr(plan, name, partial(counting, getattr(plan, name)))
+    for name in ("compile_ir", "compile_kernel"):
+        monkeypatch.setattr(compilation, name, partial(counting, getattr(compilation, name)))
     for size in sizes(varying):
         args, kwargs = rule_tensors("cuda", **size, heads=3 + varying, size=128)
         out, _ = torch.ops.q7x2.chunk_gated_delta_rule(*args, **kwargs)
