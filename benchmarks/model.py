@@ -23,9 +23,9 @@ import q7x2_jax
 import torch_bridge
 from benchmarks import clock
 from benchmarks.clock import DEVICE, ON_GPU
-from benchmarks.gates import trained_rates
 from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
+from q7x2_jax.cost._calibration.gates import trained_rates
 from q7x2_jax.models import CausalLM
 
 CONFIG = {

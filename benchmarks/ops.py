@@ -14,7 +14,7 @@ import q7x2_jax
 import torch_bridge
 from benchmarks.clock import DEVICE, ON_GPU
 from benchmarks.contest import Contender, Contest
-from benchmarks.gates import trained_rates
+from q7x2_jax.cost._calibration.gates import trained_rates
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 SHORTER = 1 if ON_GPU else 16
@@ -128,7 +128,9 @@ def kda(heads: int, *, bounded: bool = True) -> Contest:
         return theirs(**tokens, **gate, **raw, safe_gate=bounded)[0]
 
     peers = peer("FLA", "fla.ops.kda:chunk_kda", in_fla)
-    return _contest("chunk_gated_delta_rule", inputs, peers, normalize_qk=True, lower_bound=bound)
+    return _contest(
+        "chunk_gated_delta_rule", inputs, peers, triton=True, normalize_qk=True, lower_bound=bound
+    )
 
 
 def decode(batch: int) -> Contest:

@@ -20,11 +20,16 @@ from jax import Array, lax
 
 import q7x2_jax
 from q7x2_jax._timing import kernels_us
+from q7x2_jax.cost._calibration.gates import trained_rates
 from q7x2_jax.parallel._peers import Peers
 from q7x2_jax.parallel._rule import Rule, Tokens, run
 
 RANKS, HEAD = 8, 128
-GATES = {"logsigmoid/16": 1 / 16, "logsigmoid/256": 1 / 256, "0": 0.0}
+GATES = {
+    "trained": lambda x: -trained_rates(x.shape[2]) * jnp.exp(x - 0.5),
+    "all forget": lambda x: jax.nn.log_sigmoid(x) / 16,
+    "0": jnp.zeros_like,
+}
 _BOUND = 2e-2  # On the relative error of a result or gradient, in root mean squares.
 _ROW = "{:15} {:8} {:>9} {:>9} {:>6} {:>13} {:>13} {:>6} {:>8}"
 
@@ -86,7 +91,7 @@ def make_inputs(length: int, key_heads: int) -> tuple[Tokens, Array]:
     q, k, v, d_out = (
         x.astype(jnp.bfloat16) for x in (q, k, normal(heads, HEAD), normal(heads, HEAD))
     )
-    return Tokens(q, k, v, jax.nn.log_sigmoid(normal(heads)), jax.nn.sigmoid(normal(heads))), d_out
+    return Tokens(q, k, v, normal(heads), jax.nn.sigmoid(normal(heads))), d_out
 
 
 @jax.jit
@@ -137,8 +142,8 @@ def main() -> int:
     titles = "plain µs", "rank µs", "ratio", "plain elapsed", "rank elapsed", "ratio", "error"
     print(_ROW.format("g", "passes", *titles))
     (unscaled, d_out), worst = programs[create](), 0.0
-    for gates, factor in GATES.items():
-        arguments, states = (unscaled._replace(g=unscaled.g * factor), d_out), [zeros, zeros]
+    for gates, from_noise in GATES.items():
+        arguments, states = (unscaled._replace(g=from_noise(unscaled.g)), d_out), [zeros, zeros]
         for _ in range(RANKS + 1):  # The last call follows all that a chain of summaries covers.
             right, *states = programs[with_states](*arguments, *states)
         for passes in (forward, both):

@@ -61,7 +61,8 @@ def gradient_outputs(settings: Settings, tokens: Tokens, stretches: int) -> Toke
     """dq and dk are by value head, and the parameters' gradients by stretch and channel."""
     by_head = Output(tokens.g.shape, tokens.k.dtype if settings.group == 1 else jnp.float32)
     sums = None if tokens.a_log is None else Output((stretches, *tokens.g.shape[1:]), jnp.float32)
-    return Tokens(by_head, by_head, None, *map(Output.like, (tokens.g, tokens.beta)), sums, sums)
+    dg, d_beta = map(Output.like, (tokens.g, tokens.beta))
+    return Tokens(by_head, by_head, None, dg, d_beta, sums, sums)
 
 
 def summed(settings: Settings, tokens: Tokens, found: Tokens, batch: int) -> Tokens:

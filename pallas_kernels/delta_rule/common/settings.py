@@ -22,6 +22,9 @@ since it piles up in all directions but theirs.
 """
 NORM_EPSILON = 1e-6
 
+MOSAIC_KEYS, MOSAIC_VALUES = (96, 128), (128, 192, 256)
+"""The head sizes of the Mosaic kernels for one gate a head. They fill up to multiples of 128."""
+
 FEW_TOKENS = 8
 """A sequence of up to so many tokens is faster in the recurrent kernel than in a scan."""
 

@@ -1,4 +1,7 @@
-"""The delta rule on Hopper, in Mosaic GPU, for 16-bit heads of 128.
+"""The delta rule on Hopper, in Mosaic GPU, for 16-bit heads.
+
+It works on tiles of 128 keys and 128 value columns. Copies fill a smaller head up with zeros, and
+a wider one takes a program for each block of columns.
 
 In a scan (`scan.py`), one program takes a value head through a range of tokens, and T and P never
 leave its shared memory. Its four warpgroups have two roles:

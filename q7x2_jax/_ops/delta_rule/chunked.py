@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta_rule.common.arguments import Tokens
+from pallas_kernels.delta_rule.common.settings import MOSAIC_KEYS, MOSAIC_VALUES
 from pallas_kernels.delta_rule.triton import passes as triton
 from q7x2_jax._core.checks import Sizes, Spec, check_choice
 from q7x2_jax._core.declaration import Role, declare
@@ -137,7 +138,7 @@ def _on_hopper(direction: str, *arrays: Any, **options: Any) -> Any:
 
 
 def _mosaic_obstacle(q: Any, k: Any, v: Any, g: Any, *_: Any, **__: Any) -> str | None:
-    keys, values = ((128,), (128,)) if g.ndim == 4 else ((96, 128), (128, 192, 256))
+    keys, values = ((128,), (128,)) if g.ndim == 4 else (MOSAIC_KEYS, MOSAIC_VALUES)
     if k.dtype == jnp.float32 or k.shape[3] not in keys or v.shape[3] not in values:
         return (
             f"the kernels take 16-bit heads with K in {list(keys)} and V in {list(values)}, got "

@@ -2,6 +2,7 @@
 
 import math
 
+from pallas_kernels.delta_rule.common.settings import MOSAIC_KEYS, MOSAIC_VALUES
 from q7x2_jax._core.cost.work import Use, Work, size
 
 # A sequence of more chunks than this either is cut into pieces that run side by side, or has
@@ -12,12 +13,14 @@ _LONGEST_SCAN = 32
 def chunked(use: Use) -> Work:
     k, v, g, beta = (use.arrays[name] for name in ("k", "v", "g", "beta"))
     keys, values, chunk = k.shape[-1], v.shape[-1], use.options.get("chunk", 64)
-    # For each token: three products with the state, and four with the other tokens of its chunk.
-    flops = 2 * size(beta) * (3 * keys * values + 2 * chunk * (keys + values))
-    steps = min(math.ceil(_sequence_length(use) / chunk), _LONGEST_SCAN)
-    variant, unit = "" if (keys, values) == (128, 128) else "/other_heads", "bfloat16"
+    variant, unit, levels = "/other_heads", "bfloat16", 1
     if len(g.shape) > len(beta.shape):
-        variant = "/channel_gates"
+        variant, levels = "/channel_gates", 4  # The products of keys are taken at each level.
+    elif k.dtype.itemsize == 2 and keys in MOSAIC_KEYS and values in MOSAIC_VALUES:
+        variant, keys, values = "", 128, math.ceil(values / 128) * 128
+    # For each token: three products with the state, and four with the other tokens of its chunk.
+    flops = 2 * size(beta) * (3 * keys * values + 2 * chunk * (levels * keys + values))
+    steps = min(math.ceil(_sequence_length(use) / chunk), _LONGEST_SCAN)
     if k.dtype.itemsize > 2:
         variant, unit = "/float32", "tf32x3"
     idle = use.idle_slots("initial_state")

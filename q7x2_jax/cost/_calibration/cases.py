@@ -66,6 +66,11 @@ def _chunk_gated_delta_rule(
     return partial(q7x2_jax.chunk_gated_delta_rule, normalize_qk=True), inputs
 
 
+def _channel_gates(n: Shrink, batch: int, length: int, heads: int) -> Built:
+    rule, inputs = _chunk_gated_delta_rule(n, batch, length, heads, heads)
+    return rule, inputs | {"g": _float32(*inputs["k"].shape)}
+
+
 def _recurrent_gated_delta_rule(
     n: Shrink, batch: int, length: int, keys: int, values: int
 ) -> Built:
@@ -214,6 +219,7 @@ def cases(shrink: int = 1) -> list[Case]:
             [(1, 256, 16, 32), (1, 4096, 16, 32), (1, 32768, 4, 8), (8, 2048, 16, 32)],
             [(1, 12288, 16, 32), (4, 1024, 8, 16)],
         ),
+        *family(_channel_gates, [(1, 256, 32), (1, 8192, 32), (4, 2048, 32)], [(1, 4096, 64)]),
         *layers([("prefill", 1, 2048, 2048, 32), ("prefill", 1, 16384, 4096, 32)]),
         *layers([("decode", 8, 1, 2048, 32), ("decode", 128, 1, 5120, 48)]),
         *forward(_chunk_gated_delta_rule, [(2, 4096, 16, 32, 64)]),

@@ -1,11 +1,13 @@
 """Plausible values for a case's arguments, made without compiling anything."""
 
+import math
 from typing import Any
 
 import jax
 import numpy as np
 
 from q7x2_jax._core.cost.work import size
+from q7x2_jax.cost._calibration.gates import trained_rates
 
 _PERIOD = 1_000_003  # A prime, so that no two rows of an array are the same.
 
@@ -35,12 +37,15 @@ class RandomInputs:
         if len(self._runs.get(key, ())) < stop:
             period = self._spread(name).astype(like.dtype)
             self._runs[key] = np.tile(period, 2 ** (stop // _PERIOD).bit_length())
-        return self._runs[key][start:stop].reshape(like.shape)
+        values = self._runs[key][start:stop].reshape(like.shape)
+        if name == "g":  # A rate for each head, or for each of its channels.
+            values = values * trained_rates(math.prod(like.shape[2:])).reshape(like.shape[2:])
+        return values
 
     def _spread(self, name: str) -> np.ndarray:
         x = self._normal
-        if name == "g":  # A state lasts for some tens of tokens.
-            return -np.logaddexp(0, x) / 16
+        if name == "g":
+            return -np.exp(x - 0.5)
         if name == "beta":
             return 1 / (1 + np.exp(x))
         return x / 50 if name == "parameters" else x

@@ -19,19 +19,36 @@ def calls(device):
     def normal(*shape, dtype=torch.float32):
         return torch.randn(shape).to(device, dtype).requires_grad_()
 
-    def rule(implementation):
-        q, k, v = (normal(1, 3300, heads, 128, dtype=torch.bfloat16) for heads in (1, 1, 3))
-        g, beta = (torch.full((1, 3300, 3), x, device=device).requires_grad_() for x in (-0.1, 0.5))
+    def rule(implementation, keys=128, values=128, channels=(), **more):
+        q, k = (normal(1, 3300, 1, keys, dtype=torch.bfloat16) for _ in "qk")
+        v = normal(1, 3300, 3, values, dtype=torch.bfloat16)
+        g, beta = (
+            torch.full((1, 3300, 3, *last), x, device=device).requires_grad_()
+            for x, last in ((-0.1, channels), (0.5, ()))
+        )
         options = {
             "g": g,
             "beta": beta,
-            "initial_state": normal(3, 3, 128, 128),
+            "initial_state": normal(3, 3, keys, values),
             "cu_seqlens": torch.tensor([1, 3, 3, 3290], device=device),
             "output_final_state": True,
             "normalize_qk": True,
             "implementation": implementation,
         }
-        return "chunk_gated_delta_rule", (q, k, v), 3300, options
+        arrays = (q, k, v), options | more
+        args, kwargs = map_tensors(torch.Tensor.detach, arrays) if more else arrays
+        return "chunk_gated_delta_rule", args, 3300, kwargs
+
+    def indices(*values):
+        return torch.tensor(values, device=device)
+
+    in_pool = {
+        "initial_state": normal(5, 3, 128, 128),
+        "state_indices": indices(0, 1, 2),
+        "start_indices": indices(3, -1, 3),
+        "snapshot_at": indices(0, 0, 2048),
+        "snapshot_indices": indices(-1, -1, 4),
+    }
 
     lengths = torch.arange(5000, device=device) % 3
     pixels, weight = normal(32, 3, 226, 228), normal(768, 3, 16, 16)
@@ -42,6 +59,10 @@ def calls(device):
     } | {
         "triton, in pieces": rule("triton"),
         "mosaic, in pieces": rule("mosaic"),
+        "mosaic, other heads": rule("mosaic", 96, 192),
+        "mosaic, channel gates": rule("mosaic", channels=[128]),
+        "triton, channel gates": rule("triton", channels=[128]),
+        "mosaic, in a pool": rule("mosaic", **in_pool),
         "many lengths": ("parametric_attention", (normal(6000, 8), normal(8), lengths), 6000, {}),
         "many patches": ("patch_embed", (pixels, weight), 0, {}),
     }
