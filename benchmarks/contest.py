@@ -72,7 +72,7 @@ def check(case: str, contest: Contest, wanted: Callable[[str], bool]) -> Iterato
             call, peak = _prepare(contender, contest.inputs, cotangent)
             results = _as_tensors(clock.finish(call))
             seconds = time.perf_counter() - start
-            error = max(_error(x, y) for x, y in zip(results, right, strict=True))
+            error = max(relative_error(x, y) for x, y in zip(results, right, strict=True))
             del results
             figure = Figure(case, contender.name, passes, error, seconds, least_bytes=size)
             if error <= contest.bound:
@@ -131,6 +131,6 @@ def _as_tensors(results: tuple[Any, Any]) -> list[Tensor]:
     return [x.detach() if isinstance(x, Tensor) else to_torch(x) for x in results[0]]
 
 
-def _error(got: Tensor, right: Tensor) -> float:
+def relative_error(got: Tensor, right: Tensor) -> float:
     error = (got.float() - right.float()).norm() / right.float().norm()
     return float(error.nan_to_num(torch.inf))

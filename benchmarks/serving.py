@@ -4,6 +4,7 @@ The rules have 16 key and 32 value heads of 128, and a float32 pool with the val
 """
 
 import argparse
+import importlib
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -15,9 +16,11 @@ from torch import Tensor
 
 import torch_bridge
 from benchmarks import clock
+from benchmarks.contest import relative_error
 from benchmarks.ops import DTYPE, normal, rule_inputs
 
 BATCH, PROMPT, HEADS = 256, 2048, (16, 32)
+_BOUND = 5e-3
 Case = tuple[str, Callable[[], Any]]
 
 recurrent = partial(torch_bridge.recurrent_gated_delta_rule, state_layout="vk")
@@ -58,6 +61,49 @@ def rule_cases() -> Iterator[Case]:
     yield "255 single tokens and that prefill", prefill(tokens, BATCH, cu_seqlens=offsets)
 
 
+def vllm_cases() -> Iterator[Case]:
+    """vLLM's Triton kernel, if it is installed, beside ours on the same raw inputs."""
+    path = "vllm.third_party.flash_linear_attention.ops.fused_sigmoid_gating"
+    try:
+        theirs = importlib.import_module(path).fused_sigmoid_gating_delta_rule_update
+    except ImportError:
+        return
+    for name, length in (("one token", 1), ("4 drafts", 4)):
+        q, k, v = (normal(BATCH, length, heads, 128) for heads in (HEADS[0], *HEADS))
+        a, b = (normal(BATCH, length, HEADS[1]) for _ in "ab")
+        a_log, dt_bias = (normal(HEADS[1], dtype=torch.float32) - shift for shift in (0, 4))
+        slots = _indices(torch.randperm(BATCH * length) + 1).view(BATCH, length)
+        accepted = _indices(torch.randint(length, (BATCH,)) + 1)
+        pool = normal(BATCH * length + 1, HEADS[1], 128, 128, dtype=torch.float32)
+        calls = {
+            "q7x2": partial(
+                recurrent,
+                *(q, k, v),
+                g=a,
+                beta=b.float().sigmoid(),
+                a_log=a_log,
+                dt_bias=dt_bias,
+                normalize_qk=True,
+                initial_state=pool.clone(),
+                state_indices=slots,
+                start_indices=slots[torch.arange(BATCH), accepted - 1],
+            ),
+            "vLLM": partial(
+                theirs,
+                *(a_log, a, b, dt_bias, q, k, v),
+                initial_state=pool,
+                ssm_state_indices=slots,
+                num_accepted_tokens=accepted,
+                use_qk_l2norm_in_kernel=True,
+            ),
+        }
+        errors = list(map(relative_error, *(call() for call in calls.values())))
+        print("{}: outputs differ from vLLM's by {:.1e}, and pools by {:.1e}".format(name, *errors))
+        if max(errors) > _BOUND:
+            sys.exit("WRONG")
+        yield from ((f"raw gates, {name}: {whose}", call) for whose, call in calls.items())
+
+
 def _mixed_offsets() -> Tensor:
     return _indices([*range(BATCH), BATCH - 1 + PROMPT])
 
@@ -95,7 +141,9 @@ def main() -> None:
     if not clock.ON_GPU:
         sys.exit("These cases need a GPU.")
     cases = {
-        name: x for name, x in (*rule_cases(), *layer_cases()) if re.search(arguments.cases, name)
+        name: x
+        for name, x in (*rule_cases(), *vllm_cases(), *layer_cases())
+        if re.search(arguments.cases, name)
     }
     for call in cases.values():
         clock.finish(call)

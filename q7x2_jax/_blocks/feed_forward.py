@@ -26,9 +26,22 @@ def mlp(
     return project("bti,id->btd", inner, weights["down_kernel"], implementation)
 
 
+@jax.custom_vjp
 def _swiglu(both: Float[Array, "*rows 2 I"]) -> Float[Array, "*rows I"]:
-    gate, up = jnp.unstack(both, axis=-2)
+    return _gated(*jnp.unstack(both, axis=-2))
+
+
+def _gated(gate: Array, up: Array) -> Array:
     return jax.nn.silu(gate) * up
+
+
+def _swiglu_backward(both: Array, cotangent: Array) -> tuple[Array]:
+    """Selects between the two gradients, since XLA's kernel that concatenates them is slow."""
+    d_gate, d_up = jax.vjp(_gated, *jnp.split(both, 2, axis=-2))[1](cotangent[..., None, :])
+    return (jnp.where(jnp.arange(2)[:, None] == 0, d_gate, d_up),)
+
+
+_swiglu.defvjp(lambda both: (_swiglu(both), both), _swiglu_backward)
 
 
 def mixture_shapes(hidden: int, experts: Experts) -> dict[str, Shape]:

@@ -21,6 +21,7 @@ from tests.support.samples import (
     tensors_of,
 )
 from torch_bridge import _exchange, to_jax, to_torch
+from torch_bridge._direct import compilation, plan
 from torch_bridge._general import run as _general
 
 pytestmark = pytest.mark.gpu
@@ -38,13 +39,13 @@ def used_memory():
 def wrong_values(implementation, calls):
     """Calls the mask op in turn on two busy streams, each time on a value of its own."""
     streams = [torch.cuda.Stream() for _ in range(2)]
-    mask = torch.ones(1, 64, dtype=torch.bool, device="cuda")
+    mask = torch.ones(1, 512, dtype=torch.bool, device="cuda")
     wrong = [torch.zeros((), dtype=torch.int64, device="cuda") for _ in streams]
     torch.cuda.synchronize()
     for call in range(calls):
         with torch.cuda.stream(streams[call % 2]):
             torch.cuda._sleep(MILLISECOND // 20)
-            x = torch.full((1, 64, 1024), float(call), device="cuda")
+            x = torch.full((1, 512, 128), float(call), device="cuda")
             y = torch_bridge.apply_padding_mask(x, mask, implementation=implementation)
             del x
             wrong[call % 2] += (y != call).any()
@@ -78,7 +79,7 @@ def test_a_result_of_xla_is_held_until_it_is_copied(monkeypatch, protected):
 
 
 def test_kernels_on_the_default_stream_would_be_wrong(monkeypatch):
-    monkeypatch.setattr(compilation, "raw_stream", lambda _: 0)
+    monkeypatch.setattr(plan, "raw_stream", lambda _: 0)
     assert wrong_values("triton", 400) > 0
 
 
@@ -164,7 +165,7 @@ def test_without_a_compiler_it_warns_once_and_takes_the_general_path(monkeypatch
     torch_bridge.gated_rmsnorm(x[:2], x[:2])  # A second warning would be an error here.
 
 
-def test_a_huge_int64_slot_is_a_padding_row():
+def test_a_huge_int64_slot_is_past_the_pool_or_a_padding_row():
     args, kwargs = samples("cuda")["recurrent_gated_delta_rule"][1]
     before = kwargs["initial_state"].clone()
     kwargs["state_indices"] = torch.tensor([2**32, -(2**32) + 1], device="cuda")
@@ -172,7 +173,7 @@ def test_a_huge_int64_slot_is_a_padding_row():
         out, pool = torch_bridge.recurrent_gated_delta_rule(
             *args, **kwargs, implementation=implementation
         )
-        assert not out.any()
+        assert out[0].isnan().all() and not out[1].any()
         assert torch.equal(pool, before)
 
 

@@ -29,6 +29,8 @@ REGISTERED = sorted(
     name.removeprefix("q7x2::")
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("q7x2::")
+    # The twins for XLA differ only in a tag, so one op stands for all.
+    and ("_xla_" not in name or "conv1d_update" in name)
 )
 
 
@@ -82,7 +84,7 @@ def test_opcheck(device, name):
         calls = [
             (map_tensors(fresh, args), {})
             for found, args in recorder.calls
-            if found == f"q7x2::{name}"
+            if found == f"q7x2::{name}".replace("_xla_", "_")
         ][-1:]
     assert calls
     for args, kwargs in calls:
