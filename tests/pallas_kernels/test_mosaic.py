@@ -10,7 +10,7 @@ from pallas_kernels.runtime.card import H100
 from pallas_kernels.runtime.standalone import Operand, mosaic_module
 from q7x2_jax import chunk_gated_delta_rule
 from tests.support import lower_for_cuda
-from tests.support.rule import TOKENS, rule_inputs
+from tests.support.rule import TOKENS, raw_inputs, rule_inputs
 from torch_bridge._direct.steps import flatten
 
 
@@ -37,6 +37,11 @@ def test_they_are_the_default_on_hopper_alone():
 def test_a_long_pack_with_states_and_the_norm():
     arrays = rule_inputs(length=4200, heads=(1, 3), dtype="float16", offsets=[0, 5, 4200])
     assert count(lower(arrays, normalize_qk=True, output_final_state=True)) >= 6
+
+
+def test_a_gate_for_each_channel_in_float16():
+    arrays = raw_inputs(length=70, dtype="float16", offsets=[0, 5, 70])
+    assert count(lower(arrays, normalize_qk=True, output_final_state=True)) >= 5
 
 
 def test_a_kernel_for_torch_is_the_same_for_every_length_and_caller():
