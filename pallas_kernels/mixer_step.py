@@ -89,9 +89,9 @@ class _Settings:
 
 
 def suits_one_kernel(states: int, key_size: int, value_size: int) -> bool:
-    """`states` counts the value heads of all sequences."""
+    """`states` counts the value heads of all sequences. A symbolic count may be any number."""
     elements = pl.next_power_of_2(key_size) * pl.next_power_of_2(value_size)
-    return elements <= LARGEST_STATE and states <= MOST_STATES
+    return elements <= LARGEST_STATE and isinstance(states, int) and states <= MOST_STATES
 
 
 def forward(

@@ -117,7 +117,7 @@ def gated_delta_net(
     inputs = _mixer_inputs(weights, x, others)
     conv, recurrent = cache or (None, None)
     memory = Memory(conv, recurrent, padding.offsets, indices)
-    count = len(x) * sequences_in_row(padding.offsets) * inputs.b.shape[2]
+    count = x.shape[0] * sequences_in_row(padding.offsets) * inputs.b.shape[2]
     if peers is not None:
         y, *states = _mix_across(peers, padding, inputs, memory, options, implementation)
     elif (

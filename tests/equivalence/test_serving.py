@@ -135,6 +135,17 @@ def test_the_fused_step_of_one_sequence_is_the_ops_one_by_one(kind, length, devi
         assert_close(one, other, 1e-5)
 
 
+@pytest.mark.parametrize(("batch", "is_fused"), [("256", True), ("257", False), ("any", False)])
+def test_only_a_step_that_is_known_to_be_small_is_fused(batch, is_fused):
+    layer, (rows,) = flax_layer("GatedDeltaNet"), jax.export.symbolic_shape(batch)
+    x, cache = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype),
+        (jnp.ones((1, 1, WIDTH)), layer.init_cache(1)),
+    )
+    program = str(jax.make_jaxpr(lambda x, cache: layer(x, cache=cache))(x, cache))
+    assert ("mixer_step" in program) == is_fused
+
+
 @both_layers
 @pytest.mark.parametrize("mesh_kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("length", [2, 70])

@@ -82,7 +82,7 @@ def run_rule(
     **options: Any,
 ) -> tuple[Array, Any]:
     """Binds the first of `ops`, or with a pool the second. `packing` is the offsets and the ids."""
-    segments, batch = Segments.of(packing[1], packing[0]), len(tokens.v)
+    segments, batch = Segments.of(packing[1], packing[0]), tokens.v.shape[0]
     static_scale, rescale = split_scale(scale, tokens.k.shape[3])
     options = rule_options(scale=static_scale, **options)
     # Padding runs as a sequence, whose NaN would reach the gradients of the gates' parameters.
