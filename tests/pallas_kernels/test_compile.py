@@ -150,9 +150,9 @@ LARGEST_TILES = {
 
 @pytest.mark.cards
 @pytest.mark.parametrize("case", LARGEST_TILES)
-@every_card
+@pytest.mark.parametrize("card", [x for x in CARDS if x != "sm_89"])  # It has sm_86's limits.
 def test_the_largest_tiles(card, case):
-    assert_compiles(*LARGEST_TILES[case], card)
+    assert_compiles(*LARGEST_TILES[case], CARDS[card])
 
 
 @pytest.mark.cards
