@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.mosaic.tiles import MATRIX, SCALAR, TILE, from_words, thread_number
+from pallas_kernels.mosaic.tiles import MATRIX, SCALAR, TILE, constant, from_words, thread_number
 from pallas_kernels.runtime.launch import Index
 
 BAND = 2.0
@@ -32,7 +32,7 @@ def band(ends: Callable[[Any, Any], tuple[Any, Any]], parameter: Index = 0) -> A
         def before(end: Any) -> Any:
             """Bit c + 16s tells of element s of the thread's pair in block c."""
             counts = ((end + 7 - side - 2 * (thread & 3)) >> 3 for side in range(2))
-            even, odd = (_scalar(arith.shli(_word(1), x.registers.item())) - 1 for x in counts)
+            even, odd = (_scalar(arith.shli(constant(1), x.registers.item())) - 1 for x in counts)
             return even + odd * 0x10000
 
         first = (thread >> 1 & 48) + (thread >> 2 & 7)
@@ -59,10 +59,6 @@ def where_blocks(shift: Index, value: int, inside: Array, outside: Array) -> Arr
         return mgpu.FragmentedArray(_registers=pairs, _layout=inside.layout, _is_signed=None)
 
     return select(jnp.int32(shift), inside, outside)
-
-
-def _word(value: int) -> Any:
-    return mgpu.c(value, ir.IntegerType.get_signless(32))
 
 
 def _scalar(word: Any) -> Any:

@@ -22,6 +22,7 @@ from pallas_kernels.mosaic.tiles import (
     SHARED_TILE,
     TILE,
     as_words,
+    constant,
     from_words,
     shared_address,
 )
@@ -105,7 +106,7 @@ def _multiply(
             if isinstance(operand, mgpu.FragmentedArray):
                 words = bind(*as_words(operand))
                 return [("", _group(words[4 * i : 4 * i + 4])) for i in range(4)]
-            (address,) = bind(llvm.lshr(shared_address(operand), _int32(4)))
+            (address,) = bind(llvm.lshr(shared_address(operand), constant(4)))
             offsets = (0x400000 + 128 * i if is_across else 2 * i for i in range(4))
             ready = f"and.b32 low, {address}, 0x3fff; add.u32 low, low, %d; "
             ready += f"mov.b64 {name}, {{low, {_LAYOUT}}};"
@@ -167,7 +168,3 @@ def _like(tiles: Sequence[Any]) -> list[Any]:
 
 def _group(names: Sequence[str]) -> str:
     return "{" + ", ".join(names) + "}"
-
-
-def _int32(value: int) -> Any:
-    return mgpu.c(value, ir.IntegerType.get_signless(32))

@@ -69,6 +69,11 @@ def zero_from(counter: Index) -> Array:
     return shift(counter)
 
 
+def constant(bits: int) -> Any:
+    """A 32-bit word, for `inline_mgpu`."""
+    return mgpu.c(bits, ir.IntegerType.get_signless(32))
+
+
 def thread_number(*, afresh: bool = False) -> Any:
     """The thread's index, for `inline_mgpu`. `afresh` rereads it, which frees registers."""
     read = "mov.u32 $0, %tid.x;"

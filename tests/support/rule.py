@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from q7x2_jax._ops.delta_rule.chunked import _mosaic_obstacle
 from tests.support import normal
 
 
@@ -60,15 +59,17 @@ def raw_inputs(*args, per_channel=True, **options):
     }
 
 
-with_mosaic = pytest.mark.parametrize(
-    "implementation", ["xla", "triton", pytest.param("mosaic", marks=pytest.mark.hopper)]
-)
+IMPLEMENTATIONS = ["xla", "triton", pytest.param("mosaic", marks=pytest.mark.hopper)]
+with_mosaic = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 
 
 def skip_unless_served(arrays, implementation):
+    """The sizes are written out, so that a test fails if the op refuses one of them."""
     k, v = arrays["k"], arrays["v"]
-    if implementation == "mosaic" and (reason := _mosaic_obstacle(k, k, v, arrays["g"])):
-        pytest.skip(reason)
+    keys, values = ([128], [128]) if arrays["g"].ndim == 4 else ([96, 128], [128, 192, 256])
+    is_served = k.itemsize == 2 and k.shape[3] in keys and v.shape[3] in values
+    if implementation == "mosaic" and not is_served:
+        pytest.skip(f"the Mosaic kernels take 16-bit heads with K in {keys} and V in {values}")
 
 
 def unit(x, dtype):

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
@@ -25,6 +24,7 @@ from pallas_kernels.mosaic.tiles import (
     MATRIX,
     TILE,
     as_words,
+    constant,
     from_words,
     shared_address,
     thread_number,
@@ -93,13 +93,13 @@ def _invert_diagonal(registers: Registers, warp: Any, lane: Any) -> Registers:
             _where(warp == block, new, old)
             for new, old in zip(registers[4 * block :], a, strict=False)
         ]
-    zero, row, pair = _constant(0), lane >> 2, lane & 3
+    zero, row, pair = constant(0), lane >> 2, lane & 3
 
     # Blocks of 2 × 2: the identity, with −a below it.
     is_diagonal = row >> 1 == pair
-    one = _where(row & 1 == 0, _constant(_ONE), _constant(_ONE << 16))
+    one = _where(row & 1 == 0, constant(_ONE), constant(_ONE << 16))
     upper, lower = (
-        _where(is_diagonal, arith.ori(one, arith.andi(x, _where(row & 1 == 1, _constant(0xFFFF)))))
+        _where(is_diagonal, arith.ori(one, arith.andi(x, _where(row & 1 == 1, constant(0xFFFF)))))
         for x in (a[0], a[3])
     )
     x: Registers = [upper, zero, zero, lower]
@@ -119,7 +119,7 @@ def _invert_diagonal(registers: Registers, warp: Any, lane: Any) -> Registers:
 def _as_right_operand(block: Registers) -> Registers:
     move = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
     return [
-        _constant(0)
+        constant(0)
         if x is None
         else llvm.inline_asm(x.type, [x], move, "=r,r", has_side_effects=True)
         for x in block
@@ -139,12 +139,8 @@ def _product(c: Registers, a: Registers, b: Registers) -> Registers:
     return results
 
 
-def _constant(bits: int) -> Any:
-    return mgpu.c(bits, ir.IntegerType.get_signless(32))
-
-
 def _where(condition: Any, a: Any, b: Any = None) -> Any:
-    return arith.select(condition.registers.item(), a, _constant(0) if b is None else b)
+    return arith.select(condition.registers.item(), a, constant(0) if b is None else b)
 
 
 def _on_registers(function: Callable[[Registers, Any, Any], Registers], tile: Array) -> Array:

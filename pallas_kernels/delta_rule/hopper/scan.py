@@ -46,20 +46,36 @@ def scan(
     written: Written,
 ) -> tuple[Stored, Written]:
     starts = piece_starts(settings, rows, split, inputs, edges, reverse=what.in_reverse)
+    batch = len(inputs.k) // rows.length
+    if what is Yield.ERRORS:
+        inputs = inputs._replace(q=None)
+    return launch_scan(
+        _delta_rule_fused, what, settings, rows, split, inputs, starts, edges, written, batch=batch
+    )
+
+
+def launch_scan(
+    kernel: Callable[..., None],
+    what: Yield,
+    settings: Settings,
+    rows: Rows,
+    split: Split,
+    operands: Any,
+    starts: Starts | None,
+    edges: Edges,
+    written: Written,
+    *,
+    batch: int,
+) -> tuple[Stored, Written]:
+    """Launches a kernel that calls `run_scan`, with the programs and warps that it expects."""
     *_, edges, written = launch(
-        _delta_rule_fused,
-        *(what, settings, rows.for_mosaic(), split),
-        inputs._replace(q=None) if what is Yield.ERRORS else inputs,
-        *(starts, edges, written),
-        programs=scan_programs(settings, split, len(inputs.k) // rows.length),
+        kernel,
+        *(what, settings, rows.for_mosaic(), split, operands, starts, edges, written),
+        programs=_blocks(settings, split) * settings.value_heads * split.stretches * batch,
         warps=WARPS,
         mosaic=True,
     )
     return edges.stored, written
-
-
-def scan_programs(settings: Settings, split: Split, batch: int) -> int:
-    return _blocks(settings, split) * settings.value_heads * split.stretches * batch
 
 
 def _blocks(settings: Settings, split: Split) -> int:

@@ -15,14 +15,13 @@ from pallas_kernels.delta_rule.common.edges import Edges
 from pallas_kernels.delta_rule.common.settings import Settings, Split
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
-    WARPS,
     ChunkPlace,
     Range,
     RuleInputs,
     barrier,
     window,
 )
-from pallas_kernels.delta_rule.hopper.scan import Roles, run_scan, scan_programs
+from pallas_kernels.delta_rule.hopper.scan import Roles, launch_scan, run_scan
 from pallas_kernels.delta_rule.hopper.scanner import Scanner
 from pallas_kernels.delta_rule.triton.scan import Written, Yield
 from pallas_kernels.delta_rule.triton.summary import piece_starts
@@ -31,7 +30,7 @@ from pallas_kernels.kda.prepare import ChannelPrepared
 from pallas_kernels.kda.steps import ChannelOperands
 from pallas_kernels.mosaic.moves import Window, clear_rows, sync, sync_first_two
 from pallas_kernels.mosaic.tiles import SIDE
-from pallas_kernels.runtime.launch import Index, Ref, launch
+from pallas_kernels.runtime.launch import Index, Ref
 
 _SCANNER_REGISTERS = 208
 _Copy = tuple[Ref, int, Ref]  # An array, the half of its channels, and the tile that gets them.
@@ -47,14 +46,10 @@ def scan(
     written: Written,
 ) -> tuple[Stored, Written]:
     starts = piece_starts(settings, rows, split, operands, edges, reverse=what.in_reverse)
-    *_, edges, written = launch(
-        _kda_fused_scan,
-        *(what, settings, rows.for_mosaic(), split, operands, starts, edges, written),
-        programs=scan_programs(settings, split, len(operands.values) // rows.length),
-        warps=WARPS,
-        mosaic=True,
+    batch = len(operands.values) // rows.length
+    return launch_scan(
+        _kda_fused_scan, what, settings, rows, split, operands, starts, edges, written, batch=batch
     )
-    return edges.stored, written
 
 
 def _kda_fused_scan(

@@ -19,7 +19,7 @@ from tests.support import (
     tolerance,
     with_gradients,
 )
-from tests.support.rule import TOKENS, rule_inputs, skip_unless_served, unit
+from tests.support.rule import IMPLEMENTATIONS, TOKENS, rule_inputs, skip_unless_served, unit
 
 PACK = [3, 78, 78, 142, 290]  # Padding at both ends, a ragged, an empty and a one-chunk sequence.
 LONG = 4200  # Enough for the kernels to cut a sequence into pieces.
@@ -28,7 +28,7 @@ wide_and_narrow = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(params=["xla", "triton", pytest.param("mosaic", marks=pytest.mark.hopper)])
+@pytest.fixture(params=IMPLEMENTATIONS)
 def implementation(request):
     return request.param
 
