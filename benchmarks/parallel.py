@@ -43,9 +43,6 @@ class Alone(Peers):
     def shift(self, arrays: Any, distance: int) -> Any:
         return lax.optimization_barrier(arrays)
 
-    def agree(self, flags: Array) -> Array:
-        return lax.optimization_barrier(flags.all())
-
 
 def plain(implementation: Any, tokens: Tokens, **states: Any) -> Any:
     return q7x2_jax.chunk_gated_delta_rule(

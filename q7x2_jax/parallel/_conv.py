@@ -61,7 +61,7 @@ def causal_conv1d(
         given = None if given is None else jnp.asarray(given, jnp.float32)
         size = min(length, memory)
         x, edge = _with_edge(x, size)
-        offsets = part.edge_offsets(part.leaving_tokens.clip(max=size), size)
+        offsets = part.tail_offsets(size)
         state = own = part.own_start(given)
         for _ in range(min(-(-memory // size), peers.count - 1)):  # Short parts pass tokens on.
             _, leaving = local(

@@ -68,20 +68,11 @@ class Part:
         """`[B]`: whether one sequence both enters and leaves."""
         return (self.entering & self.leaving).any(axis=1)
 
-    @property
-    def leaving_tokens(self) -> Array:
-        """`[B]`: how many of the part's tokens the leaving sequence has."""
+    def tail_offsets(self, size: int) -> Array:
+        """`[B, 2]` offsets of the leaving sequence's tokens among the part's last `size`."""
         lengths = jnp.diff(self.bounds.clip(0, self.length), axis=1)
-        return jnp.where(self.leaving, lengths, 0).max(axis=1, initial=0)
-
-    def edge(self, x: Array, size: int) -> Array:
-        """The `size` tokens next to where states leave."""
-        return x[:, :size] if self.reverse else x[:, self.length - size :]
-
-    def edge_offsets(self, tokens: Array, size: int) -> Array:
-        """`[B, 2]` offsets that make padding of all but so many `tokens` of an edge."""
-        start = jnp.zeros_like(tokens) if self.reverse else size - tokens
-        return jnp.stack([start, start + tokens], axis=1)
+        tokens = jnp.where(self.leaving, lengths, 0).max(axis=1, initial=0).clip(max=size)
+        return jnp.stack([size - tokens, jnp.full_like(tokens, size)], axis=1)
 
     def own_start(self, given: Array | None) -> Array | None:
         """`[B, 1, ...]`: the leaving sequence's given state if it starts here, or else 0."""
@@ -106,11 +97,6 @@ class Part:
 def where(marks: Array, x: Array, otherwise: Any) -> Array:
     """`jnp.where` along the leading axes. Multiplying by the flags would let NaN through."""
     return jnp.where(jnp.expand_dims(marks, range(marks.ndim, x.ndim)), x, otherwise)
-
-
-def zeros(like: Array, width: int) -> Array:
-    """Zeros that are typed and sharded as `like`, with a last axis of `width`."""
-    return jnp.broadcast_to(jnp.zeros_like(like[..., :1]), (*like.shape[:-1], width))
 
 
 def describe_part(name: str, peers: Peers, *arrays: Any, cu_seqlens: Any, **arguments: Any) -> Any:

@@ -58,11 +58,3 @@ class Peers:
         copies = jnp.concatenate([x] * self.count, axis=1)
         own = jnp.where(jnp.expand_dims(is_own, (0, *range(2, x.ndim))), copies, 0)
         return self.sum(own).astype(x.dtype)
-
-    def agree(self, flags: Array) -> Array:
-        """Whether all flags hold on all devices of the mesh, not only on the peers.
-
-        They all take part in a `shift`, so they must all take a branch that has one.
-        """
-        axes = dict.fromkeys((*self.axis_name, *jax.sharding.get_abstract_mesh().manual_axes))
-        return lax.pmin(flags.all().astype(jnp.int32), tuple(axes)) == 1

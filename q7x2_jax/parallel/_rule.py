@@ -12,8 +12,9 @@ from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.sharding import sharded_like, vary_alike
 from q7x2_jax._ops.delta_rule.chunked import chunk_rule
 from q7x2_jax._ops.delta_rule.shared import StateLayout, rescaled, split_scale
+from q7x2_jax._ops.delta_rule.summary import summarize_edge
 from q7x2_jax._ops.delta_rule.xla import log_decay, turned
-from q7x2_jax.parallel._part import Part, describe_part, where, zeros
+from q7x2_jax.parallel._part import Part, describe_part, where
 from q7x2_jax.parallel._peers import AxisName, Peers
 from q7x2_jax.parallel._relay import relay
 
@@ -84,7 +85,7 @@ def chunk_gated_delta_rule(
 
 
 def _activate(g: Array, a_log: Array, dt_bias: Array | None, lower_bound: float | None) -> Array:
-    """The relay reads the decays, and so cannot leave this to the kernels."""
+    """Done once here, since both the summaries and the rule read the decays."""
     x = g.astype(jnp.float32)
     x += 0 if dt_bias is None else dt_bias
     return log_decay(x, a_log.astype(jnp.float32).reshape(-1, *[1] * (g.ndim - 3)), lower_bound)
@@ -107,17 +108,13 @@ class Rule(NamedTuple):
     normalize: bool
     chunk: int
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: x for name, x in self._asdict().items() if name != "peers"}
+
     def local(self, tokens: Tokens, state: Any, offsets: Any, final_state: bool = True) -> Any:
-        return chunk_rule(
-            *(*tokens, None, None, state, offsets),
-            implementation=self.implementation,
-            scale=self.scale,
-            normalize=self.normalize,
-            chunk=self.chunk,
-            lower_bound=None,
-            values_first=False,
-            final_state=final_state,
-        )
+        own: Any = {"lower_bound": None, "values_first": False, "final_state": final_state}
+        return chunk_rule(*tokens, None, None, state, offsets, **self.options, **own)
 
 
 @partial(jax.jit, static_argnums=(0, 4), inline=True)
@@ -141,71 +138,27 @@ def _vary_alike(*trees: Any) -> Any:
     return jax.tree.unflatten(structure, vary_alike(*leaves))
 
 
-def _edge(part: Part, tokens: Tokens, size: int) -> Tokens:
-    return Tokens(*(part.edge(x, size) for x in tokens))
-
-
-def _retention(rule: Rule, part: Part, tokens: Tokens, size: int) -> Array:
-    """A token decays the state by exp(g), and stretches it by at most |1 − β‖k‖²|."""
-    _, k, _, g, beta = (x.astype(jnp.float32) for x in _edge(part, tokens, size))
-    g = g.max(axis=3) if g.ndim == 4 else g
-    if rule.normalize:
-        return g
-    g, beta = (x.reshape(*k.shape[:3], -1) for x in (g, beta))
-    stretch = jnp.abs(1 - beta * jnp.sum(k * k, axis=3, keepdims=True))
-    return g + jnp.log(jnp.maximum(stretch, 1))
-
-
-def _starts(rule: Rule, tokens: Tokens, given: Any, part: Part) -> tuple[Array, Array]:
-    """The states that the part's sequences start from, and its M."""
-    tokens = tokens._replace(q=tokens.k)  # No state depends on q.
-    (batch, _, heads, value_size), key_size = tokens.v.shape, tokens.k.shape[3]
-    rows = batch, 1, heads, key_size
-
-    def summarize(size: int, offsets: Array) -> Array:
-        # With a state in any case, S₀ and M share their compiled kernels.
-        own = (
-            jnp.zeros((*rows, value_size), jnp.float32) if given is None else part.own_start(given)
-        )
-        return rule.local(_edge(part, tokens, size), own, offsets)[1]
-
-    def find_transition(offsets: Array) -> Array:
-        identity = jnp.broadcast_to(jnp.eye(key_size, dtype=jnp.float32), (*rows, key_size))
-        return rule.local(tokens._replace(v=zeros(tokens.v, key_size)), identity, offsets)[1]
-
-    retention = partial(_retention, rule, part, tokens)
-    received, transition = relay(rule.peers, part, retention, summarize, find_transition)
-    return part.starts(given, received), transition
+def _starts(rule: Rule, tokens: Tokens, given: Any, part: Part) -> Array:
+    summary = summarize_edge(*tokens, part.offsets, reverse=part.reverse, **rule.options)
+    return relay(rule.peers, part, given, *(x[:, None] for x in summary))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _across(rule: Rule, final_state: bool, tokens: Tokens, given: Any, part: Part) -> Any:
     """The output, and final states that are right for the sequences that end in the part."""
-    starts, _ = _starts(rule, tokens, given, part)
-    return rule.local(tokens, starts, part.offsets, final_state)
+    return rule.local(tokens, _starts(rule, tokens, given, part), part.offsets, final_state)
 
 
 def _forward(rule: Rule, final_state: bool, tokens: Tokens, given: Any, part: Part) -> Any:
-    starts, transition = _starts(rule, tokens, given, part)
+    starts = _starts(rule, tokens, given, part)
     (out, final), pull_back = jax.vjp(partial(rule.local, offsets=part.offsets), tokens, starts)
-    return (out, final if final_state else None), (pull_back, tokens, given, part, transition)
+    return (out, final if final_state else None), (pull_back, tokens, given, part)
 
 
 def _backward(rule: Rule, final_state: bool, saved: Any, cotangents: Any) -> Any:
-    (pull_back, tokens, given, part, transition), (d_out, d_final) = saved, cotangents
-    back = part.reversed()
-    blank = zeros(transition, tokens.v.shape[3])
-
-    def summarize(size: int, offsets: Array) -> Array:
-        _, to_state = jax.vjp(
-            partial(rule.local, _edge(back, tokens, size), offsets=offsets), blank
-        )
-        own = back.own_start(d_final) if final_state else blank
-        return to_state((back.edge(d_out, size), own))[0]
-
-    retention = partial(_retention, rule, back, tokens)
-    received, _ = relay(rule.peers, back, retention, summarize, lambda _: transition.mT)
-    d_tokens, d_starts = pull_back((d_out, back.starts(d_final, received)))
+    (pull_back, tokens, given, part), (d_out, d_final) = saved, cotangents
+    d_ends = _starts(rule, tokens._replace(v=d_out), d_final, part.reversed())
+    d_tokens, d_starts = pull_back((d_out, d_ends))
     d_given = None if given is None else sharded_like(where(~part.entering, d_starts, 0), given)
     return d_tokens, d_given, None
 

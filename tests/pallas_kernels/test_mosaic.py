@@ -30,13 +30,13 @@ def count(text):
 
 def test_they_are_the_default_on_hopper_alone():
     arrays = rule_inputs(length=1, heads=(1, 1), dtype="bfloat16", state=False)
-    assert count(lower(arrays, implementation=None)) == 4
+    assert count(lower(arrays, implementation=None)) == 3
     assert count(lower(arrays, "NVIDIA A100", implementation=None)) == 0
 
 
 def test_a_long_pack_with_states_and_the_norm():
     arrays = rule_inputs(length=4200, heads=(1, 3), dtype="float16", offsets=[0, 5, 4200])
-    assert count(lower(arrays, normalize_qk=True, output_final_state=True)) >= 6
+    assert count(lower(arrays, normalize_qk=True, output_final_state=True)) >= 5
 
 
 def test_a_gate_for_each_channel_in_float16():

@@ -9,18 +9,22 @@ A cut's *reach* is how many tokens before it its state depends on. Where the dec
 came earlier, only those are scanned. A first cut starts from the sequence's own state. Neither
 needs M, and a new chain starts there. A piece may be summarised in several *parts*, so that heads
 with a long memory do not keep the others waiting.
+
+Where a row goes on at another device, its *edge* is a cut too: the end of the row, or its start in
+reverse. There the summary itself is the result, so M is always found.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.sequences import Rows, Sequence, flat_rows
 from pallas_kernels.common.tiles import ceil_div, div, pick
+from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.edges import Edges
-from pallas_kernels.delta_rule.common.settings import Settings, Split
+from pallas_kernels.delta_rule.common.settings import Settings, choose_parts
 from pallas_kernels.runtime.launch import Index, Output, Ref
 
 
@@ -34,14 +38,15 @@ class Cuts(NamedTuple):
     parts: Index
     part: Index  # Tokens.
     has_parts: bool
+    at_edge: bool
 
     @classmethod
-    def of(
-        cls, rows: Rows, split: Split, batch: int, *, reverse: bool, chunk: int = 1, parts: int = 1
-    ) -> "Cuts":
-        in_row = ceil_div(rows.length, split.piece) - 1
-        part = ceil_div(split.piece, parts * chunk) * chunk
-        return cls(reverse, split.piece, in_row, batch * in_row, parts, part, parts > 1)
+    def of(cls, rows: Rows, piece: int, values: Array, *, reverse: bool, in_parts: bool) -> "Cuts":
+        """The cuts of `[tokens, Hv, V]` values. If a piece is a whole row, they are the edges."""
+        batch, in_row = len(values) // rows.length, max(ceil_div(rows.length, piece) - 1, 1)
+        parts = choose_parts(piece, in_row, batch * values.shape[1]) if in_parts else 1
+        part, at_edge = ceil_div(piece, parts * 64) * 64, piece == rows.length
+        return cls(reverse, piece, in_row, batch * in_row, parts, part, parts > 1, at_edge)
 
     def visit(
         self,
@@ -51,6 +56,14 @@ class Cuts(NamedTuple):
         otherwise: Any = None,
     ) -> Any:
         """Calls `visit(sequence, position)` for the cut with this index, if there is one."""
+        if self.at_edge:
+            cut = (index + (not self.reverse)) * rows.length
+            token, (first, last) = cut - (not self.reverse), rows.extent(index)
+            return lax.cond(
+                (first <= token) & (token < last),
+                lambda: visit(rows.sequence_at(index, token), cut),
+                lambda: otherwise,
+            )
         row = div(index, self.in_row)
         stretch = self._in_scan_order(index - row * self.in_row) + 1
         return rows.with_cut(row, stretch, self.piece, visit, otherwise)
@@ -72,6 +85,8 @@ class Cuts(NamedTuple):
 
     def links(self, reach: Index, distance: Index) -> Array:
         """Whether the part that lies `distance` parts from its cut needs the state before it."""
+        if self.at_edge:
+            return reach > distance * self.part
         return reach > jnp.minimum((distance + 1) * self.part, self.piece)
 
     def _in_scan_order(self, number: Index) -> Index:
@@ -118,3 +133,10 @@ class Starts(NamedTuple):
     def holds(self, opens: Array, closes: Array) -> Array:
         """Whether a piece's state is here, and not among the caller's."""
         return ~(opens & closes) if self.has_firsts else ~opens
+
+
+def summarize_rows(summarize: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
+    """S₀ and M at each row's edge. `summarize` takes the rows, flat tokens and the options."""
+    tokens, offsets = Tokens(*arrays[:-1]), arrays[-1]
+    rows = flat_rows(tokens.v.shape[1], offsets)
+    return summarize(rows, tokens.flat(), lower_bound=None, **options)

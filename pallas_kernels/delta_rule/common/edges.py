@@ -77,3 +77,6 @@ class Edges(NamedTuple):
 
     def for_reading(self) -> "Edges":
         return self._replace(stored=self.stored.for_reading())
+
+
+NO_STATES = Edges(StateOrder(0, 0, values_first=False), Stored())

@@ -80,6 +80,19 @@ class Settings:
         """The blocks of 128 value columns, which the Mosaic kernels take at a time."""
         return ceil_div(self.value_size, 128)
 
+    @property
+    def summary_blocks(self) -> int:
+        """The blocks of columns of a summary's S₀, and then of its M."""
+        return self.value_blocks + ceil_div(self.key_size, self.width)
+
+    def summary_columns(self, block: Index) -> tuple[Span, Span]:
+        """A block's columns of S₀ and of M. M's lie past the last value, where a load gives 0."""
+        value, key = block * self.width, (block - self.value_blocks) * self.width
+        return (
+            Span(value, self.width, self.value_size - value),
+            Span(key, self.width, self.key_size - key),
+        )
+
     def values(self, index: Index) -> Span:
         return block(index, self.width, self.value_size)
 
@@ -130,7 +143,8 @@ class Split(NamedTuple):
 
 _SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
 _MOST_PROGRAMS = 16  # For each multiprocessor, since those that find no sequence are not free.
-_MOST_PARTS, _LONGEST_CHAIN = 4, 16
+_SHORT_CHAIN, _LONGEST_CHAIN = 12, 16  # Parts.
+_PARTS_AT_ONCE = 200  # A third of a trained model's heads need them, and take two programs each.
 _LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones start less often.
 _FEWEST_CHANNEL_PIECES = 12
 
@@ -154,17 +168,34 @@ def choose_split(
 
 
 def choose_fused_split(
-    settings: Settings, card: Card, rows: int, length: int, count: int | None, fewest: int = 2
+    settings: Settings,
+    card: Card,
+    rows: int,
+    length: int,
+    count: int | None,
+    thin: Callable[[int], int] = lambda room: room,
 ) -> Split:
-    """`choose_split` for Mosaic, whose programs each fill a multiprocessor and start slowly."""
+    """`choose_split` for Mosaic, whose programs each fill a multiprocessor and start slowly.
+
+    `thin` takes the pieces that the card has room for, and returns the most that pay.
+    """
     chunks = ceil_div(length, settings.chunk)
     room = max(card.multiprocessors // (rows * settings.value_heads * settings.wide_blocks), 1)
-    pieces = max(min(room, chunks // _SHORTEST_PIECE), 1) if room >= fewest else 1
+    pieces = max(min(thin(room), chunks // _SHORTEST_PIECE), 1)
     piece = stretch = ceil_div(chunks, pieces) * settings.chunk
     if count is not None:
         wanted = min(2 * count - 2 + pieces, max(chunks // _SHORTEST_PIECE, room), 4 * room)
         stretch = ceil_div(chunks, wanted) * settings.chunk
     return Split(piece, stretch, ceil_div(length, stretch))
+
+
+def choose_reverse_split(
+    settings: Settings, card: Card, rows: int, length: int, count: int | None
+) -> Split:
+    """For a scan that shares the card with another. Half of three pieces would leave a gap."""
+    return choose_fused_split(
+        settings, card, rows, length, count, lambda room: room if room == 3 else room // 2
+    )
 
 
 def choose_channel_split(
@@ -174,7 +205,9 @@ def choose_channel_split(
 
     Spare multiprocessors take half of a head's columns instead.
     """
-    split = choose_fused_split(settings, card, rows, length, count, _FEWEST_CHANNEL_PIECES)
+    split = choose_fused_split(
+        settings, card, rows, length, count, lambda room: room * (room >= _FEWEST_CHANNEL_PIECES)
+    )
     room = card.multiprocessors // (rows * settings.value_heads)
     return split._replace(is_narrow=count is None and 2 <= room < _FEWEST_CHANNEL_PIECES)
 
@@ -186,10 +219,14 @@ def choose_stretch(lanes: int, length: int, at_once: int) -> int:
     return ceil_div(chunks, max(waves * at_once // lanes, 1)) * 64
 
 
-def choose_parts(rows: Rows, split: Split) -> int:
-    """The parts in which Mosaic summarises a piece. Each lengthens the chain that joins them."""
-    cuts = ceil_div(rows.length, split.piece) - 1
-    return max(min(split.piece // (_SHORTEST_PIECE * 64), _LONGEST_CHAIN // cuts, _MOST_PARTS), 1)
+def choose_parts(piece: int, cuts: int, lanes: int) -> int:
+    """The parts in which Mosaic summarises a piece, for so many cuts in each head's row.
+
+    Each part lengthens the chain that joins them, so short ones pay only while the card has room.
+    """
+    long_ones = min(piece // (_SHORTEST_PIECE * 64), _LONGEST_CHAIN // cuts)
+    short_ones = min(piece // 512, _SHORT_CHAIN // cuts, _PARTS_AT_ONCE // (lanes * cuts))
+    return max(long_ones, short_ones, 1)
 
 
 def lay_out(

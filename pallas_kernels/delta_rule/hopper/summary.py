@@ -4,13 +4,13 @@ import operator
 from functools import partial
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import pick, program_index
 from pallas_kernels.delta_rule.common.cuts import Cuts, Starts, Summaries
-from pallas_kernels.delta_rule.common.edges import Edges
-from pallas_kernels.delta_rule.common.settings import Settings, Split, choose_parts
+from pallas_kernels.delta_rule.common.edges import NO_STATES, Edges
+from pallas_kernels.delta_rule.common.settings import Settings, Split
 from pallas_kernels.delta_rule.hopper.horizon import find_reach
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
@@ -24,7 +24,7 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
 from pallas_kernels.delta_rule.hopper.prepare import prepare_range
 from pallas_kernels.delta_rule.hopper.scanner import Scanner
 from pallas_kernels.delta_rule.hopper.steps import State
-from pallas_kernels.delta_rule.triton.join import for_joining, join
+from pallas_kernels.delta_rule.triton.join import compose, for_joining, join
 from pallas_kernels.mosaic.tiles import SIDE, depth_is, zeros
 from pallas_kernels.runtime.launch import Index, Ref, launch
 
@@ -34,19 +34,31 @@ def piece_starts(
 ) -> Starts | None:
     if split.piece >= rows.length:
         return None
-    batch, parts = len(inputs.v) // rows.length, choose_parts(rows, split)
-    cuts = Cuts.of(rows, split, batch, reverse=reverse, chunk=SIDE, parts=parts)
+    cuts = Cuts.of(rows, split.piece, inputs.v, reverse=reverse, in_parts=True)
+    return join(settings, rows, cuts, *_summarize(settings, rows, cuts, inputs, edges), edges)
+
+
+def summarize_edge(
+    settings: Settings, rows: Rows, inputs: RuleInputs, *, reverse: bool
+) -> tuple[Array, Array]:
+    cuts = Cuts.of(rows, rows.length, inputs.v, reverse=reverse, in_parts=True)
+    return compose(settings, cuts, *_summarize(settings, rows, cuts, inputs, NO_STATES))
+
+
+def _summarize(
+    settings: Settings, rows: Rows, cuts: Cuts, inputs: RuleInputs, edges: Edges
+) -> tuple[Array, Summaries]:
     reach = find_reach(settings, rows, cuts, inputs)
     *_, summaries = launch(
         _delta_rule_fused_summary,
         *(settings, rows.for_mosaic(), cuts),
-        inputs if reverse else inputs._replace(q=None),
+        inputs if cuts.reverse else inputs._replace(q=None),
         *(reach, edges.for_reading(), Summaries.outputs(settings, cuts, edges)),
-        programs=settings.value_heads * cuts.total * (settings.wide_blocks + 1) * parts,
+        programs=settings.value_heads * cuts.total * (settings.wide_blocks + 1) * cuts.parts,
         warps=WARPS,
         mosaic=True,
     )
-    return join(settings, rows, cuts, reach, summaries, edges)
+    return reach, summaries
 
 
 def _delta_rule_fused_summary(

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.sequences import Rows, Sequence
-from pallas_kernels.common.tiles import Span, ceil_div, iota, program_index, store
+from pallas_kernels.common.sequences import Rows, Sequence, next_boundary
+from pallas_kernels.common.tiles import ceil_div, iota, program_index, store
 from pallas_kernels.delta_rule.common.chunks import Chunk
 from pallas_kernels.delta_rule.common.cuts import Cuts, Starts, Summaries
-from pallas_kernels.delta_rule.common.edges import Edges, StateTile
+from pallas_kernels.delta_rule.common.edges import NO_STATES, Edges, StateTile
 from pallas_kernels.delta_rule.common.settings import FORGOTTEN, Settings, Split
-from pallas_kernels.delta_rule.triton.join import for_joining, join
+from pallas_kernels.delta_rule.triton.join import compose, for_joining, identity_block, join
 from pallas_kernels.delta_rule.triton.steps import take_steps
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -24,22 +24,30 @@ def piece_starts(
 ) -> Starts | None:
     if split.piece >= rows.length:
         return None
-    cuts = Cuts.of(rows, split, len(operands.values) // rows.length, reverse=reverse)
+    cuts = Cuts.of(rows, split.piece, operands.values, reverse=reverse, in_parts=False)
+    return join(settings, rows, cuts, *_summarize(settings, rows, cuts, operands, edges), edges)
+
+
+def summarize_edge(
+    settings: Settings, rows: Rows, operands: Any, *, reverse: bool
+) -> tuple[Array, Array]:
+    cuts = Cuts.of(rows, rows.length, operands.values, reverse=reverse, in_parts=False)
+    return compose(settings, cuts, *_summarize(settings, rows, cuts, operands, NO_STATES))
+
+
+def _summarize(
+    settings: Settings, rows: Rows, cuts: Cuts, operands: Any, edges: Edges
+) -> tuple[Array, Summaries]:
     *_, reach, summaries = launch(
         _delta_rule_summarize,
         *(settings, rows, cuts, operands, edges.for_reading()),
         Output((cuts.total, settings.value_heads), jnp.int32),
         Summaries.outputs(settings, cuts, edges),
-        programs=_blocks(settings) * settings.value_heads * cuts.total,
+        programs=settings.summary_blocks * settings.value_heads * cuts.total,
         warps=settings.scan_warps,
         stages=settings.scan_stages,
     )
-    return join(settings, rows, cuts, reach, summaries, edges)
-
-
-def _blocks(settings: Settings) -> int:
-    """The blocks of columns of S₀, and then of M."""
-    return settings.value_blocks + ceil_div(settings.key_size, settings.width)
+    return reach, summaries
 
 
 def _delta_rule_summarize(
@@ -51,17 +59,16 @@ def _delta_rule_summarize(
     reach_ref: Ref,
     out: Summaries,
 ) -> None:
-    block, head, index = program_index(_blocks(settings), settings.value_heads)
-    size, width, keys = settings.chunk, settings.width, settings.keys
-    finds_m = block >= settings.value_blocks
-    # The blocks of M lie past the last value column, where a load gives 0.
-    columns = Span(block * width, width, settings.value_size - block * width)
-    first_key = (block - settings.value_blocks) * width
+    block, head, index = program_index(settings.summary_blocks, settings.value_heads)
+    size, keys, finds_m = settings.chunk, settings.keys, block >= settings.value_blocks
+    columns, m_columns = settings.summary_columns(block)
 
     def summarize(sequence: Sequence, cut: Index) -> Index:
+        boundary = next_boundary(sequence, cut, size)  # A row's edge may lie inside a chunk.
+
         def chunk_at(distance: Array) -> Chunk:
             offset = distance if cuts.reverse else -1 - distance
-            return Chunk(settings, sequence, cut + offset * size)
+            return Chunk(settings, sequence, boundary + offset * size)
 
         tokens, is_first = cuts.before(sequence, cut)
         chunks, distances = ceil_div(tokens, size), iota((_HORIZON,), 0)
@@ -77,12 +84,11 @@ def _delta_rule_summarize(
         @pl.when(~finds_m | cuts.links(reach, 0))
         def _() -> None:
             tile = StateTile(edges.order, head, keys, columns, transposed=True)
-            state = (first_key + iota(tile.shape, 0) == iota(tile.shape, 1)).astype(jnp.float32)
+            state = identity_block(m_columns, keys)
             state += edges.first(tile, sequence.number, where=is_first & (reach == tokens))
             state = take_steps(
                 operands, head, columns, lambda i: chunk_at(steps - 1 - i), steps, take, state
             )
-            m_columns = Span(first_key, width, settings.key_size - first_key)
             lax.cond(
                 finds_m,
                 lambda: store(

@@ -11,6 +11,7 @@ from pallas_kernels.delta_rule.common.backward import Ends
 from pallas_kernels.delta_rule.common.edges import Edges
 from pallas_kernels.delta_rule.common.settings import Settings, Split, choose_channel_split, lay_out
 from pallas_kernels.delta_rule.triton.scan import Written, Yield, scan_both_ways
+from pallas_kernels.delta_rule.triton.summary import summarize_edge
 from pallas_kernels.kda.hopper.gradients import gradients
 from pallas_kernels.kda.hopper.prepare import prepare
 from pallas_kernels.kda.hopper.scan import scan
@@ -32,6 +33,11 @@ def differentiate(
     # E is bfloat16 in an array of dO's dtype, since the two pass through one tile.
     results, stored = scan_both_ways(*prepared, d_out, ends, scan, d_out.dtype)
     return gradients(settings, rows, options["card"], tokens, results), stored
+
+
+def summarize(rows: Rows, tokens: Tokens, *, reverse: bool, **options: Any) -> tuple[Array, Array]:
+    settings, _, _, operands = _prepare(rows, tokens, options)
+    return summarize_edge(settings, rows, operands, reverse=reverse)
 
 
 def _prepare(

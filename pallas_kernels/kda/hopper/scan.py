@@ -4,24 +4,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.sequences import Rows
 from pallas_kernels.common.stored import Stored
 from pallas_kernels.delta_rule.common.chunks import Chunk
-from pallas_kernels.delta_rule.common.cuts import Starts
 from pallas_kernels.delta_rule.common.edges import Edges
 from pallas_kernels.delta_rule.common.settings import Settings, Split
 from pallas_kernels.delta_rule.hopper.pipeline import (
     HALVES,
+    WARPS,
     ChunkPlace,
-    Range,
     RuleInputs,
     barrier,
+    run_roles,
     window,
 )
-from pallas_kernels.delta_rule.hopper.scan import Roles, launch_scan, run_scan
+from pallas_kernels.delta_rule.hopper.program import Program, Scan
 from pallas_kernels.delta_rule.hopper.scanner import Scanner
 from pallas_kernels.delta_rule.triton.scan import Written, Yield
 from pallas_kernels.delta_rule.triton.summary import piece_starts
@@ -30,7 +31,7 @@ from pallas_kernels.kda.prepare import ChannelPrepared
 from pallas_kernels.kda.steps import ChannelOperands
 from pallas_kernels.mosaic.moves import Window, clear_rows, sync, sync_first_two
 from pallas_kernels.mosaic.tiles import SIDE
-from pallas_kernels.runtime.launch import Index, Ref
+from pallas_kernels.runtime.launch import Index, Ref, launch
 
 _SCANNER_REGISTERS = 208
 _Copy = tuple[Ref, int, Ref]  # An array, the half of its channels, and the tile that gets them.
@@ -46,22 +47,20 @@ def scan(
     written: Written,
 ) -> tuple[Stored, Written]:
     starts = piece_starts(settings, rows, split, operands, edges, reverse=what.in_reverse)
-    batch = len(operands.values) // rows.length
-    return launch_scan(
-        _kda_fused_scan, what, settings, rows, split, operands, starts, edges, written, batch=batch
+    scan = Scan(what, len(operands.values) // rows.length, split, starts, edges, written)
+    *_, scan = launch(
+        _kda_fused_scan,
+        *(settings, rows.for_mosaic(), operands, scan),
+        programs=scan.programs(settings),
+        warps=WARPS,
+        mosaic=True,
     )
+    return scan.edges.stored, scan.written
 
 
-def _kda_fused_scan(
-    what: Yield,
-    settings: Settings,
-    rows: Rows,
-    split: Split,
-    operands: ChannelOperands,
-    starts: Starts | None,
-    edges: Edges,
-    written: Written,
-) -> None:
+def _kda_fused_scan(settings: Settings, rows: Rows, operands: ChannelOperands, scan: Scan) -> None:
+    program = Program.of(settings, rows, scan, lax.axis_index("program"))
+    head, row, is_narrow = program.head, program.row, scan.split.is_narrow
     prepared = operands.prepared
     flags: Ref = prepared.is_crowded
     arrays = {
@@ -69,18 +68,18 @@ def _kda_fused_scan(
         Tile.WRITTEN: prepared.rounded.written,
         Tile.INVERSE: prepared.rounded.inverse,
     }
-    if what is not Yield.ERRORS:
+    if scan.what is not Yield.ERRORS:
         arrays |= {Tile.QUERIES: prepared.queries, Tile.SCORES: prepared.scores}
 
     class ChannelScanner(Scanner):
         def begin_step(self, number: Index, place: ChunkPlace, *fields: Any) -> Any:
-            borrow = _borrower(self, prepared, number, place, split.is_narrow)
+            borrow = _borrower(self, prepared, number, place, is_narrow)
             return RingStep._make((self.shared, number, *fields, borrow))
 
         def refine(self, number: Index) -> None:
             """The remainders are in global memory, and the step fetches them when it has room."""
 
-    def load(head: Index, tokens: Range, row: Index, ring: Ring, parity: Index) -> None:
+    def load(ring: Ring, parity: Index) -> None:
         def body(step: Index, place: ChunkPlace, _: ChunkPlace) -> None:
             sequence = rows.sequence_at(row, place.position)
             slot = Chunk(settings, sequence, place.position).slot
@@ -98,21 +97,16 @@ def _kda_fused_scan(
             _fetch(copies, place, head, barrier(ring.arrived, step))
             plgpu.barrier_arrive(barrier(ring.prepared, step))
 
-        tokens.for_every_second(parity, body)
+        program.tokens.for_every_second(parity, body)
 
-    def roles(*place: Any) -> Roles:
-        return Roles(
-            Ring.allocate(
-                operands.values.dtype,
-                sum(x.shape[2] // SIDE for x in arrays.values()),
-                2 - split.is_narrow,
-            ),
-            partial(ChannelScanner, inputs=RuleInputs(None, None, operands.values, None, None)),
-            partial(load, *place),
-            _SCANNER_REGISTERS,
-        )
+    def run(ring: Ring, half: Index) -> None:
+        inputs = RuleInputs(None, None, operands.values, None, None)
+        own = partial(program.run, partial(ChannelScanner, inputs=inputs), ring, half)
+        pl.when(half == 0 if is_narrow else True)(own)
 
-    run_scan(what, settings, rows, split, starts, edges, written, roles)
+    copies = sum(x.shape[2] // SIDE for x in arrays.values())
+    ring = Ring.allocate(operands.values.dtype, copies, 2 - is_narrow)
+    run_roles(ring, run, load, _SCANNER_REGISTERS)
 
 
 def _borrower(

@@ -131,13 +131,13 @@ def chunk_gated_delta_rule(
     )
 
 
-def _on_hopper(direction: str, *arrays: Any, **options: Any) -> Any:
+def on_hopper(name: str, *arrays: Any, **options: Any) -> Any:
     from pallas_kernels.delta_rule.hopper import passes  # It uses private interfaces of JAX.
 
-    return getattr(passes, direction)(*arrays, **options)
+    return getattr(passes, name)(*arrays, **options)
 
 
-def _mosaic_obstacle(q: Any, k: Any, v: Any, g: Any, *_: Any, **__: Any) -> str | None:
+def mosaic_obstacle(q: Any, k: Any, v: Any, g: Any, *_: Any, **__: Any) -> str | None:
     keys, values = ((128,), (128,)) if g.ndim == 4 else (MOSAIC_KEYS, MOSAIC_VALUES)
     if k.dtype == jnp.float32 or k.shape[3] not in keys or v.shape[3] not in values:
         return (
@@ -156,7 +156,7 @@ _op = partial(
         "xla": Passes(xla.forward, xla.backward),
         "triton": Passes(triton.forward, triton.backward, triton_obstacle),
         "mosaic": Passes(
-            partial(_on_hopper, "forward"), partial(_on_hopper, "backward"), _mosaic_obstacle
+            partial(on_hopper, "forward"), partial(on_hopper, "backward"), mosaic_obstacle
         ),
     },
 )

@@ -8,8 +8,6 @@ import pytest
 from jax import P
 
 from q7x2_jax import parallel, reference
-from q7x2_jax.parallel import _relay
-from q7x2_jax.parallel._peers import Peers
 from tests.support import (
     TRITON_CALL,
     assert_close,
@@ -23,19 +21,13 @@ from tests.support import (
 from tests.support.meshes import compile_quickly, lower_for_h100s, make_mesh, traffic
 from tests.support.rule import TOKENS, rule_inputs
 
-PART, EDGE = 12, 4
+PART = 12
 LENGTH = 8 * PART
 OFFSETS = {
     "one sequence": [[0, 96, 96, 96, 96], [0, 0, 0, 0, 96]],
     "across cuts": [[0, 5, 50, 50, 96], [3, 13, 23, 70, 90]],
     "on cuts": [[12, 24, 24, 60, 84], [0, 11, 25, 26, 37]],
 }
-agreed = set()
-
-
-@pytest.fixture(autouse=True)
-def short_edge(monkeypatch):
-    monkeypatch.setattr(_relay, "EDGE", EDGE)
 
 
 def specs_of(arrays):
@@ -82,26 +74,8 @@ def packed_inputs(offsets="across cuts"):
 
 @cache
 def packed_rule(implementation):
-    """It also notes in `agreed` whether an edge, or a whole part, was enough for a summary."""
-    agree, sizes = Peers.agree, []
-
-    def watched(peers, flags):
-        result = agree(peers, flags)
-        sizes.append("part" if len(sizes) % 2 else "edge")
-        jax.debug.callback(lambda x, size=sizes[-1]: agreed.add((size, bool(x))), result)
-        return result
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Peers, "agree", watched)
-        options = {"implementation": implementation, "output_final_state": True, "chunk_size": 16}
-        return compiled_for("chunk_gated_delta_rule", packed_inputs(), **options)
-
-
-WAYS = {
-    "edge": {("edge", True)},
-    "part": {("edge", False), ("part", True)},
-    "chain": {("edge", False), ("part", False)},
-}
+    options = {"implementation": implementation, "output_final_state": True, "chunk_size": 16}
+    return compiled_for("chunk_gated_delta_rule", packed_inputs(), **options)
 
 
 def forgetting_at(distance):
@@ -112,19 +86,13 @@ def forgetting_at(distance):
 
 @pytest.mark.parametrize("offsets", OFFSETS)
 @pytest.mark.parametrize(
-    ("g", "way"),
-    [(forgetting_at(4), "edge"), (forgetting_at(5), "part"), (0, "chain"), (-0.05, "chain")],
-    ids=["forgets at the edge", "forgets beyond it", "no decay", "slow decay"],
+    "g", [forgetting_at(4), 0, -0.05], ids=["forgets near the cuts", "no decay", "slow decay"]
 )
-def test_the_rule_takes_the_cheapest_exact_way(implementation, offsets, g, way):
+def test_the_rule_with_any_decay(implementation, offsets, g):
     arrays = packed_inputs(offsets)
     arrays["g"] = np.zeros_like(arrays["g"]) + np.float32(g).reshape(-1, 1)
     arrays["beta"] /= 4  # So that a state outlasts several parts.
-    check, _ = packed_rule(implementation)
-    agreed.clear()
-    check(arrays, tolerance("float32", rule=True))
-    jax.effects_barrier()
-    assert agreed == WAYS[way]
+    packed_rule(implementation)[0](arrays, tolerance("float32", rule=True))
 
 
 def test_one_head_of_one_row_that_remembers_is_not_cut_off(implementation):
@@ -157,7 +125,7 @@ def test_nan_in_padding_and_in_a_neighbour_stays_there(implementation):
 
 
 def test_whole_rows_in_bfloat16_without_states_or_the_check_of_varying_axes():
-    arrays = rule_inputs(1, 8 * EDGE, (1, 2), (8, 8), "bfloat16", state=False)
+    arrays = rule_inputs(1, 32, (1, 2), (8, 8), "bfloat16", state=False)
     options = {"normalize_qk": True, "scale": 0.5, "check_vma": False}
     check, _ = compiled_for("chunk_gated_delta_rule", arrays, **options)
     check(arrays, tolerance("bfloat16"))
