@@ -59,6 +59,12 @@ def test_the_rule_in_pieces():
     assert not faults_of(q7x2_jax.chunk_gated_delta_rule, arrays, 790, chunk_size=16)
 
 
+def test_drafts():
+    arrays = rule_inputs(1, 11, (1, 1), (16, 64), "bfloat16", offsets=[1, 1, 10])
+    slots = {"state_indices": np.int32([[1] + [-1] * 9] * 2), "start_indices": np.int32([0, 1])}
+    assert not faults_of(q7x2_jax.recurrent_gated_delta_rule, arrays | slots, 11)
+
+
 def copy_tile(place_ref, x_ref, y_ref):
     tile = Span(0, 4, place_ref[place_ref[0]])
     store(y_ref, tile, value=load(x_ref, tile))

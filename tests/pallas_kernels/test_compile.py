@@ -136,6 +136,7 @@ LARGEST_TILES = {
     "rule, channels, 256": ("chunk_gated_delta_rule", *channel_rule(torch.float16, 256)),
     "rule, channels, float32": ("chunk_gated_delta_rule", *channel_rule(torch.float32, 128)),
     "decode": ("recurrent_gated_delta_rule", *rule(torch.bfloat16, 256, length=1)),
+    "drafts": ("recurrent_gated_delta_rule", *rule(torch.bfloat16, 128, length=4)),
     "conv": ("causal_conv1d", (empty(1, 8192, 8192), empty(8192, 8)), {}),
     "gating": ("fused_gdn_gating", *wide_gating(gating.LARGEST_WIDTH)),
     "norm": ("gated_rmsnorm", (x := empty(64, gated_norm.LARGEST_WIDTH), x, x[0]), {}),

@@ -4,7 +4,7 @@
 
 Reading and writing the state is most of the cost. A program keeps a block of its columns in
 registers for all of a sequence's tokens. Both sums over K come from the old state, so neither waits
-for the other.
+for the other. Where `drafts.py` serves, it takes several tokens at a time instead.
 """
 
 import operator
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -34,6 +35,15 @@ from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from pallas_kernels.delta_rule.common.edges import Edges, StateOrder, StateTile
 from pallas_kernels.delta_rule.common.gates import read_gate
 from pallas_kernels.delta_rule.common.settings import NORM_EPSILON
+from pallas_kernels.delta_rule.triton.drafts import (
+    DRAFT_WARPS,
+    DRAFT_WIDTH,
+    DRAFTS,
+    DraftInputs,
+    Drafts,
+    DraftTile,
+    serves,
+)
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -51,6 +61,7 @@ class _Settings:
     normalize: bool
     lower_bound: float | None
     is_one_token: bool  # Compiled in, since a loop would add a fifth to the smallest step.
+    has_drafts: bool
 
 
 def forward(
@@ -83,9 +94,11 @@ def recur(
     count, heads, value_size = tokens.v.shape
     programs = count // rows.length * rows.count * heads
     height, width, warps = _tile(edges.order, is_busy=programs >= 4 * card.multiprocessors)
+    if has_drafts := rows.length > 1 and serves(tokens):
+        width, warps = DRAFT_WIDTH, DRAFT_WARPS
     *_, edges, out = launch(
         _delta_rule_recurrent,
-        _Settings(height, width, scale, normalize, lower_bound, rows.length == 1),
+        _Settings(height, width, scale, normalize, lower_bound, rows.length == 1, has_drafts),
         *(rows, tokens, edges, Output.like(tokens.v)),
         programs=ceil_div(value_size, width) * programs,
         warps=warps,
@@ -158,9 +171,11 @@ def _delta_rule_recurrent(
     key_head, (order, stored, slots) = div(head, heads // key_heads), edges
     keys = [block(i, settings.height, key_size) for i in range(ceil_div(key_size, settings.height))]
     columns = block(value_block, settings.width, value_size)
-    tiles = [StateTile(order, head, part, columns) for part in keys]
+    tiles: list[Any] = [StateTile(order, head, part, columns) for part in keys]
+    if settings.has_drafts:
+        tiles = [DraftTile(order, head, columns.start)]
 
-    def save(state: Parts, index: Index, where: Array | None) -> None:
+    def save(state: list[Any], index: Index, where: Array | None) -> None:
         for tile, values in zip(tiles, state, strict=True):
             tile.write(stored.final, index, values, where)
 
@@ -174,7 +189,38 @@ def _delta_rule_recurrent(
             save(state, *slots.target(slot, at - sequence.start))
         return state
 
+    def load_drafts(sequence: Sequence, index: Index) -> DraftInputs:
+        start = sequence.start + index * DRAFTS
+        return DraftInputs.load(tokens, settings.lower_bound, tiles[0], start, sequence.end)
+
+    def take_drafts(sequence: Sequence, slot: Slot, index: Array, carry: Any) -> Any:
+        start, (inputs, state) = sequence.start + index * DRAFTS, carry
+        count, goes_on = jnp.minimum(sequence.end - start, DRAFTS), start + DRAFTS < sequence.end
+        drafts = Drafts.solve(inputs, state, normalize=settings.normalize)
+        drafts.store_output(out_ref, tiles[0], start, sequence.end, settings.scale)
+
+        def visit(token: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+            is_last = token == count - 1
+            if slots.is_by_token:
+                target, writes = slots.target(slot, index * DRAFTS + token)
+                is_due = writes | (is_last & goes_on)
+            else:
+                is_due = is_last & (goes_on | (stored.final is not None))
+
+            def advance() -> tuple[Any, Array]:
+                state = drafts.advance(*carry, token + 1)
+                if slots.is_by_token:
+                    save([state], target, writes)
+                return state, token + 1
+
+            return lax.cond(is_due, advance, lambda: carry)
+
+        state, _ = lax.fori_loop(0, count, visit, (state, jnp.int32(0)))
+        blank = jax.tree.map(jnp.zeros_like, inputs)
+        return lax.cond(goes_on, lambda: load_drafts(sequence, index + 1), lambda: blank), state
+
     def run(sequence: Sequence) -> None:
+        inputs = load_drafts(sequence, 0) if settings.has_drafts else None  # Beside the state.
         slot = slots.find(sequence.number)
         index, writes = (None, None) if slots.is_by_token else slots.target(slot)
         is_needed = None
@@ -191,10 +237,15 @@ def _delta_rule_recurrent(
             if slot.is_usable is not None:
                 end = pick(slot.is_usable, end, sequence.start)
                 blank(slot, end, sequence.end)
-            state = lax.fori_loop(sequence.start, end, partial(step, sequence, slot), state)
+            if settings.has_drafts:
+                runs = ceil_div(end - sequence.start, DRAFTS)
+                take = partial(take_drafts, sequence, slot)
+                state = [lax.fori_loop(0, runs, take, (inputs, *state))[1]]
+            else:
+                state = lax.fori_loop(sequence.start, end, partial(step, sequence, slot), state)
         if stored.final is not None and not slots.is_by_token:
             if slots.indices is None:
-                state = [rows.nan_if_refused(row, part) for part in state]
+                state = jax.tree.map(partial(rows.nan_if_refused, row), state)
             save(state, index, all_of(writes, slot.is_usable, is_needed))
 
     def blank(slot: Slot, start: Index, end: Index) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from pallas_kernels.runtime.lowering import elementwise, memory, tilewise
+from pallas_kernels.runtime.lowering import assembly, elementwise, memory, tilewise
 from pallas_kernels.runtime.lowering.writer import (
     IrValue,
     Writer,
@@ -164,6 +164,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **elementwise.RULES,
     **tilewise.RULES,
     **memory.RULES,
+    **assembly.RULES,
     "cond": _cond,
     "jit": lambda writer, *operands, jaxpr, **_: write_jaxpr(writer, jaxpr, operands),
     "scan": _scan,

@@ -65,7 +65,7 @@ for _primitive in store_p, barrier_p:
     _primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.kernel_effect()}))
 
 
-def _addresses(writer: Writer, ref: Pointer, index: Sequence[IrValue], sizes: _Sizes) -> IrValue:
+def addresses(writer: Writer, ref: Pointer, index: Sequence[IrValue], sizes: _Sizes) -> IrValue:
     if len(index) != len(ref.array.shape):
         raise ValueError(f"an array of shape {ref.array.shape} got {len(index)} indices")
     shape, counter = tile_shape(index, sizes), "i64" if is_wide(ref.array) else "i32"
@@ -85,20 +85,20 @@ def _addresses(writer: Writer, ref: Pointer, index: Sequence[IrValue], sizes: _S
 
 def _load(writer: Writer, ref: Pointer, *operands: IrValue, sizes: _Sizes) -> IrValue:
     index, masking = operands[: len(sizes)], operands[len(sizes) :]
-    addresses, element = _addresses(writer, ref, index, sizes), stored_element(ref.array)
+    pointers, element = addresses(writer, ref, index, sizes), stored_element(ref.array)
     if masking:
-        masking += (writer.constant(0, element, addresses.shape),)
-    text = f"tt.load {names([addresses, *masking])} : {addresses.type}"
+        masking += (writer.constant(0, element, pointers.shape),)
+    text = f"tt.load {names([pointers, *masking])} : {pointers.type}"
     return convert(
-        writer, writer.define(addresses.shape, element, text), element_of(ref.array.dtype)
+        writer, writer.define(pointers.shape, element, text), element_of(ref.array.dtype)
     )
 
 
 def _store(writer: Writer, ref: Pointer, *operands: IrValue, sizes: _Sizes) -> list[IrValue]:
     index, (value, *mask) = operands[: len(sizes)], operands[len(sizes) :]
-    addresses = _addresses(writer, ref, index, sizes)
+    pointers = addresses(writer, ref, index, sizes)
     value = convert(writer, value, stored_element(ref.array))
-    writer.write(f"tt.store {names([addresses, value, *mask])} : {addresses.type}")
+    writer.write(f"tt.store {names([pointers, value, *mask])} : {pointers.type}")
     return []
 
 

@@ -49,6 +49,12 @@ def calls(device):
         "snapshot_at": indices(0, 0, 2048),
         "snapshot_indices": indices(-1, -1, 4),
     }
+    in_drafts = {
+        "initial_state": normal(5, 3, 128, 128),
+        "cu_seqlens": indices(1, 3, 3, 12),
+        "state_indices": indices([0, 1] + [-1] * 7, [-1] * 9, [-1] * 8 + [2]),
+        "start_indices": indices(3, -1, 3),
+    }
 
     lengths = torch.arange(5000, device=device) % 3
     pixels, weight = normal(32, 3, 226, 228), normal(768, 3, 16, 16)
@@ -63,6 +69,7 @@ def calls(device):
         "mosaic, channel gates": rule("mosaic", channels=[128]),
         "triton, channel gates": rule("triton", channels=[128]),
         "mosaic, in a pool": rule("mosaic", **in_pool),
+        "drafts": ("recurrent_gated_delta_rule", *rule("triton", **in_drafts)[1:]),
         "many lengths": ("parametric_attention", (normal(6000, 8), normal(8), lengths), 6000, {}),
         "many patches": ("patch_embed", (pixels, weight), 0, {}),
     }
