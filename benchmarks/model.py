@@ -23,23 +23,12 @@ import q7x2_jax
 import torch_bridge
 from benchmarks import clock
 from benchmarks.clock import DEVICE, ON_GPU
+from benchmarks.config import CONFIG
 from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax.cost._calibration.gates import trained_rates
 from q7x2_jax.models import CausalLM
 
-CONFIG = {
-    "vocab_size": 32768,
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 24 if ON_GPU else 4,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
-    "tie_word_embeddings": True,
-}
 REAL_VOCABULARY = 248_320
 LENGTH, PROMPT, NEW_TOKENS = (8192, 60, 256) if ON_GPU else (64, 12, 4)
 DOCUMENTS = 8

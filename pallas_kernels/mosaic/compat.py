@@ -1,17 +1,34 @@
 """Where Mosaic GPU differs between the supported versions of JAX, and its private interfaces."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import fragmented_array
 from jax.experimental.mosaic.gpu.core import _run_serde_pass
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from pallas_kernels.runtime.compat import abstract_gpu
+
+
+def _ask_for_the_assemblers_version_once() -> None:
+    """Mosaic runs ptxas for it at every branch of a kernel, which takes a third of the lowering."""
+    library: Any = getattr(getattr(fragmented_array, "mgpu_lib", None), "_mosaic_gpu_ext", None)
+    if hasattr(library, "_get_ptxas_isa_version"):
+        library._get_ptxas_isa_version = functools.cache(library._get_ptxas_isa_version)
+
+
+_ask_for_the_assemblers_version_once()
+
+
+def either(condition: Any, yes: Callable[[], None], no: Callable[[], None]) -> None:
+    """`lax.cond` for long branches. Mosaic lowers the first of a switch twice, so it is empty."""
+    jax.lax.switch(1 + condition.astype("int32"), [lambda: None, no, yes])
 
 
 def mosaic_call(

@@ -18,9 +18,8 @@ from torch_bridge._core.dtypes import jax_dtype, torch_dtype
 from torch_bridge._core.notice import noticing_slow_compilation
 from torch_bridge._core.runtime import start_jax
 from torch_bridge._core.torch_internals import raw_stream, traced_sizes
-from torch_bridge._direct.binary import Binary
-from torch_bridge._direct.compilation import binary_of, compile_together
-from torch_bridge._direct.driver import Context, Function, Launcher
+from torch_bridge._direct.compilation import Compilation, compilation_of, load_together
+from torch_bridge._direct.driver import Context, Launcher
 from torch_bridge._direct.mosaic_compiler import Source, plugin_path
 from torch_bridge._direct.steps import BufferView, PlanStep, StepList, buffers_of, flatten
 from torch_bridge._exchange import dense
@@ -135,7 +134,7 @@ class Plan:
     """Takes a job's tensors and returns its results. A pool is updated instead of returned.
 
     A pool's slots must each be dense. `strides` has the elements from one slot to the next, for
-    each pool, if they do not lie end to end. The kernels of `upcoming` steps compile too.
+    each pool, if they do not lie end to end. The kernels of `upcoming` steps start to compile.
     """
 
     def __init__(
@@ -163,10 +162,8 @@ class Plan:
         # From the end, since a buffer is given up after the last step that reads it.
         self._actions: list[tuple[Action, set[int]]] = []
         needed = buffers_of(program.results)
-        # Mosaic compiles on torch's current device.
-        with torch.cuda.device(device), noticing_slow_compilation(definition.name), self._context:
-            launches = [x for x in (*program.steps, *upcoming) if x.primitive is launch_p]
-            compile_together(map(self._source, launches), card.capability, device.index)
+        with noticing_slow_compilation(definition.name):
+            load_together(*map(self._compilations, (program.steps, upcoming)))
             for step in reversed(program.steps):
                 dead = buffers_of(step.inputs + step.outputs) - needed
                 spare = {buffer for buffer in dead if buffer >= arguments or buffer in pools}
@@ -191,7 +188,7 @@ class Plan:
 
     def _launch(self, step: PlanStep, spare: set[int]) -> Action:
         kernel, device = step.params["kernel"], self.device
-        function = _function(binary_of(self._source(step), self.card.capability), device.index)
+        function = self._compilation(step).function()
         arguments = [value.buffer for value in step.inputs + step.outputs]
         launcher = Launcher(
             function, step.params["programs"], step.params["sizes"], step.inputs + step.outputs
@@ -218,12 +215,17 @@ class Plan:
 
         return action
 
-    def _source(self, step: PlanStep) -> Source:
+    def _compilations(self, steps: Sequence[PlanStep]) -> list[Compilation]:
+        return [self._compilation(step) for step in steps if step.primitive is launch_p]
+
+    def _compilation(self, step: PlanStep) -> Compilation:
         kernel = step.params["kernel"]
         if not all(isinstance(x, BufferView) for x in step.inputs):
             raise NotImplementedError(f"{kernel.name} takes a constant array")
         inputs, outputs = (tuple(map(self._operand, x)) for x in (step.inputs, step.outputs))
-        return Source(kernel, inputs, outputs)
+        return compilation_of(
+            Source(kernel, inputs, outputs), self.card.capability, self.device.index
+        )
 
     def _operand(self, view: BufferView) -> Operand:
         """A kernel sees the gap after a slot as a part of its row, and never goes there."""
@@ -251,8 +253,3 @@ def _inherited(steps: Sequence[PlanStep], strides: dict[int, int]) -> dict[int, 
             if old.buffer in strides:
                 strides[new.buffer] = strides[old.buffer]
     return strides
-
-
-@lru_cache(maxsize=512)
-def _function(binary: Binary, device_index: int) -> Function:
-    return Function(binary)

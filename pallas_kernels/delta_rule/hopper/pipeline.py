@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.mosaic.compat import either
 from pallas_kernels.mosaic.tiles import SIDE, columns, tiles
 from pallas_kernels.runtime.launch import Index, Ref
 
@@ -182,6 +183,6 @@ def run_roles(
             plgpu.set_max_registers(_REGISTERS - scanner_registers, action="decrease")
             prepare(shared, warpgroup - 2)
 
-        lax.cond(warpgroup < 2, scanner, preparer)
+        either(warpgroup < 2, scanner, preparer)
 
     pl.run_scoped(run, memory, collective_axes="warpgroup")

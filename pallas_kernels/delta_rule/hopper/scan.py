@@ -25,6 +25,7 @@ from pallas_kernels.delta_rule.hopper.pipeline import (
 from pallas_kernels.delta_rule.hopper.prepare import prepare_range
 from pallas_kernels.delta_rule.hopper.program import Program, Scan
 from pallas_kernels.delta_rule.hopper.scanner import Scanner
+from pallas_kernels.mosaic.compat import either
 from pallas_kernels.runtime.launch import Index, Ref, launch
 
 
@@ -62,7 +63,7 @@ def _delta_rule_fused_both_ways(
     """The reverse scan's programs are the longer ones, and so come first."""
     number, first = lax.axis_index("program"), reverse.programs(settings)
 
-    def either(role: Callable[..., None]) -> Role:
+    def by_direction(role: Callable[..., None]) -> Role:
         def run(memory: tuple[Shared, Any], index: Index) -> None:
             shared, without_queries = memory[0], memory[0]._replace(keys_arrived=memory[1])
 
@@ -74,12 +75,12 @@ def _delta_rule_fused_both_ways(
                 program = Program.of(settings, rows, forward, number - first)
                 role(program, inputs._replace(q=None), without_queries, index)
 
-            lax.cond(number < first, back, forth)
+            either(number < first, back, forth)
 
         return run
 
     memory = Shared.allocate(inputs), plgpu.Barrier(num_arrivals=2, num_barriers=KEY_SLOTS)
-    run_roles(memory, either(_scan), either(_prepare))
+    run_roles(memory, by_direction(_scan), by_direction(_prepare))
 
 
 def _scan(program: Program, inputs: RuleInputs, shared: Shared, half: Index) -> None:

@@ -91,7 +91,7 @@ def test_whole_chunks_in_float32():
 @pytest.fixture
 def old_driver(monkeypatch):
     def forget():
-        for cached in (compilation.binary_of, warn_once, _execution._route):
+        for cached in (compilation.compilation_of, warn_once, _execution._route):
             cached.cache_clear()
 
     monkeypatch.setattr(compilation, "is_old", lambda: True)

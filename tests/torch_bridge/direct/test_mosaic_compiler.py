@@ -37,7 +37,6 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tools), prepend=os.pathsep)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(compilation, "is_old", lambda: False)
 
 
@@ -65,11 +64,11 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 def test_each_kernel_becomes_ptx_that_cuda_13s_first_driver_reads(call, tmp_path, monkeypatch):
-    found = sources(**CALLS[call])
+    found = [compilation.Compilation(x, 90, 0) for x in sources(**CALLS[call])]
     assert len(found) >= 2
-    compilation.compile_together(found, 90, 0)
-    monkeypatch.setattr(compilation, "compile_kernel", None)  # The helpers have left nothing to do.
-    for kernel, ptx in ((x.kernel, compilation.binary_of(x, 90).image) for x in found):
+    compilation.load_together([], found)
+    monkeypatch.setattr(mosaic_compiler, "mosaic_module", None)  # The helpers lower them all.
+    for kernel, ptx in ((x.source.kernel, x.binary().image) for x in found):
         assert re.match(rb"\.version 9\.0\s+\.target sm_90a", ptx) and b"wgmma" in ptx
         # The assembler refuses an instruction that is newer than the version in the header.
         (source := tmp_path / "kernel.ptx").write_bytes(ptx)
