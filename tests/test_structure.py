@@ -19,6 +19,7 @@ PRIVATE = {
     "pallas_kernels/runtime/compat.py": ["jax._src.effects:control_flow_allowed_effects.add_type"],
     "pallas_kernels/mosaic/": [
         "jax.experimental.mosaic.gpu.core:_run_serde_pass",
+        "jax.experimental.mosaic.gpu.fragmented_array:mgpu_lib",
         "jax.experimental.mosaic.gpu:FragmentedArray.splat",
         "jax.experimental.mosaic.gpu:utils.memref_ptr",
         "jax.experimental.mosaic.gpu:utils.dtype_to_ir_type",

@@ -36,6 +36,11 @@ class Chunk(NamedTuple):
         return self.sequence.tokens(self.position, self.settings.chunk)
 
     @property
+    def length(self) -> Index:
+        """Its tokens. A sequence's last chunk may have fewer than the others."""
+        return jnp.minimum(self.sequence.end - self.position, self.settings.chunk)
+
+    @property
     def whole(self) -> Span:
         """An unmasked span over the chunk, for buffers that pad short chunks to full size."""
         return Span(0, self.settings.chunk)

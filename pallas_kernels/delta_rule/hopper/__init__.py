@@ -11,7 +11,7 @@ leave its shared memory. Its four warpgroups have two roles:
 - Two *scan*, each with 64 columns of the state in its registers, and fetch v (`scanner.py`).
 
 `pipeline.py` has the rings and barriers between them. The forward pass is one scan. The backward
-pass is two, for S and E and in reverse for dS and dV, and then `gradients.py`.
+pass is two side by side, for S and E and in reverse for dS and dV, and then `gradients.py`.
 
 float16 tiles are rounded to bfloat16 before they meet a state, which needs that range.
 """

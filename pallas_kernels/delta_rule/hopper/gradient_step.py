@@ -68,7 +68,7 @@ class ChunkGradients(NamedTuple):
     def start(cls, *fields: Any) -> "ChunkGradients":
         """Takes q and k, after which the next ones may be fetched."""
         self = cls(*fields)
-        for which, x in enumerate(self.feed.take_keys(self._tokens)):
+        for which, x in enumerate(self.feed.take_keys(self.chunk.length)):
             store_tile(self._keys(which), x.astype(jnp.bfloat16))
             if self.chunk.settings.normalize:
                 self._vector(_SQUARES[which])[...] = jnp.sum(x * x, axis=1)
@@ -100,7 +100,7 @@ class ChunkGradients(NamedTuple):
                 sums[which] -= keys[which] * by_row(self._total(_ALONG[which]) * norm * norm)
         corner = self.chunk.position, self.key_head, half * SIDE
         for ref, dx in zip((self.out.q, self.out.k), sums, strict=True):
-            store_woven(dx, ref, corner, 0, self._tokens)
+            store_woven(dx, ref, corner, 0, self.chunk.length)
         return gates
 
     def _add_head(
@@ -145,7 +145,7 @@ class ChunkGradients(NamedTuple):
         def clear_remainder() -> None:
             self._vector(GradientVector.REMAINDER)[...] = zero_vector()
 
-        feed.await_tokens(self._tokens)
+        feed.await_tokens(self.chunk.length)
         pairs = zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True)
         (raw,), (c, c_last) = overlap([list(pairs)], share_factors)
         lax.cond(gates[2] != 0, lambda: unhoisted(find_remainder), clear_remainder)
@@ -212,15 +212,11 @@ class ChunkGradients(NamedTuple):
             for which in (GradientVector.TO_EARLIER_GATES, GradientVector.TO_LATER_GATES)
         )
         dg = jnp.sum(jnp.where(lower_triangle(1), earlier, later), axis=1)
-        self._gates(self.out.g, head).write(jnp.where(g < FORGOTTEN, 0.0, dg), self._tokens)
+        self._gates(self.out.g, head).write(jnp.where(g < FORGOTTEN, 0.0, dg), self.chunk.length)
 
     def _write_d_beta(self, head: Index, beta: Array, direct: Array) -> None:
         d_beta = jnp.where(beta < SMALL_BETA, self._total(GradientVector.WRITTEN), direct) / beta
-        self._gates(self.out.beta, head).write(d_beta, self._tokens)
-
-    @property
-    def _tokens(self) -> Index:
-        return jnp.minimum(self.chunk.sequence.end - self.chunk.position, SIDE)
+        self._gates(self.out.beta, head).write(d_beta, self.chunk.length)
 
     def _gates(self, ref: Ref, head: Index) -> Window:
         return Window(ref, (self.chunk.position, head), (0,))

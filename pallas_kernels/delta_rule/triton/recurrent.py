@@ -35,15 +35,8 @@ from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from pallas_kernels.delta_rule.common.edges import Edges, StateOrder, StateTile
 from pallas_kernels.delta_rule.common.gates import read_gate
 from pallas_kernels.delta_rule.common.settings import NORM_EPSILON
-from pallas_kernels.delta_rule.triton.drafts import (
-    DRAFT_WARPS,
-    DRAFT_WIDTH,
-    DRAFTS,
-    DraftInputs,
-    Drafts,
-    DraftTile,
-    serves,
-)
+from pallas_kernels.delta_rule.triton.draft_loop import DraftLoop
+from pallas_kernels.delta_rule.triton.drafts import DRAFT_WARPS, DRAFT_WIDTH, DraftTile, serves
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -189,38 +182,11 @@ def _delta_rule_recurrent(
             save(state, *slots.target(slot, at - sequence.start))
         return state
 
-    def load_drafts(sequence: Sequence, index: Index) -> DraftInputs:
-        start = sequence.start + index * DRAFTS
-        return DraftInputs.load(tokens, settings.lower_bound, tiles[0], start, sequence.end)
-
-    def take_drafts(sequence: Sequence, slot: Slot, index: Array, carry: Any) -> Any:
-        start, (inputs, state) = sequence.start + index * DRAFTS, carry
-        count, goes_on = jnp.minimum(sequence.end - start, DRAFTS), start + DRAFTS < sequence.end
-        drafts = Drafts.solve(inputs, state, normalize=settings.normalize)
-        drafts.store_output(out_ref, tiles[0], start, sequence.end, settings.scale)
-
-        def visit(token: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
-            is_last = token == count - 1
-            if slots.is_by_token:
-                target, writes = slots.target(slot, index * DRAFTS + token)
-                is_due = writes | (is_last & goes_on)
-            else:
-                is_due = is_last & (goes_on | (stored.final is not None))
-
-            def advance() -> tuple[Any, Array]:
-                state = drafts.advance(*carry, token + 1)
-                if slots.is_by_token:
-                    save([state], target, writes)
-                return state, token + 1
-
-            return lax.cond(is_due, advance, lambda: carry)
-
-        state, _ = lax.fori_loop(0, count, visit, (state, jnp.int32(0)))
-        blank = jax.tree.map(jnp.zeros_like, inputs)
-        return lax.cond(goes_on, lambda: load_drafts(sequence, index + 1), lambda: blank), state
-
     def run(sequence: Sequence) -> None:
-        inputs = load_drafts(sequence, 0) if settings.has_drafts else None  # Beside the state.
+        if settings.has_drafts:
+            options = settings.scale, settings.normalize, settings.lower_bound
+            drafts = DraftLoop(tokens, edges, out_ref, tiles[0], sequence, *options)
+            first = drafts.load(sequence.start)
         slot = slots.find(sequence.number)
         index, writes = (None, None) if slots.is_by_token else slots.target(slot)
         is_needed = None
@@ -238,9 +204,7 @@ def _delta_rule_recurrent(
                 end = pick(slot.is_usable, end, sequence.start)
                 blank(slot, end, sequence.end)
             if settings.has_drafts:
-                runs = ceil_div(end - sequence.start, DRAFTS)
-                take = partial(take_drafts, sequence, slot)
-                state = [lax.fori_loop(0, runs, take, (inputs, *state))[1]]
+                state = [drafts.run(first, slot, end - sequence.start, *state)]
             else:
                 state = lax.fori_loop(sequence.start, end, partial(step, sequence, slot), state)
         if stored.final is not None and not slots.is_by_token:

@@ -41,23 +41,22 @@ class Source(NamedTuple):
     chunk: Chunk
     head: Index
 
-    @property
-    def count(self) -> Index:
-        return jnp.minimum(self.chunk.sequence.end - self.chunk.position, SIDE)
-
     def corner(self, half: Index) -> tuple[Index, Index, Index]:
         return self.chunk.position, self.head, half * SIDE
 
     def read(self, half: Index) -> list[Array]:
         """q, k and g, as they are stored."""
         corner = self.chunk.position, self.chunk.settings.key_head(self.head), half * SIDE
-        return [*(read_woven(x, corner, self.count) for x in self.tokens[:2]), self.gates(half)]
+        return [
+            *(read_woven(x, corner, self.chunk.length) for x in self.tokens[:2]),
+            self.gates(half),
+        ]
 
     def gates(self, half: Index) -> Array:
-        return read_woven(self.tokens.g, self.corner(half), self.count)
+        return read_woven(self.tokens.g, self.corner(half), self.chunk.length)
 
     def beta(self) -> Array:
-        beta = Window(self.tokens.beta, self.corner(0)[:2], (0,)).read(self.count)
+        beta = Window(self.tokens.beta, self.corner(0)[:2], (0,)).read(self.chunk.length)
         return beta.astype(jnp.float32)
 
     def activate(self, g: Array, half: Index) -> Activation:
@@ -94,7 +93,7 @@ class Channels(NamedTuple):
             squares.append(jnp.sum(widen(x) ** 2, axis=1))
         g = source.activate(g, half).value
         g = jnp.where(g < LOWEST_GATE, LOWEST_GATE, g)  # Unlike `maximum`, this keeps a NaN.
-        g = jnp.where(indices(0) < source.count, g, 0.0)
+        g = jnp.where(indices(0) < source.chunk.length, g, 0.0)
         store_tile(self.gates_ref, (g * (math.log2(math.e) / BAND)).astype(jnp.float16))
         return [*squares, jnp.max(g, axis=1)]
 

@@ -110,14 +110,14 @@ class ChannelGradients(NamedTuple):
         def _() -> None:
             is_small = beta < small_beta(source.tokens.k.dtype)
             d_beta = jnp.where(is_small, self._total(_Vector.D_BETA), direct / beta)
-            Window(self.out.beta, source.corner(0)[:2], (0,)).write(d_beta, source.count)
+            Window(self.out.beta, source.corner(0)[:2], (0,)).write(d_beta, source.chunk.length)
 
         return self._write_gates(sums.decay)
 
     def _share_matrix(self) -> Array:
         """The first warpgroup stores M, and the second N. That one returns `row_sums(E ∘ dV)`."""
         feed, half = self.feed, self.feed.half
-        feed.await_tokens(self.source.count)
+        feed.await_tokens(self.source.chunk.length)
         raw = products(*zip(feed.tokens(half), map(Transposed, feed.tokens(ERRORS)), strict=True))
         matrix = jnp.where(lower_triangle(half), raw * (1 - 2 * half).astype(jnp.float32), 0.0)
         store_tile(feed.matrix(half), to_bfloat16(matrix))
@@ -216,7 +216,7 @@ class ChannelGradients(NamedTuple):
         dg = products(*((from_here, self._scratch(i)) for i in range(2)))
         dg += columns(self._vector(_Vector.CARRIED))
         gate = source.activate(stored, half)
-        dg = jnp.where((gate.value < LOWEST_GATE) | (indices(0) >= source.count), 0.0, dg)
+        dg = jnp.where((gate.value < LOWEST_GATE) | (indices(0) >= source.chunk.length), 0.0, dg)
         if source.tokens.a_log is None:
             self._write(self.out.g, dg)
             return []
@@ -246,7 +246,7 @@ class ChannelGradients(NamedTuple):
         return load_vector(self._vector(which, 0)) + load_vector(self._vector(which, 1))
 
     def _write(self, ref: Ref, tile: Array) -> None:
-        store_woven(tile, ref, self.source.corner(self.feed.half), 0, self.source.count)
+        store_woven(tile, ref, self.source.corner(self.feed.half), 0, self.source.chunk.length)
 
 
 def _load(ref: Ref) -> Array:

@@ -221,10 +221,10 @@ class _ChunkPreparer(NamedTuple):
         return self.vectors.at[int(which)]
 
     def _write(self, ref: Ref, half: Index, tile: Array) -> None:
-        store_woven(tile, ref, self.source.corner(half), 0, self.source.count)
+        store_woven(tile, ref, self.source.corner(half), 0, self.source.chunk.length)
 
     def _copy(self, tile_ref: Ref, ref: Ref) -> None:
-        copy_rows(tile_ref, ref, self.source.corner(0), self.source.count)
+        copy_rows(tile_ref, ref, self.source.corner(0), self.source.chunk.length)
 
     def _note(self, ref: Ref, values: Array) -> None:
         """Writes the chunk's one number, which is the first."""
