@@ -20,6 +20,7 @@ _VIEWS = (
     "convert_element_type",
     "reduce_sum",
     "stop_gradient",
+    "optimization_barrier",
 )
 
 

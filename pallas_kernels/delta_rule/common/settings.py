@@ -143,8 +143,7 @@ class Split(NamedTuple):
 
 _SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
 _MOST_PROGRAMS = 16  # For each multiprocessor, since those that find no sequence are not free.
-_SHORT_CHAIN, _LONGEST_CHAIN = 12, 16  # Parts.
-_PARTS_AT_ONCE = 200  # A third of a trained model's heads need them, and take two programs each.
+_LONGEST_CHAIN = 16  # Parts.
 _LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones start less often.
 _FEWEST_CHANNEL_PIECES = 12
 
@@ -219,14 +218,9 @@ def choose_stretch(lanes: int, length: int, at_once: int) -> int:
     return ceil_div(chunks, max(waves * at_once // lanes, 1)) * 64
 
 
-def choose_parts(piece: int, cuts: int, lanes: int) -> int:
-    """The parts in which Mosaic summarises a piece, for so many cuts in each head's row.
-
-    Each part lengthens the chain that joins them, so short ones pay only while the card has room.
-    """
-    long_ones = min(piece // (_SHORTEST_PIECE * 64), _LONGEST_CHAIN // cuts)
-    short_ones = min(piece // 512, _SHORT_CHAIN // cuts, _PARTS_AT_ONCE // (lanes * cuts))
-    return max(long_ones, short_ones, 1)
+def choose_parts(piece: int, cuts: int) -> int:
+    """The parts in which Mosaic summarises a piece. Each lengthens the chain that joins them."""
+    return max(min(piece // (_SHORTEST_PIECE * 64), _LONGEST_CHAIN // cuts), 1)
 
 
 def lay_out(

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.common.sequences import Rows
 from pallas_kernels.common.stored import Stored
@@ -39,12 +39,15 @@ def _scan(
     rows: Rows, tokens: Tokens, edges: Edges, out: Any, **options: Any
 ) -> tuple[Array, Stored]:
     if tokens.has_channel_gates:
-        return kda.scan_outputs(rows, tokens, edges, out, **options)
-    settings, *_ = layout = _lay_out(rows, tokens, options)
-    inputs = RuleInputs(*tokens[:5])
-    scan = _plan(Yield.OUTPUT, *layout, inputs, edges, Written(out))
-    scan = scan_outputs(settings, rows, inputs, scan)
-    return scan.written.tokens, scan.edges.stored
+        out, stored = kda.scan_outputs(rows, tokens, edges, out, **options)
+    else:
+        settings, *_ = layout = _lay_out(rows, tokens, options)
+        inputs = RuleInputs(*tokens[:5])
+        scan = _plan(Yield.OUTPUT, *layout, inputs, edges, Written(out))
+        scan = scan_outputs(settings, rows, inputs, scan)
+        out, stored = scan.written.tokens, scan.edges.stored
+    # Where a `lax.scan` also stacks the output, XLA would run the kernel again instead of copying.
+    return lax.optimization_barrier(out), stored
 
 
 def _differentiate(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from q7x2_jax import recurrent_gated_delta_rule, reference
-from tests.support import as_numpy, assert_close, float64, is_float
+from tests.support import as_numpy, assert_close, float64, is_float, lower_for_cuda
 from tests.support.pools import DRAFT_FAULTS, DRAFTS, RULES, check_call, in_jax, tokens_and_pool
 from tests.support.rule import TOKENS, raw_inputs, rule_inputs
 
@@ -36,9 +36,9 @@ def packed():
     return rule_inputs(1, 37, (2, 4), SIZES, "bfloat16", offsets=OFFSETS)
 
 
-def test_the_kernel_has_products():
+def test_they_take_the_tensor_cores():
     rule = partial(recurrent_gated_delta_rule, implementation="triton")
-    assert "dot_general" in jax.jit(lambda arrays: rule(**arrays)).lower(packed()).as_text()
+    assert "mma.sync" in lower_for_cuda(lambda arrays: rule(**arrays), packed())
 
 
 @pytest.mark.parametrize("gate", [0, -0.1, -1e4, -np.inf])

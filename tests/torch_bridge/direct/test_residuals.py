@@ -57,7 +57,7 @@ def test_the_starts_of_the_pieces_are_found_once():
     assert keeping.steps == forward.steps
     assert len(keeping.results) == len(forward.results) + 1
     assert kernels(backward) - kernels(taking) == dict.fromkeys(
-        ["delta_rule_horizon", "delta_rule_fused_summary", "delta_rule_join"], 1
+        [f"delta_rule_{x}" for x in ("decays", "horizon", "fused_summary", "join")], 1
     )
 
 
