@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.tiles import ceil_div, div
+from pallas_kernels.common.tiles import ceil_div, div, pick
 from pallas_kernels.delta_rule.common.edges import Edges, StateOrder
 from pallas_kernels.delta_rule.common.settings import Settings
 from pallas_kernels.delta_rule.hopper.crowded import refine
@@ -48,6 +48,7 @@ class Pause(NamedTuple):
 class _Walk(NamedTuple):
     first: Index  # The number of the piece's first step.
     piece: ChunkPlace
+    following: Index  # The position of the next piece's first step.
     taken: Index  # Of the piece's steps.
     state: list[Array]
     pause: Pause | None
@@ -82,7 +83,7 @@ class Scanner(NamedTuple):
         piece. In one loop, the careful steps would take registers from the plain ones.
         """
 
-        def plain_steps(first: Index, piece: ChunkPlace) -> _Walk:
+        def plain_steps(first: Index, piece: ChunkPlace, following: Index) -> _Walk:
             pause = find_pause and find_pause(piece)
 
             def may_go_on(taken: Index) -> Array:
@@ -94,12 +95,12 @@ class Scanner(NamedTuple):
 
             def body(carry: Any) -> Any:
                 taken, state, _ = carry
-                state = self._step(_Walk(first, piece, taken, state, pause), is_careful=False)
-                return taken + 1, state, may_go_on(taken + 1)
+                walk = _Walk(first, piece, following, taken, state, pause)
+                return taken + 1, self._step(walk, is_careful=False), may_go_on(taken + 1)
 
             start = jnp.int32(0), list(enter(piece)), may_go_on(jnp.int32(0))
             taken, state, _ = lax.while_loop(lambda x: x[2] != 0, body, start)
-            return _Walk(first, piece, taken, state, pause)
+            return _Walk(first, piece, following, taken, state, pause)
 
         def careful_steps(walk: _Walk) -> list[Array]:
             def body(taken: Array, state: list[Array]) -> list[Array]:
@@ -110,20 +111,21 @@ class Scanner(NamedTuple):
 
         def scan_piece(carry: tuple[Array, ChunkPlace]) -> tuple[Array, ChunkPlace]:
             first, piece = carry
-            walk = plain_steps(first, piece)
+            following = self.tokens.piece_at(piece.end)  # In a step, this search would spill.
+            walk = plain_steps(first, piece, following.position)
             lax.cond(
                 walk.taken < _steps(piece),
                 lambda: unhoisted(lambda: leave(piece, careful_steps(walk))),
                 lambda: leave(piece, walk.state),
             )
-            return first + _steps(piece), self.tokens.piece_at(piece.end)
+            return first + _steps(piece), following
 
         if self.has_values is not True:
             for step in range(2):
                 clear_rows(self._values(step), 0)
             sync(fence=True)
         piece = self.tokens.piece_at(self.tokens.begin)
-        self._fetch(jnp.int32(0), piece)
+        self._fetch(jnp.int32(0), piece.position)
         lax.while_loop(
             lambda x: x[1].position < self.tokens.stop, scan_piece, (jnp.int32(0), piece)
         )
@@ -199,7 +201,10 @@ class Scanner(NamedTuple):
         def fetch_next() -> None:
             # The other buffer has been written out.
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            self._fetch(number + 1, self.tokens.after(place))
+            stays = walk.taken + 1 < _steps(place)
+            self._fetch(
+                number + 1, pick(stays, place.position + self.tokens.stride, walk.following)
+            )
 
         if (pause := walk.pause) is not None:
             pl.when(place.position == pause.position)(lambda: unhoisted(lambda: pause.save(state)))
@@ -261,10 +266,10 @@ class Scanner(NamedTuple):
         assert self.destination is not None
         self.destination(copy)
 
-    def _fetch(self, number: Index, place: ChunkPlace) -> None:
-        @pl.when(self.has_values & (place.position < self.tokens.stop))
+    def _fetch(self, number: Index, position: Index) -> None:
+        @pl.when(self.has_values & (position < self.tokens.stop))
         def _() -> None:
-            source = window(self.inputs.v, place.position, self.head, self.tile)
+            source = window(self.inputs.v, position, self.head, self.tile)
             plgpu.copy_gmem_to_smem(source, self._values(number), self._arrival(number))
 
     def _values(self, number: Index) -> Ref:
