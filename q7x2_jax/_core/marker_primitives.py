@@ -38,14 +38,15 @@ def _identity(name: str) -> Primitive:
 
 
 def _region(name: str) -> Primitive:
-    # The tangent is marked too: a gradient may drop the primal result, and its marker with it.
     primitive = _identity(name)
     mark = partial(primitive.bind, differentiated=True)
+    ad.deflinear2(primitive, lambda cotangent, x, *, number, **_: [mark(cotangent, number=number)])
+    # This replaces the JVP rule from `deflinear2`, which would not set `differentiated`.
+    # The tangent is marked too: a gradient may drop the primal result, and its marker with it.
     ad.primitive_jvps[primitive] = lambda primals, tangents, *, number, **_: (
         mark(*primals, number=number),
         mark(*tangents, number=number),
     )
-    ad.deflinear2(primitive, lambda cotangent, x, *, number, **_: [mark(cotangent, number=number)])
     return primitive
 
 

@@ -182,6 +182,23 @@ def test_a_gradient_refuses_a_copy(wrap):
         estimate(summed(wrap(layers)), W)
 
 
+@pytest.mark.parametrize(
+    "derivative",
+    [lambda f: lambda x: jax.jvp(f, (x,), (x,)), lambda f: lambda x: jax.linearize(f, x)[1](x)],
+    ids=["jvp", "linearize"],
+)
+def test_forward_mode_ignores_regions_and_refuses_a_copy(derivative):
+    def layer(x):
+        return jnp.tanh(x @ W)
+
+    def region(x):
+        return mark_region_end(layer(mark_region_begin(x, 0)), 0)
+
+    assert estimate(derivative(region), X).events == estimate(derivative(layer), X).events
+    with pytest.raises(ValueError, match="under a gradient"):
+        estimate(derivative(lambda x: copy_region(region(x), 0)), X)
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="id must be a Python int"):
         mark_region_begin(X, "layer")
