@@ -1,7 +1,7 @@
 """Translates transformers' configurations and weights for the linear-attention layers."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -135,16 +135,15 @@ def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[st
     keys, heads = dims.Hk * dims.K, dims.Hk * dims.G
     convs = _split(take("conv1d.weight", 2 * keys + heads * dims.V, 1, dims.W), keys, keys)
     norm, out = _norm_and_output(family)
-    if dims.has_channel_gates:
-        projections = {
-            x: take(name, *_as_torch(dims, x)) for name, x in _channel_names(dims).items()
-        }
-    else:
-        rows = zip("qkvzba", _read_projections(family, take, dims), strict=True)
-        projections = {f"{x}_kernel": own.reshape(-1, dims.D) for x, own in rows}
+    found = {}
+    for name, parts in _projections(family, dims).items():
+        inputs, groups = dims.shape(parts[0])[0], _row_groups(family, dims)
+        sizes = [math.prod(dims.shape(part)[1:]) // groups for part in parts]
+        matrix = take(name, groups * sum(sizes), inputs).reshape(groups, -1, inputs)
+        for part, rows in zip(parts, _split(matrix, *sizes[:-1], axis=1), strict=True):
+            found[part] = rows.reshape(-1, inputs).T
     gate = "forget_gate." * dims.has_channel_gates
-    found = {
-        **{name: x.T for name, x in projections.items()},
+    found |= {
         **{f"{x}_conv": taps for x, taps in zip("qkv", convs, strict=True)},
         "a_log": take(f"{gate}A_log", heads),
         "dt_bias": take(f"{gate}dt_bias", math.prod(dims.shape("dt_bias"))),
@@ -169,26 +168,11 @@ def write_weights(family: str, parameters: Mapping[str, Array], dims: Dims) -> d
 
 
 def _write_one_layer(family: str, dims: Dims, parameters: Mapping[str, Array]) -> dict[str, Array]:
-    def as_torch(name: str) -> Array:
-        return parameters[name].reshape(len(parameters[name]), -1).T
-
-    rows = {x: as_torch(f"{x}_kernel") for x in "qkvzba"}
-
-    def by_key_head(names: str) -> Array:
-        parts = [rows[x].reshape(dims.Hk, -1, dims.D) for x in names]
-        return jnp.concatenate(parts, axis=1).reshape(-1, dims.D)
-
-    if dims.has_channel_gates:
-        projections = {name: as_torch(x) for name, x in _channel_names(dims).items()}
-    elif family == "olmo_hybrid":
-        projections = {f"{x.replace('z', 'g')}_proj.weight": value for x, value in rows.items()}
-    elif family == "qwen3_next":
-        projections = {f"in_proj_{x}.weight": by_key_head(x) for x in ("qkvz", "ba")}
-    else:
-        projections = {
-            f"in_proj_{names}.weight": jnp.concatenate([rows[x] for x in names])
-            for names in ("qkv", "z", "b", "a")
-        }
+    projections = {}
+    for name, parts in _projections(family, dims).items():
+        inputs, groups = dims.shape(parts[0])[0], _row_groups(family, dims)
+        columns = [parameters[part].reshape(inputs, groups, -1) for part in parts]
+        projections[name] = jnp.concatenate(columns, axis=2).reshape(inputs, -1).T
     norm, out = _norm_and_output(family)
     taps = [parameters[f"{x}_conv"].reshape(-1, 1, dims.W) for x in "qkv"]
     gate, rates = "forget_gate." * dims.has_channel_gates, parameters["a_log"].reshape(-1)
@@ -215,19 +199,24 @@ def _norm_and_output(family: str) -> tuple[str, str]:
     return ("norm", "out_proj") if family.startswith("qwen") else ("o_norm", "o_proj")
 
 
-def _channel_names(dims: Dims) -> dict[str, str]:
-    """Our name for each projection of a layer with channel gates, by transformers' name."""
-    names = {x: x for x in "qkvb"}
-    if dims.R:
-        names |= {"g_a": "z_down", "g_b": "z", "forget_gate.f_a": "a_down", "forget_gate.f_b": "a"}
+def _projections(family: str, dims: Dims) -> dict[str, list[str]]:
+    """For each of transformers' input projections, the kernels of ours whose rows it holds."""
+    if dims.has_channel_gates:
+        names = {f"{x}_proj": [x] for x in "qkvb"}
+        for theirs, ours in (("g", "z"), ("forget_gate.f", "a")):
+            low_rank = {f"{theirs}_a_proj": [f"{ours}_down"], f"{theirs}_b_proj": [ours]}
+            names |= low_rank if dims.R else {f"{theirs}_proj": [ours]}
+    elif family == "olmo_hybrid":
+        names = {f"{x.replace('z', 'g')}_proj": [x] for x in "qkvzba"}
     else:
-        names |= {"g": "z", "forget_gate.f": "a"}
-    return {f"{theirs}_proj.weight": f"{ours}_kernel" for theirs, ours in names.items()}
+        joined = ("qkvz", "ba") if family == "qwen3_next" else ("qkv", "z", "b", "a")
+        names = {f"in_proj_{letters}": list(letters) for letters in joined}
+    return {f"{name}.weight": [f"{x}_kernel" for x in parts] for name, parts in names.items()}
 
 
-def _as_torch(dims: Dims, name: str) -> tuple[int, int]:
-    inputs, *outputs = dims.shape(name)
-    return math.prod(outputs), inputs
+def _row_groups(family: str, dims: Dims) -> int:
+    """Qwen3-Next's rows go key head by key head: q, k, v, z of the first, then of the second."""
+    return dims.Hk if family == "qwen3_next" else 1
 
 
 def _rename_gate(weights: dict[str, Any], dims: Dims) -> None:
@@ -236,23 +225,6 @@ def _rename_gate(weights: dict[str, Any], dims: Dims) -> None:
         weights[f"forget_gate.{name}"] = weights.pop(name)
     if tuple(getattr(weights.get(name := "forget_gate.A_log"), "shape", ())) == (1, 1, dims.Hk, 1):
         weights[name] = weights[name].reshape(-1)
-
-
-def _read_projections(family: str, take: Callable[..., Any], dims: Dims) -> list[Any]:
-    """The rows that give q, k, v, z, b and a."""
-    keys, heads = dims.Hk * dims.K, dims.Hk * dims.G
-    values = heads * dims.V
-    if family == "olmo_hybrid":
-        sizes = {"q": keys, "k": keys, "v": values, "g": values, "b": heads, "a": heads}
-        return [take(f"{x}_proj.weight", size, dims.D) for x, size in sizes.items()]
-    if family == "qwen3_next":
-        # Its rows go key head by key head: q, k, v, z of the first, then of the second.
-        qkvz = take("in_proj_qkvz.weight", 2 * (keys + values), dims.D).reshape(dims.Hk, -1, dims.D)
-        ba = take("in_proj_ba.weight", 2 * heads, dims.D).reshape(dims.Hk, -1, dims.D)
-        return _split(qkvz, dims.K, dims.K, dims.G * dims.V, axis=1) + _split(ba, dims.G, axis=1)
-    qkv = _split(take("in_proj_qkv.weight", 2 * keys + values, dims.D), keys, keys)
-    sizes = {"z": values, "b": heads, "a": heads}
-    return qkv + [take(f"in_proj_{x}.weight", size, dims.D) for x, size in sizes.items()]
 
 
 def _split(array: Any, *sizes: int, axis: int = 0) -> list[Any]:
