@@ -5,6 +5,7 @@ states that it leaves out.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,34 +13,26 @@ from torch import Tensor
 
 from q7x2_jax._core.layer import check_kernel_size
 from torch_bridge import _ops as ops
+from torch_bridge._core.signature import Signature
 from torch_bridge._snapshot import snapshot
 
 _library = torch.library.Library("q7x2", "FRAGMENT")
 
-_CONV = (
-    "Tensor mixed_qkv, int conv_kernel_size, "
-    "Tensor? weight=None, Tensor? bias=None, Tensor(a!)? state=None"
-)
-_TOKENS = "Tensor query, Tensor key, Tensor value, Tensor beta, Tensor g"
-_STATE = "int state_read_passes, int state_write_passes, Tensor(a!)? state=None"
+
+def _cover(body: Callable[..., Any], results: str = "Tensor") -> Callable[..., Any]:
+    """Registers a function as the op of its name and signature, which may write to `state`."""
+    schema = f"{body.__name__}({Signature(body).public_arguments(['state'])}) -> {results}"
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(body.__name__, body, "CompositeImplicitAutograd")
+    return body
 
 
-def _cover(arguments: str, results: str = "Tensor") -> Callable[[Callable[..., Any]], Any]:
-    def register(body: Callable[..., Any]) -> Any:
-        schema = f"{body.__name__}({arguments}) -> {results}"
-        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(body.__name__, body, "CompositeImplicitAutograd")
-        return body
-
-    return register
-
-
-@_cover("Tensor hidden_states, Tensor attention_mask")
+@_cover
 def linear_attn_apply_padding_mask(hidden_states: Tensor, attention_mask: Tensor) -> Tensor:
     return ops.apply_padding_mask(hidden_states, attention_mask)
 
 
-@_cover(_CONV)
+@_cover
 def linear_attn_causal_conv(
     mixed_qkv: Tensor,
     conv_kernel_size: int,
@@ -53,7 +46,7 @@ def linear_attn_causal_conv(
     return y.transpose(1, 2).contiguous()
 
 
-@_cover(_CONV)
+@_cover
 def linear_attn_causal_conv_update(
     mixed_qkv: Tensor,
     conv_kernel_size: int,
@@ -105,10 +98,7 @@ def _shift_in(state: Tensor | None, mixed_qkv: Tensor) -> None:
         state.copy_(torch.cat([state, mixed_qkv.detach()[..., -width:]], dim=2)[..., -width:])
 
 
-@_cover(
-    "Tensor query, Tensor key, Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, int num_v_heads",
-    "(Tensor, Tensor, Tensor, Tensor)",
-)
+@partial(_cover, results="(Tensor, Tensor, Tensor, Tensor)")
 def linear_attn_fused_gdn_gating(
     query: Tensor,
     key: Tensor,
@@ -128,7 +118,7 @@ def linear_attn_fused_gdn_gating(
     return ops.fused_gdn_gating(query, key, b=b, a=a, a_log=a_log, dt_bias=dt_bias)
 
 
-@_cover(f"{_TOKENS}, int chunk_size, {_STATE}")
+@_cover
 def linear_attn_chunk_gated_delta_rule(
     query: Tensor,
     key: Tensor,
@@ -147,7 +137,7 @@ def linear_attn_chunk_gated_delta_rule(
     return _rule(ops.chunk_gated_delta_rule, query, key, value, beta, g, state, chunk_size=served)
 
 
-@_cover(f"{_TOKENS}, {_STATE}")
+@_cover
 def linear_attn_recurrent_gated_delta_rule(
     query: Tensor,
     key: Tensor,
@@ -206,7 +196,7 @@ def _check_passes(reads: int, writes: int) -> None:
             raise ValueError(f"{name} must not be negative, got {count}")
 
 
-@_cover("Tensor core_attn_out, Tensor z, Tensor? weight, float eps")
+@_cover
 def linear_attn_gated_rmsnorm(
     core_attn_out: Tensor, z: Tensor, weight: Tensor | None, eps: float
 ) -> Tensor:
