@@ -33,8 +33,8 @@ def call_on_shards(
     """`call`'s results as DTensors. A plain tensor counts as the same on every rank."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    names = definition.signature.tensor_names
-    mesh = _common_mesh(names, [x.device_mesh if isinstance(x, DTensor) else None for x in tensors])
+    meshes = [x.device_mesh if isinstance(x, DTensor) else None for x in tensors]
+    mesh = definition.signature.common_place("device mesh", meshes)
     whole = [Replicate()] * mesh.ndim
     spread: list[Any] = [
         x if x is None or isinstance(x, DTensor) else DTensor.from_local(x, mesh, whole)
@@ -61,8 +61,9 @@ def call_on_shards(
 
     for pool in pools:
         if spread[pool].placements != placements(inputs[pool]):
+            name = definition.signature.tensor_names[pool]
             raise ValueError(
-                f"{names[pool]} is a pool, which is updated in place, so it must be replicated or "
+                f"{name} is a pool, which is updated in place, so it must be replicated or "
                 f"sharded evenly over its heads or channels, got {spread[pool].placements}"
             )
 
@@ -121,13 +122,3 @@ def _divides(
     parts = math.prod(size for x, size in zip(chosen, mesh_shape, strict=False) if x == role)
     pairs = zip(tensors, inputs, strict=True)
     return all(x.shape[own.index(role)] % parts == 0 for x, own in pairs if role in own)
-
-
-def _common_mesh(names: Sequence[str], meshes: Sequence[Any]) -> Any:
-    (first, mesh), *rest = (
-        (name, x) for name, x in zip(names, meshes, strict=True) if x is not None
-    )
-    for name, other in rest:
-        if other != mesh:
-            raise ValueError(f"{name} must be on {first}'s device mesh, {mesh}, got {other}")
-    return mesh

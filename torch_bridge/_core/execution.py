@@ -44,8 +44,7 @@ def route(job: Job, tensors: Sequence[Tensor | None], trains: bool = False) -> R
 @lru_cache(maxsize=4096)
 def _route(job: Job, kinds: tuple[Any, ...], trains: bool) -> Route:
     start_jax()
-    devices = [None if kind is None else kind[2] for kind in kinds]
-    device = common_device(job.names, devices)
+    device = job.definition.signature.common_place("device", [x and x[2] for x in kinds])
     tensors = [x if x is None else torch.empty(x[0], dtype=x[1], device="meta") for x in kinds]
     _, tree = job.definition.results([spec(x) for x in tensors[: len(job.names)]], job.options)
     plan = make_plan(job, tensors, device, trains) if _may_launch(job, device) else None
@@ -81,14 +80,3 @@ def _readable(role: Role, tensor: Tensor | None) -> Any:
     if role is Role.MASK and tensor.is_floating_point():
         return tensor.detach().float().numpy()
     return spec(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor.numpy()
-
-
-def common_device(names: Sequence[str], devices: Sequence[torch.device | None]) -> torch.device:
-    given = [(name, x) for name, x in zip(names, devices, strict=False) if x is not None]
-    if not given:
-        raise TypeError(f"at least one of {', '.join(names)} must be a tensor")
-    first, device = given[0]
-    for name, other in given:
-        if other != device:
-            raise ValueError(f"{name} must be on {first}'s device, {device}, got {other}")
-    return device

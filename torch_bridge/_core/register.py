@@ -20,7 +20,7 @@ from torch_bridge._core.compile_cache import note_call
 from torch_bridge._core.definition import Definition, Job, static
 from torch_bridge._core.dtensor import any_dtensor, call_on_shards
 from torch_bridge._core.dtypes import spec, torch_dtype
-from torch_bridge._core.execution import common_device, falls_back, is_real, route
+from torch_bridge._core.execution import falls_back, is_real, route
 from torch_bridge._core.gradient import register_gradient
 from torch_bridge._masks import Padding
 
@@ -142,9 +142,8 @@ def _call(
         on_shards = functools.partial(_call, definition, private, in_xla)
         return call_on_shards(definition, on_shards, tensors, options)
     else:
-        device = common_device(
-            definition.signature.tensor_names, [x if x is None else x.device for x in tensors]
-        )
+        devices = [x if x is None else x.device for x in tensors]
+        device = definition.signature.common_place("device", devices)
         specs = [spec(x) for x in tensors]
         described, tree = definition.results(specs, static(options))
         note_call((definition.name, specs, options), (described, tree))
@@ -175,9 +174,7 @@ def _call_on_segments(
 ) -> Any:
     """Turns segment ids into offsets in torch, since the direct path runs only kernels."""
     roles = definition.roles
-    common_device(
-        definition.signature.tensor_names, [x if x is None else x.device for x in tensors]
-    )
+    definition.signature.common_place("device", [x if x is None else x.device for x in tensors])
     definition.results([spec(x) for x in tensors], static(options))  # It raises on bad input.
     padding = Padding.of_segments(tensors[roles.index(Role.IDS)], tensors[0])
     replaced = {Role.IDS: None, Role.OFFSETS: padding.offsets}

@@ -116,6 +116,18 @@ class Signature:
                     f"{type(given[parameter.name]).__name__}"
                 ) from None
 
+    def common_place(self, what: str, values: Sequence[Any]) -> Any:
+        """The device or mesh that all tensors are on, given each one's or None."""
+        pairs = zip(self.tensor_names, values, strict=False)
+        given = [(name, x) for name, x in pairs if x is not None]
+        if not given:
+            raise TypeError(f"at least one of {', '.join(self.tensor_names)} must be a tensor")
+        first, place = given[0]
+        for name, other in given:
+            if other != place:
+                raise ValueError(f"{name} must be on {first}'s {what}, {place}, got {other}")
+        return place
+
     def call(
         self, function: Callable[..., Any], tensors: Sequence[Any], options: Sequence[Any]
     ) -> Any:
