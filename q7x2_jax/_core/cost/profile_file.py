@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -136,13 +136,5 @@ def _text(name: str, value: Any) -> str:
 
 
 def as_json(profile: Profile, calibration: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "format": FORMAT,
-        "name": profile.name,
-        "source": profile.source,
-        "launch_us": profile.launch_us,
-        "memory_gb_per_s": profile.memory_gb_per_s,
-        "tflops": dict(profile.tflops),
-        "kinds": {kind: own._asdict() for kind, own in profile.kinds.items()},
-        "calibration": calibration,
-    }
+    kinds = {kind: own._asdict() for kind, own in profile.kinds.items()}
+    return {"format": FORMAT, **asdict(profile), "kinds": kinds, "calibration": calibration}
