@@ -55,7 +55,7 @@ class Recorder(Watcher):
         inputs = tensors_in((args, kwargs))
         if any(type(x) is not internals.FakeTensor for x in inputs) and not aten.is_constant(op):
             # A fake mode would run arithmetic on real tensors and numbers for real.
-            args, kwargs = self.faked(args), {name: self.faked(x) for name, x in kwargs.items()}
+            args, kwargs = internals.map_tensors(self.as_fake, (args, kwargs))
             inputs = list(map(self.as_fake, inputs))
         results = op(*args, **kwargs)
         outputs = tensors_in(results)
@@ -75,11 +75,6 @@ class Recorder(Watcher):
                 work = Work("elementwise", 0, aten.touched(*inputs, *changed))
             self.add(name, work, inputs, changed)
         return results
-
-    def faked(self, argument: Any) -> Any:
-        if isinstance(argument, list | tuple):
-            return [self.faked(x) for x in argument]
-        return self.as_fake(argument) if isinstance(argument, Tensor) else argument
 
     def as_fake(self, x: Tensor) -> Tensor:
         if isinstance(x, internals.FakeTensor):
