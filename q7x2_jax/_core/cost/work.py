@@ -58,13 +58,6 @@ class Use(NamedTuple):
         rows, moved = self.arrays[pool].shape[0], size(slots) + math.prod(slots.shape[:2])
         return nbytes(self.arrays[pool]) * (2 * rows - min(moved, 2 * rows)) // max(rows, 1)
 
-    def unread_rows(self, table: str, indices: str) -> int:
-        """The bytes of the rows of a table that no index points to."""
-        if self.arrays.get(indices) is None:
-            return 0
-        rows, used = self.arrays[table].shape[0], size(self.arrays[indices])
-        return nbytes(self.arrays[table]) * max(rows - used, 0) // max(rows, 1)
-
 
 def size(x: Any) -> int:
     return math.prod(x.shape)

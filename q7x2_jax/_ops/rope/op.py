@@ -15,7 +15,6 @@ from q7x2_jax._core.checks import (
     check_count,
     check_epsilon,
     check_number,
-    dtype_of,
     host_values,
 )
 from q7x2_jax._core.cost.work import Use, Work, size
@@ -56,7 +55,8 @@ def _results(sizes: Sizes, call: Any) -> tuple[Spec, ...]:
 
 
 def _cost(use: Use) -> Work:
-    unread = use.unread_rows("cos_sin_cache", "positions")
+    table, used = use.arrays["cos_sin_cache"], size(use.arrays["positions"])
+    unread = max(table.shape[0] - used, 0) * table.shape[1] * table.dtype.itemsize
     return use.work("split_qkv_rmsnorm_rope", 7 * size(use.arrays["qkv"]), unread)
 
 
@@ -156,8 +156,7 @@ def rope_cache(
 
 
 def _check_positions(positions: Any, tokens: tuple[Any, ...], rows: Any) -> None:
-    if not jnp.issubdtype(dtype_of("positions", positions), jnp.integer):
-        raise TypeError(f"positions must have an integer dtype, got {positions.dtype}")
+    Sizes().integers("positions", positions, "*tokens")
     pairs = zip(positions.shape[::-1], tokens[::-1], strict=False)
     if len(positions.shape) > len(tokens) or any(own != size and own != 1 for own, size in pairs):
         raise ValueError(
