@@ -6,7 +6,6 @@ padding serves the forward and the backward pass.
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -23,15 +22,10 @@ _TOKENS = Role.TOKENS, Role.ACTIVATION
 _SHORT_LENGTHS = 32, 256
 
 
-class Padding(Protocol):
-    """The padding of one call."""
-
-    def pad(self, role: Role, tensor: Tensor | None) -> Tensor | None: ...
-
-    def crop(self, role: Role, tensor: Tensor) -> Tensor: ...
-
-
-def padding_for(declaration: Declaration, tensors: Sequence[Tensor | None]) -> Padding:
+def padding_for(
+    declaration: Declaration, tensors: Sequence[Tensor | None]
+) -> "_Stacked | _Ragged | _Packed":
+    """The padding of one call. It can `pad` an argument and `crop` a result, given its role."""
     roles = [x.role for x in declaration.operands.values()]
     first, by_role = tensors[0], dict(zip(roles, tensors, strict=False))
     assert first is not None
