@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator
 
 import jax
 import torch
@@ -38,27 +37,23 @@ def start_jax() -> None:
             return
         # Workers that leave JAX alone are safe, and the others get the error above.
         warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
-        with _no_preallocation(), _own_gpus_only():
+        with contextlib.ExitStack() as undo:
+            _stop_preallocation(undo)
+            _hide_other_gpus(undo)
             jax.devices()
 
 
-@contextlib.contextmanager
-def _no_preallocation() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        if not any(name in os.environ for name in _MEMORY_SETTINGS):
-            os.environ[_PREALLOCATE] = "false"
-            undo.callback(os.environ.pop, _PREALLOCATE)
-        yield
+def _stop_preallocation(undo: contextlib.ExitStack) -> None:
+    if not any(name in os.environ for name in _MEMORY_SETTINGS):
+        os.environ[_PREALLOCATE] = "false"
+        undo.callback(os.environ.pop, _PREALLOCATE)
 
 
-@contextlib.contextmanager
-def _own_gpus_only() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        is_open = jax.config.values[_VISIBLE] == "all" and _VISIBLE.upper() not in os.environ
-        if is_open and (gpus := _rank_gpus()):
-            jax.config.update(_VISIBLE, ",".join(map(str, gpus)))
-            undo.callback(jax.config.update, _VISIBLE, "all")
-        yield
+def _hide_other_gpus(undo: contextlib.ExitStack) -> None:
+    is_open = jax.config.values[_VISIBLE] == "all" and _VISIBLE.upper() not in os.environ
+    if is_open and (gpus := _rank_gpus()):
+        jax.config.update(_VISIBLE, ",".join(map(str, gpus)))
+        undo.callback(jax.config.update, _VISIBLE, "all")
 
 
 def _rank_gpus() -> list[int]:

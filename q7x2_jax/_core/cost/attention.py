@@ -91,12 +91,9 @@ def attention_as_one_op() -> Iterator[None]:
     if _estimating.value:
         yield
         return
-    with _replacing, _estimating(True):
-        originals = {name: getattr(functions, name) for name in _STAND_INS}
-        try:
-            for name, original in originals.items():
-                setattr(functions, name, partial(_switch, original, _STAND_INS[name]))
-            yield
-        finally:
-            for name, original in originals.items():
-                setattr(functions, name, original)
+    with _replacing, _estimating(True), contextlib.ExitStack() as undo:
+        for name, stand_in in _STAND_INS.items():
+            original = getattr(functions, name)
+            undo.callback(setattr, functions, name, original)
+            setattr(functions, name, partial(_switch, original, stand_in))
+        yield
