@@ -147,16 +147,16 @@ class Pass(Primitive):
     def run(self, call: Call, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Binds the primitive, with None among the arguments and results."""
         present = tuple(x is not None for x in arguments)
-        call = Call(call.op, call.implementation, call.options, present)
+        call = replace(call, present=present)
         results = self.bind(*_given(arguments), call=call)
-        return _spread(results, (x is not None for x in self._specs(call, arguments)))
+        return spread(results, (x is not None for x in self._specs(call, arguments)))
 
     def expand(
         self, *operands: Array, call: Call, card: Card | None, spare: Sequence[bool | None] = ()
     ) -> list[Array]:
         """What the primitive computes on `card`, or off an NVIDIA GPU if that is None."""
         op, options = self.op, dict(call.options)
-        arguments: Sequence[Any] = _spread(operands, call.present)
+        arguments: Sequence[Any] = spread(operands, call.present)
         leading = self._leading(call, arguments)
         arguments = self._over_batched(
             lambda x: x.reshape(math.prod(leading), *x.shape[len(leading) :]), arguments
@@ -219,10 +219,10 @@ class Pass(Primitive):
 
     def _results(self, call: Call, operands: Sequence[Any]) -> tuple[list[Spec], Layout]:
         """The results' specs, mapped axes included, and how the call can be cut across devices."""
-        arguments = _spread(operands, call.present)
+        arguments = spread(operands, call.present)
         mapped = self._leading(call, arguments)[:-1]
         single = self._over_batched(lambda x: Spec(x.shape[call.mapped :], x.dtype), arguments)
-        found = self._specs(Call(call.op, call.implementation, call.options), single)
+        found = self._specs(replace(call, mapped=0), single)
         specs = [Spec((*mapped, *x.shape), x.dtype) for x in _given(found)]
         made = self.op.outputs
         if self.is_backward:
@@ -267,16 +267,14 @@ class Pass(Primitive):
                     jnp.broadcast_to(x, (size, *x.shape)) if dim is None and has_rows else x
                     for x, dim, has_rows in triples
                 ),
-                call=Call(
-                    call.op, call.implementation, call.options, call.present, call.mapped + 1
-                ),
+                call=replace(call, mapped=call.mapped + 1),
             )
         return results, [0] * len(results)
 
     def _lower(self, platform: str | None, context: Any, *operands: Any, call: Call) -> Any:
         wanted = narrow_choice(self.op.name, call.implementation, platform, is_exported(context))
         call = replace(call, implementation=wanted)
-        spare = _spread((is_donated(context, x) for x in operands), call.present)
+        spare = spread((is_donated(context, x) for x in operands), call.present)
         card = target_card() if platform == "cuda" else None
         _, layout = self._results(call, context.avals_in)
 
@@ -335,7 +333,8 @@ def _given(values: Iterable[Any]) -> list[Any]:
     return [x for x in values if x is not None]
 
 
-def _spread(values: Iterable[Any], present: Iterable[bool]) -> tuple[Any, ...]:
+def spread(values: Iterable[Any], present: Iterable[bool]) -> tuple[Any, ...]:
+    """The values in the places that are present, with None in the others."""
     supply = iter(values)
     return tuple(next(supply) if here else None for here in present)
 

@@ -30,7 +30,7 @@ from q7x2_jax._core.cost.report import Report
 from q7x2_jax._core.cost.schedule import schedule
 from q7x2_jax._core.cost.work import Use, Work, nbytes, size
 from q7x2_jax._core.declaration import DECLARATIONS
-from q7x2_jax._core.primitive import Pass
+from q7x2_jax._core.primitive import Pass, spread
 
 _MARKERS = {f"q7x2_{name}": name for name in (BEGIN, END, COPY, BIND, RECORD)}
 _NAMES = {"dot_general": "matmul", "ragged_dot_general": "ragged_matmul"}
@@ -204,14 +204,11 @@ class _Reader:
     ) -> Sequence[Value]:
         call, cost = eqn.params.get("call"), DECLARATIONS[name].cost
         operands, results = [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars]
-        supply, backward = iter(operands), call is not None and eqn.primitive.is_backward
-        present = [True] * len(operands) if call is None else call.present
+        backward = call is not None and eqn.primitive.is_backward
+        arguments = operands if call is None else spread(operands, call.present)
         use = Use(
-            {
-                key: next(supply) if here else None
-                for key, here in zip(names, present, strict=False)
-            },
-            list(supply),
+            dict(zip(names, arguments, strict=False)),
+            [x for x in arguments[len(names) :] if x is not None],
             operands[: len(results)] if backward else results,
             {} if call is None else dict(call.options),
         )
