@@ -31,10 +31,6 @@ class FallbackWarning(UserWarning):
     """An op runs on a GPU, but on a slower path than it could."""
 
 
-def _serves_all(*arrays: Any, **options: Any) -> None:
-    return None
-
-
 @dataclass(frozen=True)
 class Passes:
     """One implementation of an op. A kernel's functions also get `card=`.
@@ -50,7 +46,7 @@ class Passes:
 
     forward: Callable[..., Sequence[Any]]
     backward: Callable[..., Sequence[Any]] | None = None
-    obstacle: Callable[..., str | None] = _serves_all
+    obstacle: Callable[..., str | None] = lambda *arrays, **options: None
     recycles: tuple[str, ...] = ()
 
 

@@ -2,11 +2,9 @@
 
 import reprlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from q7x2_jax._core.families import FAMILIES, family_name
-from q7x2_jax._core.reading import read_json
 
 LARGEST_SIZE = 2**24
 
@@ -96,10 +94,6 @@ class Config:
             if self.values.get(name) is not None:
                 return name, self.values[name]
         return key, _DEFAULTS.get(self.family, {}).get(key)
-
-
-def read_config(path: Path) -> Config:
-    return language_config(str(path), read_json(path))
 
 
 def language_config(source: str, values: dict[str, Any]) -> Config:

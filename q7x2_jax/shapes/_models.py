@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from q7x2_jax.shapes._config import Config, language_config, read_config
+from q7x2_jax._core.reading import read_json
+from q7x2_jax.shapes._config import Config, language_config
 from q7x2_jax.shapes._heads import (
     Attention,
     LatentAttention,
@@ -53,7 +54,7 @@ def find_model(name: ModelName) -> Model:
     path = Path(os.path.expanduser(name))
     is_folder = os.path.isdir(path)
     if name and os.path.exists(file := path / "config.json" if is_folder else path):
-        return model_of(read_config(file))
+        return model_of(language_config(str(file), read_json(file)))
     for known, entry in _built_in().items():
         if plain(name) in (plain(known), plain(entry["repository"])):
             return model_of(language_config(known, entry["config"]), entry.get("tp", _TP_SIZES))

@@ -121,7 +121,7 @@ def _call(
     if internals.any_autocast():
         _autocast(definition, tensors)
     given = [x for x in tensors if x is not None]
-    if internals.in_forward_mode() and any(map(internals.has_tangent, given)):
+    if internals.any_tangent(given):
         raise NotImplementedError(f"{definition.name} has no forward-mode derivative")
     needs_gradient = torch.is_grad_enabled() and any([x.requires_grad for x in given])
     pools = [tensors[i] for i in definition.updated_pools(tensors)]

@@ -205,6 +205,4 @@ def _type_of_value(value: Any) -> str | None:
 
 
 def _literal(value: Any) -> str:
-    if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_literal, value))}]"
-    return repr(value)
+    return repr(list(value) if isinstance(value, tuple) else value)

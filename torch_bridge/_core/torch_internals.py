@@ -1,7 +1,7 @@
 """The private interfaces of torch that this package uses."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,12 +63,9 @@ def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
-def has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+def any_tangent(tensors: Sequence[Tensor]) -> bool:
+    in_forward_mode = forward_ad._current_level >= 0
+    return in_forward_mode and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def unregister(library: torch.library.Library) -> None:
