@@ -68,14 +68,19 @@ class Source(NamedTuple):
         rate = jnp.exp(a_log[self.head].astype(jnp.float32))
         return Activation.at(x, rate, self.chunk.settings.lower_bound, divide)
 
+    def windows(self, half: Index) -> list[Ref]:
+        """The tiles of q, k and g, for a copy."""
+        key_head, (q, k, _, g, *_) = self.chunk.settings.key_head(self.head), self.tokens
+        places = (q, key_head), (k, key_head), (g, self.head)
+        return [window(ref, self.chunk.position, head, half) for ref, head in places]
+
     def warm(self, half: Index, exists: Array) -> None:
-        """Prefetches q, k and g into the L2 cache."""
+        """Prefetches them into the L2 cache."""
 
         @pl.when(exists)
         def _() -> None:
-            key_head, (q, k, _, g, *_) = self.chunk.settings.key_head(self.head), self.tokens
-            for ref, head in ((q, key_head), (k, key_head), (g, self.head)):
-                plgpu.async_prefetch(window(ref, self.chunk.position, head, half))
+            for tile in self.windows(half):
+                plgpu.async_prefetch(tile)
 
 
 class Channels(NamedTuple):

@@ -17,6 +17,7 @@ from pallas_kernels.delta_rule.hopper.crowded import invert_in_two_parts
 from pallas_kernels.delta_rule.hopper.inverse import invert, mark_if_crowded
 from pallas_kernels.delta_rule.hopper.pipeline import HALVES
 from pallas_kernels.kda.hopper.channels import Channels, Source, inverse_norms
+from pallas_kernels.kda.hopper.landing import Landing
 from pallas_kernels.kda.prepare import ChannelPrepared, Rounded
 from pallas_kernels.mosaic.masks import where_blocks
 from pallas_kernels.mosaic.moves import Window, copy_rows, store_tile, sync
@@ -74,21 +75,31 @@ def _kda_fused_prepare(
         settings.value_heads, ceil_div(rows.length, size), program=job
     )
 
-    def run(*memory: Ref) -> None:
+    def run(landing: Landing, *memory: Ref) -> None:
         def walk() -> None:
+            def source(start: tuple[Sequence, Index]) -> Source:
+                return Source(tokens, Chunk(settings, *start), head)
+
+            def fetch(start: tuple[Sequence, Index]) -> None:
+                pl.when(start[1] < stop)(lambda: landing.of_warpgroup(own).fetch(source(start)))
+
             def visit(start: tuple[Sequence, Index]) -> tuple[Sequence, Index]:
                 index = own + zero_from(start[1])  # Hoisted out of the loop, addresses would spill.
-                source = Source(tokens, Chunk(settings, *start), head)
-                _ChunkPreparer(source, out, *(x.at[index] for x in memory)).run()
-                return rows.next_chunk(row, *start, SIDE, stop)
+                preparer = _ChunkPreparer(source(start), out, *(x.at[index] for x in memory))
+                factors = preparer.take(landing.of_warpgroup(index).take(source(start)))
+                fetch(following := rows.next_chunk(row, *start, SIDE, stop))
+                preparer.run(*factors)
+                return following
 
             first, stop = rows.chunks_in(row, stretch, size, SIDE)
+            fetch(first)
             lax.while_loop(lambda start: start[1] < stop, visit, first)
 
         pl.when(job < jobs)(walk)
 
     pl.run_scoped(
         run,
+        Landing.allocate(tokens, _WARPGROUPS),
         tiles((_WARPGROUPS, 2, 2), tokens.k.dtype),
         tiles((_WARPGROUPS, 3), jnp.bfloat16),
         plgpu.SMEM((_WARPGROUPS, len(_Vector), SIDE), jnp.float32),
@@ -103,9 +114,7 @@ class _ChunkPreparer(NamedTuple):
     scratch: Ref  # The gates of each half, and a right factor.
     vectors: Ref
 
-    def run(self) -> None:
-        query, key, weights = self._take()
-
+    def run(self, query: Array, key: Array, weights: Array) -> None:
         def add_half(half: Index, sums: _Sums) -> _Sums:
             at = self._channels(half)
             start = at.from_start()
@@ -158,14 +167,11 @@ class _ChunkPreparer(NamedTuple):
         sync()
         self._copy(x_ref, self.out.rounded.inverse)
 
-    def _take(self) -> tuple[Array, Array, Array]:
+    def take(self, read: list[list[Array]]) -> tuple[Array, Array, Array]:
         """Fills the shared memory. Returns the factors of q and of k, and the latter times β."""
         source, chunk = self.source, self.source.chunk
-        read, beta = [source.read(half) for half in HALVES], source.beta()
-        following = source._replace(chunk=chunk._replace(position=chunk.position + SIDE))
-        for half in HALVES:
-            following.warm(half, chunk.position + SIDE < chunk.sequence.end)
         sync()  # All warps are through with the chunk before.
+        beta = source.beta()
         (q0, k0, g0), (q1, k1, g1) = (self._channels(i).take(source, i, *read[i]) for i in HALVES)
         query, key = inverse_norms(chunk.settings, q0 + q1, k0 + k1)
         weights = beta * key
