@@ -1,5 +1,6 @@
 """A case's contenders, and how each is checked and then measured."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -27,6 +28,7 @@ class Contender:
     function: Callable[..., Any]
     in_jax: bool = False
     parameters: tuple[Any, ...] = ()
+    has_backward: bool = True
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,18 @@ def check(case: str, contest: Contest, wanted: Callable[[str], bool]) -> Iterato
         if cotangent is not None:  # The backward pass reads the inputs again.
             moved += [*contest.inputs.values(), cotangent]
         size = sum(x.nbytes for x in moved) if contest.has_floor else None
-        for contender in (x for x in contest.contenders if wanted(x.name)):
+        for contender in contest.contenders:
+            if not wanted(contender.name) or not (cotangent is None or contender.has_backward):
+                continue
             start = time.perf_counter()
-            call, peak = _prepare(contender, contest.inputs, cotangent)
-            results = _as_tensors(clock.finish(call))
+            try:
+                call, peak = _prepare(contender, contest.inputs, cotangent)
+                results = _as_tensors(clock.finish(call))
+            except Exception as failure:
+                if contender.name.startswith("q7x2"):
+                    raise
+                print(f"{contender.name} cannot run {case}: {failure!r:.300}", file=sys.stderr)
+                continue
             seconds = time.perf_counter() - start
             error = max(relative_error(x, y) for x, y in zip(results, right, strict=True))
             del results

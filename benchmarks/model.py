@@ -101,6 +101,13 @@ def compile_step(model: CausalLM, *arrays: Any) -> tuple[Any, float]:
     return compiled, size / 2**30
 
 
+def step_times(call: Callable[[], Any]) -> str:
+    """XLA runs a scan's copies beside other kernels, so their sum exceeds the time that passes."""
+    elapsed = statistics.median(seconds(call) for _ in range(9))
+    ((us, _),) = clock.microseconds([call])
+    return f"{elapsed * 1e3:.1f} ms elapsed, {us / 1e3:.1f} ms of kernels"
+
+
 def training(ours: CausalLM, theirs: Any, *, is_packed: bool) -> None:
     name, ids = "packed step" if is_packed else "step", tokens(LENGTH)
     segment_ids = 1 + np.arange(LENGTH, dtype=np.int32)[None] * DOCUMENTS // LENGTH
@@ -108,8 +115,8 @@ def training(ours: CausalLM, theirs: Any, *, is_packed: bool) -> None:
     start = time.perf_counter()
     step, gib = compile_step(ours, *arrays)
     loss, first = float(step(ours, *arrays)[0]), time.perf_counter() - start
-    ((us, _),) = clock.microseconds([partial(step, ours, *arrays)])
-    report(f"{name}: q7x2", f"{us / 1e3:.1f} ms, {gib:.1f} GiB, first call {first:.1f} s")
+    times = step_times(partial(step, ours, *arrays))
+    report(f"{name}: q7x2", f"{times}, {gib:.1f} GiB, first call {first:.1f} s")
     if theirs is None:
         return
 
@@ -128,8 +135,7 @@ def training(ours: CausalLM, theirs: Any, *, is_packed: bool) -> None:
     gib = (
         (clock.torch_peak_bytes(their_step) or math.nan) + sum(x.nbytes for x in weights)
     ) / 2**30
-    ((us, _),) = clock.microseconds([their_step])
-    report(f"{name}: transformers", f"{us / 1e3:.1f} ms, {gib:.1f} GiB")
+    report(f"{name}: transformers", f"{step_times(their_step)}, {gib:.1f} GiB")
 
 
 def vocabulary(ours: CausalLM, _: Any) -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -115,8 +116,9 @@ def kda(heads: int, *, bounded: bool = True) -> Contest:
     length = 8192 // SHORTER
     inputs = {name: normal(1, length, heads, 128) for name in "qkvg"}
     bias = torch.empty(heads, 128, device=DEVICE).uniform_(-11, -1.5)
+    raw_beta = normal(1, length, heads)
     inputs |= {
-        "beta": normal(1, length, heads, dtype=torch.float32).sigmoid(),
+        "beta": raw_beta.float().sigmoid(),
         "a_log": torch.zeros(heads, device=DEVICE),
         "dt_bias": bias if bounded else bias.masked_fill(torch.rand_like(bias) < 0.05, 8.0),
     }
@@ -127,7 +129,19 @@ def kda(heads: int, *, bounded: bool = True) -> Contest:
         raw = {"use_gate_in_kernel": True, "use_qk_l2norm_in_kernel": True}
         return theirs(**tokens, **gate, **raw, safe_gate=bounded)[0]
 
+    def in_vllm(_: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, **rest: Tensor) -> Tensor:
+        """Its fork of FlashKDA, which importing the module has registered."""
+        ops, out = torch.ops._flashkda_C, torch.empty_like(v)
+        workspace = v.new_empty(ops.get_workspace_size(length, heads), dtype=torch.uint8)
+        gate = rest["a_log"], rest["dt_bias"], bound
+        ops.fwd(q, k, v, g, raw_beta, 128**-0.5, out, workspace, *gate, offsets)
+        return out
+
+    offsets = torch.tensor([0, length], dtype=torch.int32, device=DEVICE)
     peers = peer("FLA", "fla.ops.kda:chunk_kda", in_fla)
+    if bounded:
+        found = peer("vLLM", "vllm._flashkda_C:__name__", in_vllm)
+        peers += [replace(x, has_backward=False) for x in found]
     return _contest(
         "chunk_gated_delta_rule", inputs, peers, triton=True, normalize_qk=True, lower_bound=bound
     )
