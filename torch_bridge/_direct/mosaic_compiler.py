@@ -30,24 +30,20 @@ _MOST_FILES = 256  # Of about half a megabyte.
 
 _PTX_VERSION = 9, 0  # What every driver for CUDA 13 reads.
 
-# The plugin gives PTX only by printing it, so it runs in a process of its own. Without its
-# runtime library, which importing Mosaic names, it stops before it loads the kernel onto the GPU.
-_COMPILE = """
-import ctypes, os
-for key in list(os.environ):
-    if key.startswith(("MOSAIC_GPU_DUMP", "MOSAIC_GPU_RUNTIME", "MOSAIC_GPU_NVSHMEM")):
-        del os.environ[key]
-os.environ["MOSAIC_GPU_DUMP_PTX"] = "1"
+# The plugin gives PTX only by printing it, so it runs in a process of its own. CUDA starts there
+# while the kernel is being lowered.
+_START = """
+import ctypes, os, pickle, sys
+from concurrent.futures import ThreadPoolExecutor
+sys.path[:] = sys.argv[3:]
 cuda, context, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), int(sys.argv[2])
-if status := cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
-    sys.exit(f"CUDA failed to start, with error {status}")
-cuda.cuCtxSetCurrent(context)
-ctypes.CDLL(sys.argv[1]).MosaicGpuCompile(module, len(module))
+started = ThreadPoolExecutor().submit(
+    lambda: cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+)
+plugin = ctypes.CDLL(sys.argv[1])
 """
 
 _READ = """
-import pickle, sys
-sys.path[:] = sys.argv[3:]
 given = pickle.load(sys.stdin.buffer)
 """
 
@@ -56,10 +52,19 @@ from pallas_kernels.runtime.standalone import mosaic_module
 given = mosaic_module(*pickle.loads(given))
 """
 
-_PRINT_LAUNCH = """
+# Without its runtime library, which importing Mosaic names, it does not load the kernel.
+_COMPILE = """
 import json
 module, *launch = given
 print("launch", json.dumps(launch), flush=True)
+for key in list(os.environ):
+    if key.startswith(("MOSAIC_GPU_DUMP", "MOSAIC_GPU_RUNTIME", "MOSAIC_GPU_NVSHMEM")):
+        del os.environ[key]
+os.environ["MOSAIC_GPU_DUMP_PTX"] = "1"
+if status := started.result():
+    sys.exit(f"CUDA failed to start, with error {status}")
+cuda.cuCtxSetCurrent(context)
+plugin.MosaicGpuCompile(module, len(module))
 """
 
 # Before JAX 0.11.1, Mosaic looks for LLVM's GPU target before it has registered it. XLA registers
@@ -134,28 +139,29 @@ def _file(source: Source) -> str:
 
 def _compile(source: Source, device: int, lower_here: bool) -> str:
     """A line of JSON with the shared memory's size and the tensor maps, and then the PTX."""
-    given: object = pickle.dumps(tuple(source))
-    if lower_here:
-        bytecode, shared_bytes, tensor_maps = mosaic_module(*source)
-        given = bytecode, shared_bytes, [tuple(x) for x in tensor_maps]
-    program = _READ + _REGISTER_TARGET * (jax.__version_info__ < (0, 11, 1))
-    program += _LOWER * (not lower_here) + _PRINT_LAUNCH + _COMPILE
-    arguments = str(plugin_path()), str(device), *sys.path
-    done = subprocess.run(
-        [sys.executable, "-I", "-c", program, *arguments],
-        input=pickle.dumps(given),
+    program = _START + _REGISTER_TARGET * (jax.__version_info__ < (0, 11, 1))
+    program += _READ + _LOWER * (not lower_here) + _COMPILE
+    with subprocess.Popen(
+        [sys.executable, "-I", "-c", program, str(plugin_path()), str(device), *sys.path],
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
-        capture_output=True,
-    )
-    found = re.search(r"^launch ([^\n]*\n).*?(\.version .*)", done.stdout.decode(), re.M | re.S)
-    if not found or done.returncode:
-        reason = done.stderr.decode(errors="replace")[-500:].strip() or (
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as helper:
+        given: object = pickle.dumps(tuple(source))
+        if lower_here:
+            bytecode, shared_bytes, tensor_maps = mosaic_module(*source)
+            given = bytecode, shared_bytes, [tuple(x) for x in tensor_maps]
+        printed, errors = helper.communicate(pickle.dumps(given))
+    found = re.search(r"^launch ([^\n]*\n).*?(\.version .*)", printed.decode(), re.M | re.S)
+    if not found or helper.returncode:
+        reason = errors.decode(errors="replace")[-500:].strip() or (
             "it gives no reason, as when it finds no ptxas or libdevice. Those come with: "
             + command("jax_plugins")
         )
         raise RuntimeError(
             f"the CUDA plugin of JAX {jax.__version__} did not compile {source.kernel.name}, and "
-            f"ended with status {done.returncode}: {reason}"
+            f"ended with status {helper.returncode}: {reason}"
         )
     return found[1] + found[2]
 

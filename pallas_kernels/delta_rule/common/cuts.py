@@ -44,7 +44,7 @@ class Cuts(NamedTuple):
     def of(cls, rows: Rows, piece: int, values: Array, *, reverse: bool, in_parts: bool) -> "Cuts":
         """The cuts of flat values. If a piece is a whole row, they are the edges."""
         batch, in_row = len(values) // rows.length, max(ceil_div(rows.length, piece) - 1, 1)
-        parts = choose_parts(piece, in_row) if in_parts else 1
+        parts = choose_parts(piece, in_row, batch * values.shape[1]) if in_parts else 1
         part, at_edge = ceil_div(piece, parts * 64) * 64, piece == rows.length
         return cls(reverse, piece, in_row, batch * in_row, parts, part, parts > 1, at_edge)
 

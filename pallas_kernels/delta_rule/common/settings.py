@@ -143,8 +143,9 @@ class Split(NamedTuple):
 
 _SHORTEST_PIECE = 16  # Chunks. Below that, joining costs more than it saves.
 _MOST_PROGRAMS = 16  # For each multiprocessor, since those that find no sequence are not free.
-_LONGEST_CHAIN = 16  # Parts.
-_LONGEST_STRETCH = 16  # Chunks. Shorter ones even out the load, and longer ones start less often.
+_SHORT_CHAIN, _LONGEST_CHAIN = 6, 16  # Parts in a row.
+_FEW_PARTS = 96  # Of all heads. A trained model needs a third of them, each with two programs.
+_LONGEST_STRETCH = 8  # Chunks. Shorter ones even out the load, and longer ones start less often.
 _FEWEST_CHANNEL_PIECES = 12
 
 
@@ -218,9 +219,16 @@ def choose_stretch(lanes: int, length: int, at_once: int) -> int:
     return ceil_div(chunks, max(waves * at_once // lanes, 1)) * 64
 
 
-def choose_parts(piece: int, cuts: int) -> int:
-    """The parts in which Mosaic summarises a piece. Each lengthens the chain that joins them."""
-    return max(min(piece // (_SHORTEST_PIECE * 64), _LONGEST_CHAIN // cuts), 1)
+def choose_parts(piece: int, cuts: int, heads: int) -> int:
+    """The parts in which Mosaic summarises a piece, for the cuts of a row and all rows' heads.
+
+    Each part lengthens the chain that joins them, so short ones pay only on a card that is idle.
+    """
+    long_ones = min(piece // (_SHORTEST_PIECE * 64), _LONGEST_CHAIN // cuts)
+    short_ones = min(
+        piece // (_SHORTEST_PIECE * 32), _SHORT_CHAIN // cuts, _FEW_PARTS // (heads * cuts)
+    )
+    return max(long_ones, short_ones, 1)
 
 
 def lay_out(

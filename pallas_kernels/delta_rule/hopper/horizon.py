@@ -28,8 +28,7 @@ from pallas_kernels.runtime.launch import Index, InPlace, Output, Ref, launch
 _HEADS = 32  # Whose gates a program sums.
 _SEARCHED = 256  # Chunks whose sums are read at a time.
 _NEGLIGIBLE = -16.0  # The log of a share of the state that 16-bit products would not notice.
-_KEYS, _KEY_WARPS = 128, 8  # That a program checks at a time.
-_KEYS_OF_A_CHECKER, _FEWEST_CHECKERS = 512, 8
+_KEYS = 64  # That a program checks at a time. It has two such turns for a whole piece.
 _MARGIN = 1.0  # Forgetting beyond what is needed, to allow for a few long keys.
 
 
@@ -48,12 +47,11 @@ def find_reach(settings: Settings, rows: Rows, cuts: Cuts, inputs: RuleInputs) -
         warps=8,
     )
     if not settings.normalize:
-        checkers = max(cuts.piece // _KEYS_OF_A_CHECKER, _FEWEST_CHECKERS)
+        checkers = ceil_div(cuts.piece, 2 * _KEYS)
         *_, reach = launch(
             _delta_rule_growth,
             *(settings, rows, cuts, checkers, inputs.k, inputs.beta, InPlace(reach)),
             programs=cuts.total * heads * checkers,
-            warps=_KEY_WARPS,
         )
     return reach
 
