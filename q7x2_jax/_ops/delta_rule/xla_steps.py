@@ -17,7 +17,7 @@ _LOWEST_GATE = -1e4  # exp() of it is 0, as of −inf, but it may be multiplied 
 
 
 def token_step(
-    state: Array, token: Sequence[Array], *, scale: float, normalize: bool, precision: Any = None
+    state: Array, token: Sequence[Array], *, scale: float, normalize: bool
 ) -> tuple[Array, Array]:
     """The state after a chunk of one token, and its output. The sums need no matrix product."""
     q, k, v, g, beta = (x[:, 0].astype(jnp.float32) for x in token)
