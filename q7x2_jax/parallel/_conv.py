@@ -67,7 +67,7 @@ def causal_conv1d(
             _, leaving = local(
                 edge, lax.stop_gradient(weight), None, state, offsets, final_state=True
             )
-            received = peers.previous(leaving).astype(jnp.float32)
+            received = peers.shift(leaving, 1).astype(jnp.float32)
             state = where(part.passes, received, 0 if own is None else own)
         given = part.starts(given, received)
     y, state = local(x, weight, bias, given, part.offsets, final_state=final is not None)

@@ -42,13 +42,6 @@ class Peers:
         pairs = [(i, (i + distance) % self.count) for i in range(self.count)]
         return lax.ppermute(arrays, self.axis_name, pairs)
 
-    def previous(self, x: Array) -> Array:
-        """A small array of the device before this one, for use outside any branch."""
-        if jax.default_backend() == "cpu" and jax.process_count() > 1:
-            # On JAX 0.11, gloo mistakes the messages of a `shift` in a branch for those of this.
-            return lax.all_gather(x, self.axis_name)[self.rank() - 1]
-        return self.shift(x, 1)
-
     def sum(self, x: Array) -> Array:
         return lax.psum(x, self.axis_name)
 
