@@ -7,6 +7,9 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 INSTALL := $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(CONSTRAINTS))
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not (large or cards or plugin)"
 
+# glibc then fills new memory with huge floats, so that reading it before it is written fails a test.
+test jax-test version-test: export MALLOC_PERTURB_ = 128
+
 # pip compiles no module, so Python has to keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -26,6 +29,7 @@ endif
 JAX_TESTS := tests/test_structure.py \
 	$(addprefix tests/pallas_kernels/test_,interpreter.py lowering.py mosaic.py) \
 	$(addprefix tests/q7x2_jax/core/test_,primitive.py sharding.py) \
+	tests/q7x2_jax/ops/test_channel_gates.py::test_the_output_alone_of_one_chunk_from_a_constant_state \
 	$(addprefix tests/torch_bridge/test_,exchange.py jax_op.py)
 
 # Those, and the tests that lean on torch, Flax and transformers.

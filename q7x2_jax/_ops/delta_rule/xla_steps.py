@@ -57,7 +57,9 @@ def chunk_step(
     def with_keys(x: Array) -> Array:
         if g.shape[4] == 1:
             return einsum("bhik,bhjk->bhij", x, k)[:, :, None] * weights[..., 0]
-        return jnp.sum(x[:, :, None, :, None] * k[:, :, None, None] * weights, axis=5)
+        # `tril` changes no value. It keeps XLA on a CPU from fusing the sum with the products below,
+        # which then read unwritten memory if the state is a constant.
+        return jnp.tril(jnp.sum(x[:, :, None, :, None] * k[:, :, None, None] * weights, axis=5))
 
     def with_state(x: Array) -> Array:
         return einsum("bhrik,bhrkv->bhriv", x[:, :, None] * from_start, state)

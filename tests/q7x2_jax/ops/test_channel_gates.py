@@ -63,6 +63,22 @@ def test_other_heads_with_beta_up_to_two(implementation, heads, sizes, dtype, ch
     check(arrays, implementation, chunk_size=chunk_size, normalize_qk=True)
 
 
+@pytest.mark.parametrize("length", [16, 21, 32])
+@pytest.mark.parametrize("filling", [None, 0.5])
+def test_the_output_alone_of_one_chunk_from_a_constant_state(length, filling):
+    arrays = channel_inputs(2, length, (2, 4), (16, 32), "float32", state=False)
+
+    def output(rule, **options):
+        def call(arrays):
+            state = filling and jnp.full((2, 4, 16, 32), filling)
+            return rule(**arrays, initial_state=state, **options)[0]
+
+        return jax.jit(call)(arrays)
+
+    got = output(q7x2_jax.chunk_gated_delta_rule, implementation="xla")
+    assert_close(got, output(q7x2_jax.reference.chunk_gated_delta_rule), 1e-5)
+
+
 @wide_and_narrow
 @pytest.mark.parametrize("gate", [-1.7, -3.5, -7, -80, -np.inf])
 @with_mosaic
