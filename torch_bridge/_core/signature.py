@@ -1,5 +1,6 @@
 """Reads a torch schema off the signature of a JAX function."""
 
+import functools
 import inspect
 import numbers
 import types
@@ -76,6 +77,7 @@ class Signature:
         self.returns = _returns(_resolve(function, self.python.return_annotation))
         self._plain_types = {p.name: p.plain_types for p in self.parameters}
         self._required = self._plain_types.keys() - self._defaults.keys()
+        self._is_plain = functools.lru_cache(maxsize=256)(self._has_plain_types)
         if not self.tensors:
             raise TypeError(f"{function.__name__} must take at least one array")
 
@@ -92,17 +94,21 @@ class Signature:
 
     def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         """The tensors and options of a call that matches the signature."""
-        values = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+        values = self._defaults | kwargs
+        values.update(zip(self._positional, args, strict=False))
         return [values[n] for n in self.tensor_names], [values[n] for n in self.option_names]
 
     def is_plain_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether the call is well formed, with nothing for the dispatcher to convert."""
-        given = dict(zip(self._positional, args, strict=False), **kwargs)
-        types = self._plain_types
+        return self._is_plain(tuple(kwargs), *map(type, args), *map(type, kwargs.values()))
+
+    def _has_plain_types(self, keywords: tuple[str, ...], *types: type) -> bool:
+        names = *self._positional[: len(types) - len(keywords)], *keywords
+        given = dict(zip(names, types, strict=False))
         return (
-            len(given) == len(args) + len(kwargs)
+            len(given) == len(types)
             and self._required <= given.keys()
-            and all([type(x) in types.get(name, ()) for name, x in given.items()])
+            and all(x in self._plain_types.get(name, ()) for name, x in given.items())
         )
 
     def check_types(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

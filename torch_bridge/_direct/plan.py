@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import launch_p
-from pallas_kernels.runtime.standalone import Operand
+from pallas_kernels.runtime.standalone import ALIGNMENT, Operand
 from q7x2_jax._core.dispatch import warn_once
 from torch_bridge._core.definition import Job
 from torch_bridge._core.dtypes import jax_dtype, torch_dtype
@@ -24,8 +24,8 @@ from torch_bridge._direct.mosaic_compiler import Source, plugin_path
 from torch_bridge._direct.steps import BufferView, PlanStep, StepList, buffers_of, flatten
 from torch_bridge._exchange import dense
 
-Action = Callable[[list[Any], int], None]
-"""Runs a step on the buffers, and on the stream with the given handle."""
+Action = Callable[[list[Any], list[int], int], None]
+"""Runs a step, given the buffers, their addresses and a stream's handle. It adds what it makes."""
 
 UNSERVED = ImportError, NotImplementedError, RuntimeError
 """What a `Plan` raises if it cannot be made."""
@@ -157,6 +157,8 @@ class Plan:
             raise NotImplementedError("a result is an argument, or another result")
         self._context = Context(device.index)
         self._blanks = [None] * (program.buffers - arguments)
+        read = buffers_of([value for step in program.steps for value in step.inputs])
+        self._read = [buffer for buffer in read if buffer < arguments]
         self._shapes = {value.buffer: value.shape for value in results}
 
         # From the end, since a buffer is given up after the last step that reads it.
@@ -174,14 +176,19 @@ class Plan:
                 needed |= dead
 
     def __call__(self, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-        buffers: list[Any] = [
-            x if x is None or i in self._pools else _ready(x) for i, x in enumerate(tensors)
-        ]
-        buffers += self._blanks
+        buffers: list[Any] = [*tensors, *self._blanks]
+        pointers = [0] * len(buffers)
+        for buffer in self._read:
+            x = buffers[buffer]
+            pointers[buffer] = pointer = x.data_ptr()
+            is_plain = x.dtype in _KERNEL_DTYPES and x.is_contiguous() and not x.is_neg()
+            if (pointer % ALIGNMENT or not is_plain) and buffer not in self._pools:
+                buffers[buffer] = x = _ready(x)
+                pointers[buffer] = x.data_ptr()
         stream = raw_stream(self.device.index)
         with self._context:
             for action, dead in self._actions:
-                action(buffers, stream)
+                action(buffers, pointers, stream)
                 for buffer in dead:
                     buffers[buffer] = None
         return [buffers[buffer] for buffer in self._results]
@@ -204,14 +211,16 @@ class Plan:
             for new, old in zip(step.outputs[split:], sources, strict=True)
         ]
 
-        def action(buffers: list[Any], stream: int) -> None:
+        def action(buffers: list[Any], pointers: list[int], stream: int) -> None:
             for buffer, shape, dtype in fresh:
-                buffers[buffer] = torch.empty(shape, dtype=dtype, device=device)
+                buffers[buffer] = own = torch.empty(shape, dtype=dtype, device=device)
+                pointers[buffer] = own.data_ptr()
             for new, old, result_shape in reused:
                 own = buffers[old] if old in spare else buffers[old].clone()
                 # A result must not be a view, which autograd would not let the user change.
                 buffers[new] = own if result_shape is None else own.view(result_shape).detach()
-            launcher([buffers[buffer].data_ptr() for buffer in arguments], stream)
+                pointers[new] = own.data_ptr()
+            launcher([pointers[buffer] for buffer in arguments], stream)
 
         return action
 
@@ -238,9 +247,9 @@ class Plan:
             raise NotImplementedError(f"it has the operation {name} outside its kernels")
         shape = self._shapes.get(result.buffer, result.shape)
 
-        def action(buffers: list[Any], stream: int) -> None:
+        def action(buffers: list[Any], pointers: list[int], stream: int) -> None:
             value = _SMALL_OPS[name](buffers[source.buffer].view(source.shape), **step.params)
-            buffers[result.buffer] = value.view(shape)
+            buffers[result.buffer], pointers[result.buffer] = value.view(shape), value.data_ptr()
 
         return action
 
