@@ -102,7 +102,7 @@ def compile_step(model: CausalLM, *arrays: Any) -> tuple[Any, float]:
 
 
 def step_times(call: Callable[[], Any]) -> str:
-    """XLA runs a scan's copies beside other kernels, so their sum exceeds the time that passes."""
+    """The two differ by the gaps between kernels, and by the copies that run beside others."""
     elapsed = statistics.median(seconds(call) for _ in range(9))
     ((us, _),) = clock.microseconds([call])
     return f"{elapsed * 1e3:.1f} ms elapsed, {us / 1e3:.1f} ms of kernels"

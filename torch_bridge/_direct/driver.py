@@ -121,7 +121,7 @@ class Launcher:
             self._maps = _TensorMaps(function.tensor_maps, arrays)
             self._addresses[self._pointers.stop] = self._maps.address
 
-    def __call__(self, pointers: list[int], stream: int) -> None:
+    def __call__(self, pointers: list[Any], stream: int) -> None:
         with self._lock:
             self._values[self._pointers] = pointers
             if self._maps:

@@ -57,8 +57,8 @@ def chunk_step(
     def with_keys(x: Array) -> Array:
         if g.shape[4] == 1:
             return einsum("bhik,bhjk->bhij", x, k)[:, :, None] * weights[..., 0]
-        # `tril` changes no value. It keeps XLA on a CPU from fusing the sum with the products below,
-        # which then read unwritten memory if the state is a constant.
+        # `tril` changes no value. It keeps XLA on a CPU from fusing the sum with the products
+        # below, which then read unwritten memory if the state is a constant.
         return jnp.tril(jnp.sum(x[:, :, None, :, None] * k[:, :, None, None] * weights, axis=5))
 
     def with_state(x: Array) -> Array:
