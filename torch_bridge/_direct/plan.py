@@ -181,6 +181,7 @@ class Plan:
         for buffer in self._read:
             x = buffers[buffer]
             pointers[buffer] = pointer = x.data_ptr()
+            # `_ready` would return such a tensor as it is, but takes longer to find that out.
             is_plain = x.dtype in _KERNEL_DTYPES and x.is_contiguous() and not x.is_neg()
             if (pointer % ALIGNMENT or not is_plain) and buffer not in self._pools:
                 buffers[buffer] = x = _ready(x)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import q7x2_jax
 import torch_bridge
 from tests.support import assert_close, exact_with_gradients
+from tests.support.layouts import misaligned, sliced, transposed
 from tests.support.samples import (
     LAYER_ONLY,
     map_tensors,
@@ -112,18 +113,6 @@ def test_values_and_gradients_are_the_definition(device, name, index):
     ]
     for x, y in zip(got, wanted, strict=True):
         assert_close(x, y, 1e-4)
-
-
-def sliced(x):
-    return torch.stack([x, x], dim=-1)[..., 1]
-
-
-def transposed(x):
-    return x.transpose(0, -1).contiguous().transpose(0, -1)
-
-
-def misaligned(x):
-    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
 
 
 @every_sample

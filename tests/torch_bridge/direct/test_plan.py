@@ -13,7 +13,9 @@ import torch
 from pallas_kernels.runtime.card import H100
 from pallas_kernels.runtime.launch import Output, launch_p
 from pallas_kernels.runtime.standalone import ALIGNMENT
+from q7x2_jax._core.cost.work import nbytes
 from tests.support import assert_close
+from tests.support.layouts import misaligned, negated, sliced
 from tests.support.samples import map_tensors, results_and_gradients, samples
 from torch_bridge import _ops
 from torch_bridge._core import execution
@@ -21,8 +23,7 @@ from torch_bridge._direct import plan
 
 
 def memory_at(pointer, view):
-    size = int(np.prod(view.shape)) * view.dtype.itemsize
-    memory = (ctypes.c_char * size).from_address(pointer)
+    memory = (ctypes.c_char * nbytes(view)).from_address(pointer)
     return np.frombuffer(memory, view.dtype).reshape(view.shape)
 
 
@@ -70,18 +71,6 @@ def go_directly(monkeypatch):
     execution._route.cache_clear()
 
 
-def strided(x):
-    return torch.stack([x, x], dim=-1)[..., 0]
-
-
-def misaligned(x):
-    return torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape)
-
-
-def negated(x):
-    return torch._neg_view(-x)
-
-
 @pytest.mark.parametrize(
     ("name", "index"),
     [("causal_conv1d", 0), ("chunk_gated_delta_rule", 1), ("_mixer_step", 0), ("_mixer_step", 1)],
@@ -92,7 +81,7 @@ def test_a_plan_gives_what_xla_does_however_the_tensors_lie(go_directly, name, i
         return results_and_gradients(getattr(_ops, name.lstrip("_")), *call)
 
     wanted, launched = run(torch.clone), go_directly()
-    for change in (torch.clone, strided, misaligned, negated):
+    for change in (torch.clone, sliced, misaligned, negated):
         launched.clear()
         for got, right in zip(run(change), wanted, strict=True):
             assert_close(got, right, 1e-4, change.__name__)
