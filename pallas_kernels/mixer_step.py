@@ -48,7 +48,7 @@ MOST_STATES = 1024
 """With more, the launches that this kernel saves cost less than its slower pass over the states."""
 
 ConvLayout = Literal["by key head", "joined", "transposed"]
-"""A sequence's `[W − 1, Hk, 2K + GV]`, `[W − 1, C]`, or `[C, W]` whose first column is not used."""
+"""A sequence's `[W − 1, Hk, 2K + GV]`, `[W − 1, C]`, or `[C, W]` with one older token."""
 
 
 class MixerInputs(NamedTuple):
@@ -142,7 +142,7 @@ def _layouts(
     if conv_layout == "joined":
         return tuple(StateLayout(taps - 1, channels, first=x) for x in firsts)
     if conv_layout == "transposed":
-        return tuple(StateLayout(taps - 1, 1, taps, x * taps + 1) for x in firsts)
+        return tuple(StateLayout(taps, 1, taps, x * taps) for x in firsts)
     return tuple(
         StateLayout(taps - 1, channels, 1, *(x // key_heads for x in (first, size, channels)))
         for first, size in zip(firsts, parts, strict=True)
@@ -172,7 +172,7 @@ class _Convolution(NamedTuple):
 
     def step(self, token: Index, past: list[Array]) -> tuple[Array, list[Array]]:
         window = [*past, load_float(self.x_ref, token, self.columns)]
-        return activate("silu", self.convolve(window))[0], window[1:]
+        return activate("silu", self.convolve(window[-len(self.convolve.taps) :]))[0], window[1:]
 
 
 def _mixer_step(

@@ -29,7 +29,9 @@ from tests.support.models import (
     weighted_sum,
     without_tf32,
 )
+from tests.support.samples import samples
 from torch_bridge import patch_transformers
+from torch_bridge._ops import mixer_step
 
 LAYOUTS = ["qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear"]
 BOUNDS = [0, 41, 68, LENGTH]  # The last document is shorter than the convolution.
@@ -172,6 +174,17 @@ def test_a_decode_step_is_one_kernel_between_the_projections(family, device):
     for row, kept in enumerate(real):
         own = torch.cat([x[row, :LENGTH], x[row, LENGTH:][kept]])[None]
         assert_close(torch.cat(got, dim=1)[row, kept], stock(own)[0, LENGTH:], OUTPUTS)
+
+
+@pytest.mark.parametrize("implementation", ["triton", "xla"])
+@torch.no_grad()
+def test_a_step_moves_all_of_the_cached_window_along(device, implementation):
+    (x, *others, window, state), _ = samples(device, batch=2, length=2)["_mixer_step"][0]
+    window = torch.cat([2 * window[:, :1], window], dim=1)
+    step = functools.partial(mixer_step, x, *others, implementation=implementation)
+    y, moved, _ = step(window.mT, state, channels_first=True)
+    assert torch.equal(moved.mT, torch.cat([window[:, 2:], x], dim=1))
+    assert_close(y, step(window[:, 1:], state)[0], OUTPUTS)
 
 
 @torch.no_grad()

@@ -151,11 +151,13 @@ def _in_xla(*arrays: Any, mixer: MixerOptions, conv_layout: ConvLayout) -> tuple
         y, conv, recurrent = run(inputs, conv)
     else:
         keys = (inputs.q.shape[2] - inputs.z.shape[2] * inputs.z.shape[3]) // 2
-        past = conv[..., 1:].mT if conv_layout == "transposed" else conv
+        past, weight = conv, inputs.q_conv
+        if conv_layout == "transposed":  # A tap of 0 moves its older token along with the rest.
+            past, weight = conv.mT, jnp.pad(weight, ((0, 0), (1, 0)))
         split = partial(jnp.split, indices_or_sections=[keys, 2 * keys])
-        parts = *split(inputs.q, axis=2), *inputs[3:6], *split(inputs.q_conv), *inputs[9:]
+        parts = *split(inputs.q, axis=2), *inputs[3:6], *split(weight), *inputs[9:]
         y, past, recurrent = run(MixerInputs._make(parts), past[:, :, None])
-        conv = conv.at[..., 1:].set(past[:, :, 0].mT) if conv_layout == "transposed" else past
+        conv = past[:, :, 0].mT if conv_layout == "transposed" else past
     return y, conv.reshape(given[0].shape), recurrent.reshape(given[1].shape)
 
 

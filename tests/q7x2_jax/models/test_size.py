@@ -40,7 +40,8 @@ def test_training_is_one_program_for_any_depth():
 
 
 def test_a_plain_call_does_not_copy_the_weights():
-    config = with_layers(DENSE, *[FULL] * 4) | {"intermediate_size": 4096}
+    # The weights dwarf the 32 MiB that cuBLAS works in.
+    config = with_layers(DENSE, *[FULL] * 4) | {"intermediate_size": 2**17}
     model = abstract_model(config)
     memory = jax.jit(type(model).__call__).lower(model, IDS[:1, :2]).compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2
