@@ -12,7 +12,8 @@ and dG's last row also gets `row_sums(dS' ∘ S')`. dg is dG summed from the end
 of tokens cancels outside itself. So dG takes its factors as they were rounded for the products.
 Where β is not small, dβ comes from `β ∘ dβ = row_sums(E ∘ dV)`, which cancels less.
 
-A program takes one chunk of one value head, and a block of its channels at a time.
+A program takes one chunk of one value head, and a block of its channels at a time. Registers are
+what it lacks, so M and N wait in memory, and the gates are read again for their slopes.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import (
     Product,
     Span,
+    block,
     ceil_div,
     iota,
     load,
@@ -35,10 +37,11 @@ from pallas_kernels.common.tiles import (
 )
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.chunks import Chunk, ScanResults
+from pallas_kernels.delta_rule.common.gates import read_gate
 from pallas_kernels.delta_rule.common.settings import NORM_EPSILON, Settings
 from pallas_kernels.delta_rule.triton.gradients import SMALL_BETA
-from pallas_kernels.kda.levels import LOWEST_GATE, Channels, Level, RowFactors
-from pallas_kernels.runtime.launch import Index, Output, launch
+from pallas_kernels.kda.levels import END, LOWEST_GATE, Channels, Level, RowFactors, anchor_masks
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _BLOCK = 32  # Channels.
 TINY = 1e-30
@@ -48,9 +51,11 @@ def gradients(settings: Settings, rows: Rows, tokens: Tokens, results: ScanResul
     """The parameters' gradients are by row."""
     batch = len(tokens.v) // rows.length
     stretches = batch * ceil_div(rows.length, settings.chunk)
+    matrix = Output((len(tokens.v), settings.value_heads, settings.chunk), settings.product.dtype)
     *_, found = launch(
         _kda_gradients,
-        *(settings, rows, tokens._replace(v=None), results),
+        *(settings, rows, tokens._replace(v=None), anchor_masks(settings), results),
+        (matrix, matrix),
         gradient_outputs(settings, tokens, stretches),
         programs=settings.value_heads * stretches,
     )
@@ -84,7 +89,13 @@ def small_beta(dtype: Any) -> float:
 
 
 def _kda_gradients(
-    settings: Settings, rows: Rows, tokens: Tokens, results: ScanResults, out: Tokens
+    settings: Settings,
+    rows: Rows,
+    tokens: Tokens,
+    masks: Ref,
+    results: ScanResults,
+    matrices: tuple[Ref, Ref],
+    out: Tokens,
 ) -> None:
     size, keys, width = settings.chunk, settings.keys, min(settings.key_tile, _BLOCK)
     stretches = ceil_div(rows.length, size)
@@ -101,21 +112,25 @@ def _kda_gradients(
 
     def visit(sequence: Sequence, position: Index) -> None:
         chunk = Chunk(settings, sequence, position)
-        own, span = _ChunkGradients.start(tokens, results, chunk, head), chunk.tokens
+        own, span = _ChunkGradients.start(tokens, results, matrices, chunk, head), chunk.tokens
         factors = own.factors
 
         def add_block(index: Array, dots: tuple[Array, ...]) -> tuple[Array, ...]:
-            at = Channels.read(tokens, chunk, head, index, width)
-            dq, dk, dg, d_beta = own.of_channels(at)
-            dq, dk = dq * factors.query[:, None], dk * factors.key[:, None]
-            dg = jnp.where((at.gate.value < LOWEST_GATE) | ~span.exists()[:, None], 0.0, dg)
+            channels = block(index, width, settings.key_size)
+            from_states = own.with_states(channels)
+            at = Channels.read(tokens, masks, chunk, head, index, width)
+            at = at._replace(q=at.q * factors.query[:, None], k=at.k * factors.key[:, None])
+            dq, dk, dg, d_beta = own.of_channels(at, from_states)
+            terms = jnp.sum(at.q * dq, axis=1), jnp.sum(at.k * dk, axis=1), d_beta
+            store(out.q, span, head, channels, value=dq * factors.query[:, None])
+            store(out.k, span, head, channels, value=dk * factors.key[:, None])
+            gate = read_gate(tokens, settings.lower_bound, span, head, channels)
+            dg = jnp.where((gate.value < LOWEST_GATE) | ~span.exists()[:, None], 0.0, dg)
             if tokens.a_log is not None:
-                dg, d_rate = at.gate.pull_back(dg)
-                add_to_sums(at.span, d_rate, dg)
-            for ref, x in ((out.q, dq), (out.k, dk), (out.g, dg)):
-                store(ref, span, head, at.span, value=x)
-            terms = at.q * dq, at.k * dk, d_beta
-            return tuple(x + jnp.sum(y, axis=1) for x, y in zip(dots, terms, strict=True))
+                dg, d_rate = gate.pull_back(dg)
+                add_to_sums(channels, d_rate, dg)
+            store(out.g, span, head, channels, value=dg)
+            return tuple(x + y for x, y in zip(dots, terms, strict=True))
 
         blocks, zeros = ceil_div(settings.key_size, width), jnp.zeros(size, jnp.float32)
         *along, d_beta = lax.fori_loop(0, blocks, add_block, (zeros,) * 3)
@@ -162,14 +177,18 @@ class _ChunkGradients(NamedTuple):
     chunk: Chunk
     head: Index
     factors: RowFactors
-    m: Array
-    n: Array
+    matrices: tuple[Ref, Ref]  # M and N: [tokens, Hv, chunk]
     peak: Array
     direct: Array  # row_sums(E ∘ dV)
 
     @classmethod
     def start(
-        cls, tokens: Tokens, results: ScanResults, chunk: Chunk, head: Index
+        cls,
+        tokens: Tokens,
+        results: ScanResults,
+        matrices: tuple[Ref, Ref],
+        chunk: Chunk,
+        head: Index,
     ) -> "_ChunkGradients":
         settings, shape = chunk.settings, (chunk.settings.chunk,) * 2
         dot = settings.product
@@ -190,36 +209,42 @@ class _ChunkGradients(NamedTuple):
         m, n, direct = lax.fori_loop(0, settings.value_blocks, add, start)
         n = jnp.where(iota(shape, 0) > iota(shape, 1), -n, 0.0)
         peak = jnp.maximum(jnp.max(jnp.maximum(jnp.abs(m), jnp.abs(n))), TINY)
-        m, n = ((x * (1 / peak)).astype(dot.dtype) for x in (m, n))
-        return cls(results, chunk, head, RowFactors.read(tokens, chunk, head), m, n, peak, direct)
+        for ref, x in zip(matrices, (m, n), strict=True):
+            store(ref, chunk.tokens, head, chunk.whole, value=x * (1 / peak))
+        sync_threads()
+        return cls(
+            results, chunk, head, RowFactors.read(tokens, chunk, head), matrices, peak, direct
+        )
 
-    def of_channels(self, at: Channels) -> tuple[Array, Array, Array, Array]:
-        """dQ, dK, dg and the terms of dβ, for q and k that are normalised and scaled."""
+    def of_channels(
+        self, at: Channels, from_states: tuple[Array, ...]
+    ) -> tuple[Array, Array, Array, Array]:
+        """dQ, dK, dg and these channels' share of dβ, from normalised and scaled q and k."""
         dot, beta = self.chunk.settings.product, self.factors.beta[:, None]
-        q, k = at.q * self.factors.query[:, None], at.k * self.factors.key[:, None]
+        q, k, place = at.q, at.k, (self.chunk.tokens, self.head, self.chunk.whole)
 
         def rounded(x: Array) -> Array:
             return x.astype(dot.dtype).astype(jnp.float32)
 
         def add_level(level: Level, sums: Any) -> Any:
-            (pairs, later, earlier), (x, y, z, d_sums) = level, sums
-            m, n = (jnp.where(pairs, own, jnp.zeros_like(own)) for own in (self.m, self.n))
+            (pairs, later, earlier), (dq, dk, d_sums, d_beta) = level, sums
+            m, n = (jnp.where(pairs, load(x, *place), 0) for x in self.matrices)
             queries, reads, writes = map(rounded, (q * later, k * later, k * beta * earlier))
-            own = dot(m, writes), dot(n, writes), dot(m.T, queries) + dot(n.T, reads)
-            d_sums += queries * own[0] + reads * own[1] - writes * own[2]
-            return x + own[0] * later, y + own[1] * later, z + own[2] * earlier, d_sums
+            x, y, z = dot(m, writes), dot(n, writes), dot(m.T, queries) + dot(n.T, reads)
+            d_sums += (queries * x + reads * y - writes * z) * self.peak
+            x, y, z = x * later * self.peak, y * later * self.peak, z * earlier * self.peak
+            return dq + x, dk + y + beta * z, d_sums, d_beta + jnp.sum(k * z, axis=1)
 
-        x, y, z, d_sums = at.decay.fold(add_level, (jnp.zeros(q.shape, jnp.float32),) * 4)
-        x_state, y_state, z_state, carried = self._with_states(at.span)
-        x_state, y_state = x_state * at.decay.from_start(), -y_state * at.decay.from_start()
-        z_state *= at.decay.to_end()
-        written = k * beta * z_state
-        d_sums = d_sums * self.peak + q * x_state + k * y_state - written
+        x, y, z, carried = from_states
+        from_start = at.decay.from_start()
+        x, y, z = x * from_start, -y * from_start, z * at.decay.to_end()
+        written = k * beta * z
         carried = carried * at.decay.whole() + jnp.sum(written, axis=0)
-        x, y, z = (a * self.peak + b for a, b in ((x, x_state), (y, y_state), (z, z_state)))
-        return x, y + beta * z, self._from_the_end(d_sums) + carried[None, :], k * z
+        start = x, y + beta * z, q * x + k * y - written, jnp.sum(k * z, axis=1)
+        dq, dk, d_sums, d_beta = at.decay.fold(add_level, start)
+        return dq, dk, self._from_the_end(d_sums, at.decay.mask(END)) + carried[None, :], d_beta
 
-    def _with_states(self, channels: Span) -> tuple[Array, ...]:
+    def with_states(self, channels: Span) -> tuple[Array, ...]:
         """`dO Sᵀ`, `dV Sᵀ`, `E dS'ᵀ` and `row_sums(dS' ∘ S)`."""
         settings, results = self.chunk.settings, self.results
 
@@ -241,9 +266,8 @@ class _ChunkGradients(NamedTuple):
         start = zeros, zeros, zeros, jnp.zeros(channels.size, jnp.float32)
         return lax.fori_loop(0, settings.value_blocks, add, start)
 
-    def _from_the_end(self, x: Array) -> Array:
+    def _from_the_end(self, x: Array, later: Array) -> Array:
         """A running sum, as a product that keeps far more than 16 bits."""
-        dot, shape = self.chunk.settings.product, self.m.shape
-        later = (iota(shape, 0) <= iota(shape, 1)).astype(jnp.float32)
+        dot = self.chunk.settings.product
         first, *others = (dot(later, y) for y in (dot.parts(x) if dot is Product.BF16 else [x]))
-        return sum(others, first)
+        return sum(others, first + x)

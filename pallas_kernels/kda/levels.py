@@ -13,19 +13,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
-from pallas_kernels.common.tiles import Product, Span, block, iota, load_float
+from pallas_kernels.common.tiles import Product, Span, block, iota, load, load_float, pick, store
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.chunks import Chunk
 from pallas_kernels.delta_rule.common.gates import Activation, read_gate
-from pallas_kernels.delta_rule.common.settings import NORM_EPSILON
-from pallas_kernels.runtime.launch import Index
+from pallas_kernels.delta_rule.common.settings import NORM_EPSILON, Settings
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 LOWEST_GATE = -20.0
 """g is clamped here. That leaves 2e-9 of a state, and four such gates are in float32's range."""
 
 RANGE = 87.0
 """The most that half a block of the last level may decay, in base 2, if it is longer than 4."""
+
+START, END, _FIRST_LEVEL = range(3)
+"""The numbers of `anchor_masks`."""
 
 _Carry = TypeVar("_Carry")
 _LAST_BLOCK = 8
@@ -49,61 +53,74 @@ class Decay(NamedTuple):
 
     gates: Array
     dot: Product
-    zero: Index  # Depends on the block, or the masks would be hoisted out of its loop and spill.
+    masks: Ref
 
     @classmethod
-    def of(cls, g: Array, chunk: Chunk, channels: Span) -> "Decay":
-        dot = Product.F16 if chunk.settings.product is Product.BF16 else chunk.settings.product
+    def of(cls, g: Array, chunk: Chunk, masks: Ref) -> "Decay":
+        dot = _gate_product(chunk.settings)
         g = jnp.where(g < LOWEST_GATE, LOWEST_GATE, g)  # Unlike `maximum`, this keeps a NaN.
         g = jnp.where(chunk.tokens.exists()[:, None], g, 0.0)
-        zero = (chunk.position + chunk.settings.key_tile - channels.start) >> 31
-        return cls((g * math.log2(math.e)).astype(dot.dtype), dot, zero)
+        return cls((g * math.log2(math.e)).astype(dot.dtype), dot, masks)
 
     def from_start(self) -> Array:
-        return jnp.exp2(self._between(0))
+        return jnp.exp2(self._between(START))
 
     def to_end(self) -> Array:
-        return jnp.exp2(self._between(len(self.gates)))
+        return jnp.exp2(self._between(END))
 
     def whole(self) -> Array:
         return jnp.exp2(jnp.sum(self.gates.astype(jnp.float32), axis=0))
 
     def fold(self, visit: Callable[[Level, _Carry], _Carry], carry: _Carry) -> _Carry:
         """Runs over the levels, from the largest blocks."""
+        size = len(self.gates)
 
-        def look(half: Array) -> tuple[Array, Array]:
-            i, _ = self._indices()
-            return half, self._between((i & -2 * half) + half)
+        def take_level(state: Any) -> Any:
+            number, half, carry = state
+            exponents = self._between(number)
+            is_last = (half <= _LAST_BLOCK // 2) | ~(jnp.min(exponents) < -RANGE)
+            signed = jnp.where(iota(exponents.shape, 0) & half == 0, -exponents, exponents) + SHIFT
+            later, earlier = (jnp.exp2(jnp.where(is_last, x, exponents)) for x in (signed, -signed))
+            i, j = iota((size, size), 0), iota((size, size), 1)
+            pairs = (i >= j) & (i ^ j < 2 * half) & (i ^ j >= pick(is_last, 0, half))
+            carry = visit(Level(pairs, later, earlier), carry)
+            return number + 1, pick(is_last, 0, half >> 1), carry
 
-        def is_too_far(state: Any) -> Array:
-            (half, exponents), _ = state
-            return (half > _LAST_BLOCK // 2) & (jnp.min(exponents) < -RANGE)
+        first = jnp.int32(_FIRST_LEVEL), jnp.int32(size // 2), carry
+        return lax.while_loop(lambda state: state[1] > 0, take_level, first)[2]
 
-        def across(state: Any) -> Any:
-            ((half, exponents), carry), (i, j) = state, self._indices()
-            factors, pairs = jnp.exp2(exponents), (i > j) & (i ^ j >= half) & (i ^ j < 2 * half)
-            carry = visit(Level(pairs, factors, factors), carry)
-            return look(half >> 1), carry
+    def mask(self, number: Index) -> Array:
+        whole = Span(0, len(self.gates))
+        return load(self.masks, number, whole, whole)
 
-        first = look(len(self.gates) // 2 + self.zero), carry
-        ((half, exponents), carry), (i, j) = (
-            lax.while_loop(is_too_far, across, first),
-            self._indices(),
-        )
-        exponents = jnp.where(iota(exponents.shape, 0) & half == 0, -exponents, exponents) + SHIFT
-        pairs = (i >= j) & (i ^ j < 2 * half)
-        return visit(Level(pairs, jnp.exp2(exponents), jnp.exp2(-exponents)), carry)
+    def _between(self, number: Index) -> Array:
+        """The sum of the gates between each token and its anchor."""
+        return self.dot(self.mask(number), self.gates)
 
-    def _between(self, anchor: Index) -> Array:
-        """The sum of the gates between each token and the boundary before token `anchor`."""
-        i, t = self._indices()
-        return self.dot(
-            jnp.where((t <= i) != (t < anchor), jnp.ones((), self.gates.dtype), 0), self.gates
-        )
 
-    def _indices(self) -> tuple[Array, Array]:
-        shape = (len(self.gates),) * 2
-        return iota(shape, 0) + self.zero, iota(shape, 1)
+def anchor_masks(settings: Settings) -> Array:
+    """For each token, 1 at the tokens between it and its anchor: `[anchors, chunk, chunk]`.
+
+    The anchors are the chunk's start, its end, and those of each level. If a kernel made these
+    masks itself, they would fill its registers.
+    """
+    size = settings.chunk
+    count = _FIRST_LEVEL + (size // _LAST_BLOCK).bit_length()
+    masks = Output((count, size, size), _gate_product(settings).dtype)
+    return launch(_kda_masks, masks, programs=count)[0]
+
+
+def _kda_masks(ref: Ref) -> None:
+    number, size = pl.program_id(0), ref.shape[1]
+    i, t = iota((size, size), 0), iota((size, size), 1)
+    half = size // 2 >> jnp.maximum(number - _FIRST_LEVEL, 0)
+    edge = pick(number == START, 0, size)
+    anchor = jnp.where(number < _FIRST_LEVEL, edge, (i & -2 * half) + half)
+    store(ref, number, Span(0, size), Span(0, size), value=(t <= i) != (t < anchor))
+
+
+def _gate_product(settings: Settings) -> Product:
+    return Product.F16 if settings.product is Product.BF16 else settings.product
 
 
 class Channels(NamedTuple):
@@ -116,12 +133,14 @@ class Channels(NamedTuple):
     decay: Decay
 
     @classmethod
-    def read(cls, tokens: Tokens, chunk: Chunk, head: Index, index: Index, size: int) -> "Channels":
+    def read(
+        cls, tokens: Tokens, masks: Ref, chunk: Chunk, head: Index, index: Index, size: int
+    ) -> "Channels":
         settings = chunk.settings
         span = block(index, size, settings.key_size)
         q, k = (load_float(x, chunk.tokens, settings.key_head(head), span) for x in tokens[:2])
         gate = read_gate(tokens, settings.lower_bound, chunk.tokens, head, span)
-        return cls(span, q, k, gate, Decay.of(gate.value, chunk, span))
+        return cls(span, q, k, gate, Decay.of(gate.value, chunk, masks))
 
 
 class RowFactors(NamedTuple):

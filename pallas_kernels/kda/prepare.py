@@ -15,7 +15,7 @@ from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.chunks import Chunk
 from pallas_kernels.delta_rule.common.settings import CROWDED, Settings
 from pallas_kernels.delta_rule.triton.inverse import invert, invert_precisely
-from pallas_kernels.kda.levels import LOWEST_GATE, Channels, Level, RowFactors
+from pallas_kernels.kda.levels import LOWEST_GATE, Channels, Level, RowFactors, anchor_masks
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _BLOCK = 32  # Channels.
@@ -58,7 +58,13 @@ def prepare(settings: Settings, rows: Rows, tokens: Tokens) -> ChannelPrepared:
     count = len(tokens.v)
     *_, prepared = launch(
         _kda_prepare,
-        *(settings, rows, tokens._replace(v=None), ChannelPrepared.outputs(settings, rows, count)),
+        *(
+            settings,
+            rows,
+            tokens._replace(v=None),
+            anchor_masks(settings),
+            ChannelPrepared.outputs(settings, rows, count),
+        ),
         programs=settings.value_heads
         * ceil_div(rows.length, settings.chunk)
         * count
@@ -67,7 +73,9 @@ def prepare(settings: Settings, rows: Rows, tokens: Tokens) -> ChannelPrepared:
     return prepared
 
 
-def _kda_prepare(settings: Settings, rows: Rows, tokens: Tokens, out: ChannelPrepared) -> None:
+def _kda_prepare(
+    settings: Settings, rows: Rows, tokens: Tokens, masks: Ref, out: ChannelPrepared
+) -> None:
     size, dot, width = settings.chunk, settings.product, min(settings.key_tile, _BLOCK)
     head, stretch, row = program_index(settings.value_heads, ceil_div(rows.length, size))
     blocks = ceil_div(settings.key_size, width)
@@ -84,7 +92,7 @@ def _kda_prepare(settings: Settings, rows: Rows, tokens: Tokens, out: ChannelPre
                 store(ref, chunk.tokens, head, at.span, value=dot.parts(x)[part])
 
         def add_block(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            (qk, kk, slowest), at = sums, Channels.read(tokens, chunk, head, index, width)
+            (qk, kk, slowest), at = sums, Channels.read(tokens, masks, chunk, head, index, width)
             queries = at.q * at.decay.from_start() * factors.query[:, None]
             store(out.queries, chunk.tokens, head, at.span, value=queries)
             write_keys(at, out.rounded, 0)
@@ -128,7 +136,7 @@ def _kda_prepare(settings: Settings, rows: Rows, tokens: Tokens, out: ChannelPre
 
             @pl.loop(0, blocks)
             def _(index: Array) -> None:
-                write_keys(Channels.read(tokens, chunk, head, index, width), remainders, 1)
+                write_keys(Channels.read(tokens, masks, chunk, head, index, width), remainders, 1)
 
         is_crowded = jnp.max(jnp.sum(jnp.abs(a), axis=1)) > CROWDED * size / 64
         is_crowded |= settings.key_size < _FEW_CHANNELS
