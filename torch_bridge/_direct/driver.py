@@ -115,6 +115,7 @@ class Launcher:
         self._addresses = (ctypes.c_uint64 * count)(*range(start, start + 8 * count, 8))
         self._pointers = slice(len(sizes), len(sizes) + pointers)
         self._head = function.handle, programs, 1, 1, function.threads, 1, 1, function.shared_bytes
+        self._tail = ctypes.addressof(self._addresses), 0
         self._launch, self._lock = _cuda().cuLaunchKernel, threading.Lock()
         self._maps = None
         if function.tensor_maps:
@@ -126,4 +127,4 @@ class Launcher:
             self._values[self._pointers] = pointers
             if self._maps:
                 self._maps.point_at(pointers)
-            _checked(self._launch(*self._head, stream, ctypes.addressof(self._addresses), 0))
+            _checked(self._launch(*self._head, stream, *self._tail))

@@ -214,12 +214,13 @@ class Plan:
 
         def action(buffers: list[Any], pointers: list[int], stream: int) -> None:
             for buffer, shape, dtype in fresh:
-                buffers[buffer] = own = torch.empty(shape, dtype=dtype, device=device)
+                # torch takes twice as long over a shape that it gets by position.
+                buffers[buffer] = own = torch.empty(size=shape, dtype=dtype, device=device)
                 pointers[buffer] = own.data_ptr()
             for new, old, result_shape in reused:
                 own = buffers[old] if old in spare else buffers[old].clone()
                 # A result must not be a view, which autograd would not let the user change.
-                buffers[new] = own if result_shape is None else own.view(result_shape).detach()
+                buffers[new] = own if result_shape is None else own.view(size=result_shape).detach()
                 pointers[new] = own.data_ptr()
             launcher([pointers[buffer] for buffer in arguments], stream)
 
@@ -249,8 +250,9 @@ class Plan:
         shape = self._shapes.get(result.buffer, result.shape)
 
         def action(buffers: list[Any], pointers: list[int], stream: int) -> None:
-            value = _SMALL_OPS[name](buffers[source.buffer].view(source.shape), **step.params)
-            buffers[result.buffer], pointers[result.buffer] = value.view(shape), value.data_ptr()
+            value = _SMALL_OPS[name](buffers[source.buffer].view(size=source.shape), **step.params)
+            buffers[result.buffer] = value.view(size=shape)
+            pointers[result.buffer] = value.data_ptr()
 
         return action
 
