@@ -80,6 +80,16 @@ def linear_caches(cache):
     return [cache.layers[0], cache.layers[2]]
 
 
+def assert_same_cache(got, wanted):
+    for ours, theirs in zip(linear_caches(got), linear_caches(wanted), strict=True):
+        for name in ("conv_states", "recurrent_states"):
+            x, y = getattr(ours, name)[0], getattr(theirs, name)[0]
+            assert x.dtype == y.dtype
+            assert_close(x, y, OUTPUTS, name)
+        if hasattr(theirs, "get_seq_length"):
+            assert ours.get_seq_length() == theirs.get_seq_length()
+
+
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_logits_and_gradients_with_left_padding(patched, stock, device, use_cache):
     found = assert_same_training(patched, stock, device, use_cache=use_cache)
@@ -91,17 +101,19 @@ def test_greedy_tokens_with_left_padding(patched, stock, device):
     assert_same_generation(generate(patched, device), generate(stock, device))
 
 
-def feed(model, pieces, device, spoil=None):
-    """The logits of each piece, and the cache. `spoil` gets the cache between pieces."""
+def feed(model, pieces, device, between=None, mask=None):
+    """The logits of each piece, and the cache. `between` gets the cache between pieces."""
     cache = DynamicCache(config=model.config)
     keyword = (
         "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     )
-    logits = []
+    logits, seen = [], 0
     for piece in tokens(device, length=sum(pieces)).split(pieces, dim=1):
-        logits.append(model(piece, **{keyword: cache}, use_cache=True).logits)
-        if spoil:
-            spoil(cache)
+        seen += piece.shape[1]
+        options = {keyword: cache, "attention_mask": None if mask is None else mask[:, :seen]}
+        logits.append(model(piece, **options, use_cache=True).logits)
+        if between:
+            between(cache)
     return logits, cache
 
 
@@ -113,13 +125,22 @@ def test_pieces_give_the_same_logits_and_cache(patched, stock, device):
         assert_close(x, y, OUTPUTS)
     whole = stock(tokens(device, length=sum(pieces))).logits
     assert_close(torch.cat(got, dim=1), whole, OUTPUTS)
-    for ours, theirs in zip(linear_caches(cache), linear_caches(wanted_cache), strict=True):
-        for name in ("conv_states", "recurrent_states"):
-            x, y = getattr(ours, name)[0], getattr(theirs, name)[0]
-            assert x.dtype == y.dtype
-            assert_close(x, y, OUTPUTS, name)
-        if hasattr(theirs, "get_seq_length"):
-            assert ours.get_seq_length() == theirs.get_seq_length()
+    assert_same_cache(cache, wanted_cache)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "triton"])  # Several ops for a step, or one.
+@torch.no_grad()
+def test_steps_in_place_keep_the_whole_cache_up_to_date(patched, stock, device, implementation):
+    """A model that is given no positions takes them from the cache's count of tokens."""
+    mask = torch.nn.functional.pad(left_padding(device), (0, 3), value=1)
+
+    def switch(_):
+        patch_transformers(patched, implementation=implementation)
+
+    got, cache = feed(patched, [LENGTH, 1, 1, 1], device, switch, mask)
+    wanted, wanted_cache = feed(stock, [LENGTH, 1, 1, 1], device, mask=mask)
+    assert_close(torch.cat(got[1:]), torch.cat(wanted[1:]), OUTPUTS)
+    assert_same_cache(cache, wanted_cache)
 
 
 @pytest.mark.parametrize("states", ["conv_states", "recurrent_states"])

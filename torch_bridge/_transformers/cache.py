@@ -47,8 +47,16 @@ class LayerCache:
             kept[..., -size:] = layout.history(past, tokens, size).transpose(1, 2)
 
     def set_past_tokens(self, tokens: Tensor) -> None:
-        """Overwrites what `past_tokens` will read."""
-        self._layer.conv_states[0][..., 1:] = tokens.transpose(1, 2)
+        """Adds one token, by overwriting what `past_tokens` will read."""
+        kept = self._layer.conv_states[0]
+        kept[..., 0] = kept[..., 1]
+        kept[..., 1:] = tokens.transpose(1, 2)
+        self.count_token()
+
+    def count_token(self) -> None:
+        """Counts one that was written in place. transformers 5.17 keeps no such count."""
+        if hasattr(self._cache, "increase_count"):
+            self._cache.increase_count(self._index, state_idx=0)
 
     def state(self) -> Tensor | None:
         """The rule's state."""

@@ -108,6 +108,7 @@ class Layer:
         )
         rows = torch.arange(batch, dtype=torch.int32, device=projected.b.device)
         if _is_step(projected.b, cache):
+            cache.count_token()
             return run(projected, states=cache.pools(), state_indices=rows, channels_first=True)[0]
 
         # A pool with a slot for each token. One that is padding keeps the state before the call.
