@@ -54,7 +54,7 @@ def gradients(settings: Settings, rows: Rows, tokens: Tokens, results: ScanResul
     matrix = Output((len(tokens.v), settings.value_heads, settings.chunk), settings.product.dtype)
     *_, found = launch(
         _kda_gradients,
-        *(settings, rows, tokens._replace(v=None), anchor_masks(settings), results),
+        *(settings, rows, tokens._replace(v=None), anchor_masks(settings, tokens), results),
         (matrix, matrix),
         gradient_outputs(settings, tokens, stretches),
         programs=settings.value_heads * stretches,

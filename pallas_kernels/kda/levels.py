@@ -98,7 +98,7 @@ class Decay(NamedTuple):
         return self.dot(self.mask(number), self.gates)
 
 
-def anchor_masks(settings: Settings) -> Array:
+def anchor_masks(settings: Settings, tokens: Tokens) -> Array:
     """For each token, 1 at the tokens between it and its anchor: `[anchors, chunk, chunk]`.
 
     The anchors are the chunk's start, its end, and those of each level. If a kernel made these
@@ -107,10 +107,11 @@ def anchor_masks(settings: Settings) -> Array:
     size = settings.chunk
     count = _FIRST_LEVEL + (size // _LAST_BLOCK).bit_length()
     masks = Output((count, size, size), _gate_product(settings).dtype)
-    return launch(_kda_masks, masks, programs=count)[0]
+    # XLA merges two passes' launches only if they have an input.
+    return launch(_kda_masks, tokens.beta, masks, programs=count)[1]
 
 
-def _kda_masks(ref: Ref) -> None:
+def _kda_masks(_: Ref, ref: Ref) -> None:
     number, size = pl.program_id(0), ref.shape[1]
     i, t = iota((size, size), 0), iota((size, size), 1)
     half = size // 2 >> jnp.maximum(number - _FIRST_LEVEL, 0)

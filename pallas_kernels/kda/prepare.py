@@ -62,7 +62,7 @@ def prepare(settings: Settings, rows: Rows, tokens: Tokens) -> ChannelPrepared:
             settings,
             rows,
             tokens._replace(v=None),
-            anchor_masks(settings),
+            anchor_masks(settings, tokens),
             ChannelPrepared.outputs(settings, rows, count),
         ),
         programs=settings.value_heads
