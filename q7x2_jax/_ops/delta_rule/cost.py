@@ -8,6 +8,8 @@ from q7x2_jax._core.cost.work import Use, Work, size
 # A sequence of more chunks than this either is cut into pieces that run side by side, or has
 # enough neighbours to hide its latency.
 _LONGEST_SCAN = 32
+_MOST_CUT_HEADS = 64  # Of all sequences together. More fill a card without cuts.
+_CUT_FORWARD, _CUT_BACKWARD = 0.45, 0.1  # What the cuts' summaries add, with trained gates.
 
 
 def chunked(use: Use) -> Work:
@@ -20,7 +22,10 @@ def chunked(use: Use) -> Work:
         variant, keys, values = "", 128, math.ceil(values / 128) * 128
     # For each token: three products with the state, and four with the other tokens of its chunk.
     flops = 2 * size(beta) * (3 * keys * values + 2 * chunk * (levels * keys + values))
-    steps = min(math.ceil(_sequence_length(use) / chunk), _LONGEST_SCAN)
+    length = _sequence_length(use)
+    steps = min(math.ceil(length / chunk), _LONGEST_SCAN)
+    if levels == 1 and steps == _LONGEST_SCAN and size(beta) <= _MOST_CUT_HEADS * length:
+        flops += round(flops * (_CUT_BACKWARD if use.backward else _CUT_FORWARD))
     if k.dtype.itemsize > 2:
         variant, unit = "/float32", "tf32x3"
     idle = use.idle_slots("initial_state")
