@@ -85,17 +85,20 @@ def _kda_prepare(
         factors = RowFactors.read(tokens, chunk, head)
         weights = factors.beta * factors.key
 
-        def write_keys(at: Channels, refs: Rounded, part: int) -> None:
-            read = at.k * at.decay.from_start() * factors.key[:, None]
+        def write_keys(at: Channels, refs: Rounded, part: int) -> Array:
+            """Returns the decay from the chunk's start."""
+            from_start = at.decay.from_start()
+            read = at.k * from_start * factors.key[:, None]
             written = at.k * at.decay.to_end() * weights[:, None]
             for ref, x in ((refs.read, read), (refs.written, written)):
                 store(ref, chunk.tokens, head, at.span, value=dot.parts(x)[part])
+            return from_start
 
         def add_block(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (qk, kk, slowest), at = sums, Channels.read(tokens, masks, chunk, head, index, width)
-            queries = at.q * at.decay.from_start() * factors.query[:, None]
+            from_start = write_keys(at, out.rounded, 0)
+            queries = at.q * from_start * factors.query[:, None]
             store(out.queries, chunk.tokens, head, at.span, value=queries)
-            write_keys(at, out.rounded, 0)
             store(out.decay, chunk.slot, head, at.span, value=at.decay.whole())
 
             def add_level(level: Level, sums: tuple[Array, Array]) -> tuple[Array, Array]:
