@@ -23,6 +23,7 @@ from pallas_kernels.runtime.residuals import residual
 
 _Carry = TypeVar("_Carry")
 _PROBES = 32  # Offsets that a search reads at a time: one for each thread of a warp.
+_WAYS = 4  # Without vectors, the parts into which a step of the search divides the offsets.
 _CHECKED = 1024  # Offsets that the check reads at a time.
 
 
@@ -101,12 +102,13 @@ class Rows(NamedTuple):
 
         def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = bounds
-            stride = ceil_div(high - low, _PROBES if self.has_vectors else 2)
+            stride = ceil_div(high - low, _PROBES if self.has_vectors else _WAYS)
             if self.has_vectors:
                 probes = jnp.minimum(low + iota((_PROBES,), 0) * stride, high - 1)
                 low = jnp.max(jnp.where(self.offset(row, probes) <= position, probes, 0))
             else:
-                low = pick(self.offset(row, low + stride) <= position, low + stride, low)
+                for probe in [jnp.minimum(low + i * stride, high - 1) for i in range(1, _WAYS)]:
+                    low = pick(self.offset(row, probe) <= position, probe, low)
             return low, jnp.minimum(low + stride, high)
 
         bounds = jnp.int32(0), jnp.int32(self.count)

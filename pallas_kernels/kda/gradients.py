@@ -58,7 +58,6 @@ def gradients(settings: Settings, rows: Rows, tokens: Tokens, results: ScanResul
         (matrix, matrix),
         gradient_outputs(settings, tokens, stretches),
         programs=settings.value_heads * stretches,
-        stages=settings.scan_stages,
     )
     return summed(settings, tokens, found._replace(v=results.d_values), batch)
 

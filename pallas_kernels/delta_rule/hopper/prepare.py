@@ -28,6 +28,7 @@ from pallas_kernels.mosaic.tiles import (
     diagonal,
     load_vector,
     lower_triangle,
+    unhoisted,
     zero_vector,
 )
 from pallas_kernels.runtime.launch import Index, Ref
@@ -149,7 +150,7 @@ def _prepare_chunk(
     minus_a = weighted(kk, key_scale, 1, dtype=jnp.float16, negate=True)
     mark_if_crowded(minus_a, shared.vector(step, Vector.IS_CROWDED))
     scratch = (shared.matrix(step, scores=x) for x in (False, True))
-    inverse = invert(minus_a, *scratch)
+    inverse = unhoisted(lambda: invert(minus_a, *scratch))
     sync()  # All warps are through with the slots' earlier contents.
     store_tile(shared.matrix(step, scores=False), inverse.astype(jnp.float32).astype(jnp.bfloat16))
     if with_scores:

@@ -5,6 +5,7 @@ from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import pick, program_index
@@ -124,6 +125,5 @@ def _delta_rule_fused_summary(
 
         scanner.run(enter, leave)
 
-    run_roles(
-        Shared.allocate(inputs), run, partial(prepare_range, settings, inputs, tokens, head, None)
-    )
+    prepare = partial(prepare_range, settings, inputs, tokens, head, None)
+    pl.when(begin < stop)(lambda: run_roles(Shared.allocate(inputs), run, prepare))
