@@ -5,6 +5,7 @@ import functools
 import io
 import subprocess
 import sys
+import weakref
 
 import accelerate
 import pytest
@@ -185,6 +186,15 @@ def test_a_step_moves_all_of_the_cached_window_along(device, implementation):
     y, moved, _ = step(window.mT, state, channels_first=True)
     assert torch.equal(moved.mT, torch.cat([window[:, 2:], x], dim=1))
     assert_close(y, step(window[:, 1:], state)[0], OUTPUTS)
+
+
+@torch.no_grad()
+def test_a_prefill_frees_its_projection_before_the_norm(device):
+    patched, projections, are_held = layers(device=device)[0], [], []
+    patched.in_proj_qkv.register_forward_hook(lambda *x: projections.append(weakref.ref(x[-1])))
+    patched.norm.register_forward_pre_hook(lambda *_: are_held.append(projections[0]() is not None))
+    patched(hidden(device))
+    assert are_held == [False]
 
 
 @torch.no_grad()

@@ -70,13 +70,15 @@ class Layer:
         x = layout.padding.remove(hidden_states)
 
         projected, mixer, (norm, output) = self._project(x), self._mixer(), self._norm_and_output()
-        qkv, z, b, a = projected
         if cache is not None and self._can_step(x, mixer, cache):
             out = self._step(projected, mixer, cache, layout)
         else:
+            qkv, z, b, a = projected
+            del projected  # Without gradients, each op can take the memory of those before it.
             qkv = self._convolve(qkv, cache, layout, mixer)
             tokens, raw = mixer.rule_inputs(qkv, b, a, layout.starts)
             out = _recur(mixer, tokens, raw, cache, layout.offsets)
+            del qkv, tokens, a
             out = norm(out, z.reshape(out.shape)).view(z.shape)
         return layout.padding.restore(output(out))
 
