@@ -8,8 +8,8 @@ from q7x2_jax._core.cost.work import Use, Work, size
 # A sequence of more chunks than this either is cut into pieces that run side by side, or has
 # enough neighbours to hide its latency.
 _LONGEST_SCAN = 32
-_MOST_CUT_HEADS = 64  # Of all sequences together. More fill a card without cuts.
-_CUT_FORWARD, _CUT_BACKWARD = 0.45, 0.1  # What the cuts' summaries add, with trained gates.
+_SIDE_BY_SIDE = 128  # About as many heads' pieces fill a card.
+_CUT_FORWARD, _CUT_BACKWARD = 1.0, 0.5  # The steps that summaries add to a piece's, in proportion.
 
 
 def chunked(use: Use) -> Work:
@@ -24,8 +24,9 @@ def chunked(use: Use) -> Work:
     flops = 2 * size(beta) * (3 * keys * values + 2 * chunk * (levels * keys + values))
     length = _sequence_length(use)
     steps = min(math.ceil(length / chunk), _LONGEST_SCAN)
-    if levels == 1 and steps == _LONGEST_SCAN and size(beta) <= _MOST_CUT_HEADS * length:
-        flops += round(flops * (_CUT_BACKWARD if use.backward else _CUT_FORWARD))
+    if levels == 1 and steps == _LONGEST_SCAN and 2 * size(beta) <= _SIDE_BY_SIDE * length:
+        piece = size(beta) / (chunk * _SIDE_BY_SIDE)
+        steps += round(piece * (_CUT_BACKWARD if use.backward else _CUT_FORWARD))
     if k.dtype.itemsize > 2:
         variant, unit = "/float32", "tf32x3"
     idle = use.idle_slots("initial_state")
