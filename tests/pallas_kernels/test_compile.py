@@ -61,8 +61,9 @@ def sample(name, index):
 
 @every_op
 def test_every_op_lowers_with_its_sizes_as_arguments(name, index):
-    for text in lowered(name, *sample(name, index), H100).values():
-        assert ("(%size0: i32" in text) != (name == "_row_products")  # It has one token.
+    for kernel, text in lowered(name, *sample(name, index), H100).items():
+        has_no_length = name == "_row_products" or kernel.name == "kda_masks"
+        assert ("(%size0: i32" in text) != has_no_length
 
 
 def compile_product(**options):
