@@ -118,7 +118,7 @@ def _kda_gradients(
         def add_block(index: Array, dots: tuple[Array, ...]) -> tuple[Array, ...]:
             channels = block(index, width, settings.key_size)
             from_states = own.with_states(channels)
-            at = Channels.read(tokens, masks, chunk, head, index, width)
+            at = Channels.read(tokens, masks, chunk, head, channels)
             at = at._replace(q=at.q * factors.query[:, None], k=at.k * factors.key[:, None])
             dq, dk, dg, d_beta = own.of_channels(at, from_states)
             terms = jnp.sum(at.q * dq, axis=1), jnp.sum(at.k * dk, axis=1), d_beta

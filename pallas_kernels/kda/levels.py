@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.tiles import Product, Span, block, iota, load, load_float, pick, store
+from pallas_kernels.common.tiles import Product, Span, iota, load, load_float, pick, store
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.chunks import Chunk
-from pallas_kernels.delta_rule.common.gates import Activation, read_gate
+from pallas_kernels.delta_rule.common.gates import read_gate
 from pallas_kernels.delta_rule.common.settings import NORM_EPSILON, Settings
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -130,18 +130,15 @@ class Channels(NamedTuple):
     span: Span
     q: Array
     k: Array
-    gate: Activation
+    g: Array  # Activated.
     decay: Decay
 
     @classmethod
-    def read(
-        cls, tokens: Tokens, masks: Ref, chunk: Chunk, head: Index, index: Index, size: int
-    ) -> "Channels":
+    def read(cls, tokens: Tokens, masks: Ref, chunk: Chunk, head: Index, span: Span) -> "Channels":
         settings = chunk.settings
-        span = block(index, size, settings.key_size)
         q, k = (load_float(x, chunk.tokens, settings.key_head(head), span) for x in tokens[:2])
-        gate = read_gate(tokens, settings.lower_bound, chunk.tokens, head, span)
-        return cls(span, q, k, gate, Decay.of(gate.value, chunk, masks))
+        g = read_gate(tokens, settings.lower_bound, chunk.tokens, head, span).value
+        return cls(span, q, k, g, Decay.of(g, chunk, masks))
 
 
 class RowFactors(NamedTuple):

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common.sequences import Rows, Sequence
-from pallas_kernels.common.tiles import Product, ceil_div, iota, program_index, store
+from pallas_kernels.common.tiles import Product, block, ceil_div, iota, program_index, store
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.chunks import Chunk
 from pallas_kernels.delta_rule.common.settings import CROWDED, Settings
@@ -85,18 +85,19 @@ def _kda_prepare(
         factors = RowFactors.read(tokens, chunk, head)
         weights = factors.beta * factors.key
 
-        def write_keys(at: Channels, refs: Rounded, part: int) -> Array:
-            """Returns the decay from the chunk's start."""
-            from_start = at.decay.from_start()
+        def read_block(index: Index) -> Channels:
+            return Channels.read(tokens, masks, chunk, head, block(index, width, settings.key_size))
+
+        def write_keys(at: Channels, from_start: Array, refs: Rounded, part: int) -> None:
             read = at.k * from_start * factors.key[:, None]
             written = at.k * at.decay.to_end() * weights[:, None]
             for ref, x in ((refs.read, read), (refs.written, written)):
                 store(ref, chunk.tokens, head, at.span, value=dot.parts(x)[part])
-            return from_start
 
         def add_block(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            (qk, kk, slowest), at = sums, Channels.read(tokens, masks, chunk, head, index, width)
-            from_start = write_keys(at, out.rounded, 0)
+            (qk, kk, slowest), at = sums, read_block(index)
+            from_start = at.decay.from_start()
+            write_keys(at, from_start, out.rounded, 0)
             queries = at.q * from_start * factors.query[:, None]
             store(out.queries, chunk.tokens, head, at.span, value=queries)
             store(out.decay, chunk.slot, head, at.span, value=at.decay.whole())
@@ -109,7 +110,7 @@ def _kda_prepare(
                 return sums[0] + qk, sums[1] + kk
 
             qk, kk = at.decay.fold(add_level, (qk, kk))
-            g = jnp.where(at.span.exists()[None, :], at.gate.value, LOWEST_GATE)
+            g = jnp.where(at.span.exists()[None, :], at.g, LOWEST_GATE)
             return qk, kk, jnp.maximum(slowest, jnp.max(g, axis=1))
 
         zeros, lowest = (
@@ -139,7 +140,8 @@ def _kda_prepare(
 
             @pl.loop(0, blocks)
             def _(index: Array) -> None:
-                write_keys(Channels.read(tokens, masks, chunk, head, index, width), remainders, 1)
+                at = read_block(index)
+                write_keys(at, at.decay.from_start(), remainders, 1)
 
         is_crowded = jnp.max(jnp.sum(jnp.abs(a), axis=1)) > CROWDED * size / 64
         is_crowded |= settings.key_size < _FEW_CHANNELS
