@@ -19,7 +19,7 @@ from q7x2_jax._core.checks import check_count, check_flag, host_values
 from q7x2_jax._core.dispatch import Implementation, check_implementation
 from q7x2_jax._core.refusals import nan_where
 from q7x2_jax._ops.rope.op import rope_cache
-from q7x2_jax.models import _pretrained
+from q7x2_jax.models import _loading, _saving
 from q7x2_jax.models._layers import DecoderLayer, KeyValueCache, Options
 from q7x2_jax.models._loss import mean_cross_entropy
 from q7x2_jax.models._placement import Placement, on_automatic_axes, rows_like
@@ -102,16 +102,20 @@ class CausalLM(nnx.Module):
             options: The constructor's, without `rngs`. Unless `param_dtype` is given, each
                 parameter keeps the dtype that it was stored in.
         """
-        return _pretrained.load(cls, name_or_folder, revision, options)
+        return _loading.load(cls, name_or_folder, revision, options)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a checkpoint that transformers loads. An older one stays until this is whole."""
-        _pretrained.save(self, folder)
+        fresh = nnx.eval_shape(lambda: CausalLM(self.config, rngs=nnx.Rngs(0)))
+        _saving.save(self, folder, fresh)
 
     @property
     def config(self) -> dict[str, Any]:
-        """The text model's `config.json`."""
-        return json.loads(self.options.settings.config)
+        """The text model's `config.json`. It follows changes to the embedding and the head."""
+        config = json.loads(self.options.settings.config) | {"vocab_size": self._vocabulary}
+        if (self.head is None) != self.options.settings.stack.tied_embeddings:
+            config["tie_word_embeddings"] = self.head is None
+        return config
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
@@ -249,7 +253,7 @@ class CausalLM(nnx.Module):
 
     @property
     def _vocabulary(self) -> int:
-        return self.options.settings.stack.vocabulary
+        return self.embedding.shape[0]
 
     def _zero_cache(self, rows: int, max_length: int) -> CausalLMCache:
         layers = tuple(layer.empty_cache(rows, max_length) for layer in self.layers)

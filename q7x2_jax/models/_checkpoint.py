@@ -1,16 +1,12 @@
-"""The files of a checkpoint in transformers' format: finding, reading and replacing them."""
+"""The files of a checkpoint in transformers' format: finding them, and reading their headers."""
 
-import json
 import os
-import secrets
-import shutil
-import tempfile
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
     HFValidationError,
@@ -18,14 +14,16 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from q7x2_jax._core.reading import read_json
+from q7x2_jax.models._folder import is_file_name, locate
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+WEIGHTS_KEY = "transformers_weights"
+"""In a config, it names the single file or the index, in place of the usual names."""
 
-_LARGEST_INDEX = 256 * 2**20  # It names every matrix of every expert.
-_LARGEST_SHARD = 4 * 2**30  # A shard's arrays are in the host's memory together.
+_LARGEST_JSON = 256 * 2**20  # An index names every matrix of every expert.
 
 
 class Stored(NamedTuple):
@@ -37,43 +35,66 @@ class Stored(NamedTuple):
     dtype: str
 
 
-def find_folder(name_or_folder: Any, revision: str | None) -> Path:
-    """The folder itself, or else the hub's cache of the model, after downloading what it lacks."""
-    if not isinstance(name_or_folder, str | os.PathLike):
-        raise TypeError(f"name_or_folder must be a name or a path, got {name_or_folder!r}")
-    folder = Path(name_or_folder).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists() or not isinstance(name_or_folder, str):
-        raise ValueError(f"{folder} is not a folder. Give the one that holds config.json")
-    patterns = ["config.json", "generation_config.json", INDEX, "*.safetensors"]
-    try:
-        return Path(snapshot_download(name_or_folder, revision=revision, allow_patterns=patterns))
-    except (HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError) as error:
-        raise ValueError(
-            f"{name_or_folder!r} is no folder, and the hub gave no model of that name: {error}"
-        ) from error
+class Source(NamedTuple):
+    """A folder, which is the hub's cache of `repository` if there is one."""
 
+    folder: Path
+    repository: str | None = None
 
-def weight_files(folder: Path) -> list[Path]:
-    """As in transformers, a single file goes before an index."""
-    if (folder / SINGLE).exists():
-        return [folder / SINGLE]
-    if not (folder / INDEX).exists():
-        raise ValueError(f"{folder} has neither {SINGLE} nor {INDEX}. Only safetensors are read")
-    return _shards(folder)
-
-
-def _shards(folder: Path) -> list[Path]:
-    files = read_json(folder / INDEX, _LARGEST_INDEX).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(x, str) for x in files.values()):
-        raise ValueError(f"{folder / INDEX} must have a weight_map, from arrays to their files")
-    for name in (names := sorted({*files.values()})):
-        if Path(name).name != name or not name.endswith(".safetensors"):
+    @classmethod
+    def find(cls, name_or_folder: Any, revision: str | None, *names: str) -> "Source":
+        """From the hub, it downloads only the files `names`."""
+        if not isinstance(name_or_folder, str | os.PathLike):
+            raise TypeError(f"name_or_folder must be a name or a path, got {name_or_folder!r}")
+        folder = Path(name_or_folder).expanduser()
+        if folder.is_dir():
+            return cls(folder)
+        if folder.exists() or not isinstance(name_or_folder, str):
+            raise ValueError(f"{folder} is not a folder. Give the one that holds {names[0]}")
+        try:
+            cache = snapshot_download(name_or_folder, revision=revision, allow_patterns=[*names])
+        except (HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError) as error:
             raise ValueError(
-                f"{folder / INDEX} must name safetensors in its own folder, got {name!r}"
+                f"{name_or_folder!r} is no folder, and the hub gave no model of that name: {error}"
+            ) from error
+        return cls(Path(cache), name_or_folder)
+
+    def download(self, *patterns: str) -> None:
+        """A snapshot is named after its commit, so all files come from the same one."""
+        if self.repository:
+            snapshot_download(
+                self.repository, revision=self.folder.name, allow_patterns=[*patterns]
             )
-    return [folder / name for name in names]
+
+    def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        if (path := locate(self.folder, name)).is_file():
+            return read_json(path, min(path.stat().st_size, _LARGEST_JSON))
+        if required:
+            raise ValueError(f"{self.folder} has no {name}")
+        return {}
+
+    def weight_files(self, config: Mapping[str, Any]) -> list[Path]:
+        """As in transformers, the config's own name goes first, and then a single file."""
+        if (entry := config.get(WEIGHTS_KEY)) is None:
+            entry = next((x for x in (SINGLE, INDEX) if locate(self.folder, x).exists()), None)
+        if entry is None:
+            raise ValueError(
+                f"{self.folder} has neither {SINGLE} nor {INDEX}. Only safetensors are read"
+            )
+        return [locate(self.folder, name) for name in self.shards(entry)]
+
+    def shards(self, entry: Any) -> list[str]:
+        """The names of the files that an index lists, or that of a single file."""
+        names, owner = [entry], self.folder / CONFIG
+        if is_file_name(entry) and entry.endswith(".json"):
+            files, owner = self.json(entry).get("weight_map"), self.folder / entry
+            if not isinstance(files, dict):
+                raise ValueError(f"{owner} must have a weight_map, from arrays to their files")
+            names = list(files.values())
+        for name in names:
+            if not is_file_name(name) or not name.endswith(".safetensors"):
+                raise ValueError(f"{owner} must name safetensors in its own folder, got {name!r}")
+        return sorted(set(names))
 
 
 @contextmanager
@@ -88,10 +109,10 @@ def open_file(path: Path) -> Iterator[Any]:
         yield file
 
 
-def list_arrays(folder: Path) -> list[Stored]:
+def list_arrays(paths: Iterable[Path]) -> list[Stored]:
     """It reads only the files' headers."""
     found = []
-    for path in weight_files(folder):
+    for path in paths:
         with open_file(path) as file:
             views = {name: file.get_slice(name) for name in file.offset_keys()}
             found += [
@@ -100,63 +121,11 @@ def list_arrays(folder: Path) -> list[Stored]:
     return found
 
 
-def replace_checkpoint(
-    folder: Path, arrays: Iterable[tuple[str, np.ndarray]], configs: Mapping[str, Any]
-) -> None:
-    """Writes everything beside the folder's checkpoint, and only then moves it into place.
-
-    Shards get names that no older one has. So the old weights are whole until the one step that
-    puts a single file or an index in charge, and the new ones from then on.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        old = {folder / SINGLE, folder / INDEX, *_shards(folder)}
-    except (OSError, ValueError):
-        old = {folder / SINGLE, folder / INDEX}
-    with tempfile.TemporaryDirectory(prefix=".q7x2-", dir=folder) as temporary:
-        draft = Path(temporary)
-        shards, index = _write_shards(draft, arrays)
-        texts = {**configs, INDEX: index}
-        if len(shards) == 1:
-            del texts[INDEX]
-            (draft / shards.pop()).rename(draft / SINGLE)
-        for name, values in texts.items():
-            (draft / name).write_text(json.dumps(values, indent=2) + "\n")
-        names = [*shards, *texts] if shards else [*texts, SINGLE]
-        for name in names:
-            shutil.copymode(draft / "config.json", draft / name)  # safetensors ignores the umask.
-            with (draft / name).open("rb") as file:
-                os.fsync(file.fileno())
-        for name in names:
-            (draft / name).replace(folder / name)
-    for path in sorted(old - {folder / name for name in names}, key=lambda x: x.name != SINGLE):
-        path.unlink(missing_ok=True)
+def own_name(name: str) -> str:
+    """An array's name in a text model by itself. Each class that wraps one adds a prefix."""
+    name = re.sub(r"^((model|language_model)\.)*", "", name)
+    return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
 
 
-def _write_shards(
-    folder: Path, arrays: Iterable[tuple[str, np.ndarray]]
-) -> tuple[list[str], dict[str, Any]]:
-    """The files' names, and their index."""
-    mark, shards, total = secrets.token_hex(4), [], 0
-    files: dict[str, str] = {}
-    for number, group in enumerate(_groups(arrays), 1):
-        shards.append(f"model-{mark}-{number:05}.safetensors")
-        try:
-            save_file(group, folder / shards[-1], metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write a checkpoint to {folder.parent}: {error}") from None
-        files |= dict.fromkeys(group, shards[-1])
-        total += sum(x.nbytes for x in group.values())
-        group.clear()  # Before the next one is gathered.
-    return shards, {"metadata": {"total_size": total}, "weight_map": files}
-
-
-def _groups(arrays: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
-    group: dict[str, np.ndarray] = {}
-    size = 0
-    for name, x in arrays:
-        if group and size + x.nbytes > _LARGEST_SHARD:
-            yield group
-            group, size = {}, 0
-        group[name], size = np.ascontiguousarray(x), size + x.nbytes
-    yield group
+def some(names: list[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

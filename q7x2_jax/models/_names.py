@@ -4,12 +4,15 @@ Each pair of functions serves one kind of module. `write` takes JAX arrays, abst
 so also says which arrays a checkpoint must have. `read` takes NumPy arrays of those shapes.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from huggingface_hub.utils import tqdm
 
 from q7x2_jax._blocks.linear_attention import AXES
 from q7x2_jax._core.families import FAMILIES, family_name
@@ -63,6 +66,22 @@ def parts(model: Any) -> Iterator[Part]:
     yield _plain("model.norm.", model, "norm")
     if model.head is not None:
         yield _plain("lm_head.", model, "head")
+
+
+def named_arrays(module: Any) -> Arrays:
+    """All of a module's arrays, under names such as `layers.0.mixer.q_kernel`."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): x
+        for path, x in jax.tree.leaves_with_path(module)
+    }
+
+
+def with_progress(title: str, parts: Iterable[Part]) -> Iterator[Part]:
+    sized = [(part, sum(math.prod(x.shape) for x in part.values.values())) for part in parts]
+    with tqdm(desc=title, total=sum(x for _, x in sized), unit=" weights", unit_scale=True) as bar:
+        for part, size in sized:
+            yield part
+            bar.update(size)
 
 
 _MIXTURE = {

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from q7x2_jax.models import CausalLM
+from q7x2_jax.models import CausalLM, _saving
 from tests.support import assert_close
 from tests.support.causal_lm import (
     DENSE,
@@ -20,7 +20,10 @@ from tests.support.causal_lm import (
     IDS,
     LINEAR,
     MIXED,
+    edit,
     loss_and_gradients,
+    make_model,
+    states_during,
     with_layers,
 )
 from tests.support.models import GRADIENTS, OUTPUTS, VISION
@@ -167,3 +170,34 @@ def test_saving_over_a_vision_tower_is_refused(both, tmp_path):
     with pytest.raises(ValueError, match=r"would lose the arrays there .* model\.visual\."):
         both[0].save_pretrained(tmp_path / "theirs")
     assert before == {x: x.read_bytes() for x in (tmp_path / "theirs").iterdir()}
+
+
+@pytest.mark.parametrize("changes", [{}, {"rms_norm_eps": 0.5}], ids=["same config", "another"])
+@pytest.mark.parametrize("shard", [2**30, 30_000], ids=["single", "shards"])
+def test_transformers_loads_no_mix_from_a_killed_save(changes, shard, tmp_path, monkeypatch):
+    """It gets an error only while the config and the weights are both being replaced."""
+    monkeypatch.setattr(_saving, "_LARGEST_SHARD", shard)
+    config, seen = with_layers(DENSE, FULL), []
+    old, new = make_model(config), jax.tree.map(np.negative, make_model(config | changes))
+    old.save_pretrained(folder := tmp_path / "model")
+    for state in states_during(new.save_pretrained, folder, tmp_path / "states", monkeypatch):
+        try:
+            theirs = transformers.Qwen3_5ForCausalLM.from_pretrained(state)
+        except OSError:
+            assert changes and "has not finished" in (state / "config.json").read_text()
+            continue
+        seen.append(np.array_equal(theirs.lm_head.weight.detach(), new.head.get_value()))
+        wanted = new if seen[-1] else old
+        assert theirs.config.rms_norm_eps == wanted.config["rms_norm_eps"]
+        embedding = theirs.model.embed_tokens.weight.detach()
+        np.testing.assert_array_equal(embedding, wanted.embedding.get_value())
+    assert seen == sorted(seen) and not seen[0] and seen[-1]
+
+
+@torch.no_grad()
+def test_a_tied_config_with_a_head_of_its_own(tmp_path):
+    their_model("experts").save_pretrained(tmp_path)
+    edit(tmp_path / "config.json", tie_word_embeddings=True)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    wanted = theirs(torch.tensor(IDS).long()).logits
+    assert_close(CausalLM.from_pretrained(tmp_path)(IDS)[0], wanted, OUTPUTS)

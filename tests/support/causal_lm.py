@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import shutil
 
 import jax
 import numpy as np
@@ -79,3 +81,36 @@ def loss_and_gradients(model, *args, **kwargs):
 
 def named_leaves(tree):
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def assert_holds(folder, model):
+    found, wanted = named_leaves(CausalLM.from_pretrained(folder)), named_leaves(model)
+    assert found.keys() == wanted.keys()
+    for name, x in wanted.items():
+        np.testing.assert_array_equal(found[name], x, strict=True)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def states_during(save, folder, copies, monkeypatch):
+    """Copies of the folder as a kill would leave it, before each rename or deletion, and after."""
+    states = []
+
+    def copy():
+        states.append(shutil.copytree(folder, copies / str(len(states))))
+
+    def watched(function):
+        def call(*args, **kwargs):
+            copy()
+            return function(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "unlink", "rmdir"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        save(folder)
+    copy()
+    return states

@@ -1,8 +1,9 @@
-"""Configs and checkpoints that cannot be served, and saving over an older checkpoint."""
+"""Configs and checkpoints that cannot be served, and those that are unusual."""
 
 import json
 import os
-from pathlib import Path
+import re
+import shutil
 
 import jax
 import numpy as np
@@ -11,8 +12,16 @@ from flax import nnx
 from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
-from q7x2_jax.models import CausalLM, _checkpoint
-from tests.support.causal_lm import DENSE, IDS, MIXED, abstract_model, make_model, named_leaves
+from q7x2_jax.models import CausalLM, _checkpoint, _saving
+from tests.support.causal_lm import (
+    DENSE,
+    IDS,
+    MIXED,
+    abstract_model,
+    assert_holds,
+    edit,
+    make_model,
+)
 
 EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
 
@@ -21,17 +30,6 @@ EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
 def folder(tmp_path):
     make_model().save_pretrained(tmp_path / "new" / "model")
     return tmp_path / "new" / "model"
-
-
-def assert_holds(folder, model):
-    found, wanted = named_leaves(CausalLM.from_pretrained(folder)), named_leaves(model)
-    assert found.keys() == wanted.keys()
-    for name, x in wanted.items():
-        np.testing.assert_array_equal(found[name], x, strict=True)
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -101,18 +99,22 @@ def test_a_wrong_array_is_named(folder, changes, message):
         CausalLM.from_pretrained(folder)
 
 
-def test_a_head_beside_tied_embeddings_must_equal_them(folder):
+def test_a_head_beside_tied_embeddings_is_used_if_it_differs(folder):
     edit(folder / "config.json", tie_word_embeddings=True)
-    with pytest.raises(ValueError, match=r"lm_head\.weight that differs from the embedding"):
-        CausalLM.from_pretrained(folder)
+    assert_holds(folder, make_model())
+    assert not CausalLM.from_pretrained(folder).config["tie_word_embeddings"]
     arrays = load_file(folder / "model.safetensors")
     arrays["lm_head.weight"] = arrays["model.embed_tokens.weight"]
     save_file(arrays | {"mtp.fc.weight": np.ones(3, np.int8)}, folder / "model.safetensors")
     assert CausalLM.from_pretrained(folder).head is None
+    del arrays["model.embed_tokens.weight"]
+    save_file(arrays, folder / "model.safetensors")
+    model = CausalLM.from_pretrained(folder)
+    assert model.head is None and (model.embedding[...] == arrays["lm_head.weight"]).all()
 
 
 def test_a_broken_file_is_named(folder, monkeypatch):
-    monkeypatch.setattr(_checkpoint, "_LARGEST_SHARD", 30_000)
+    monkeypatch.setattr(_saving, "_LARGEST_SHARD", 30_000)
     make_model().save_pretrained(folder)
     shard = max(folder.glob("*.safetensors"))
     steps = [
@@ -174,49 +176,73 @@ def test_the_generation_config_gives_the_end_tokens_and_is_kept(folder, tmp_path
     assert kept == {"eos_token_id": [5, 6], "top_k": 20, "do_sample": True}
 
 
-@pytest.mark.parametrize("old_shard", [2**30, 50_000], ids=["single", "shards"])
-@pytest.mark.parametrize("new_shard", [2**30, 50_000], ids=["single", "shards"])
-def test_a_save_that_ends_at_any_step_leaves_a_whole_checkpoint(
-    tmp_path, monkeypatch, old_shard, new_shard
-):
-    old = make_model(DENSE)
-    new = jax.tree.map(np.negative, old)
-    (tmp_path / "tokenizer.json").write_text("{}")
-    monkeypatch.setattr(_checkpoint, "_LARGEST_SHARD", old_shard)
-    old.save_pretrained(tmp_path)
-    seen = []
-
-    def watched(function):
-        def call(*args, **kwargs):
-            loaded = jax.tree.leaves(CausalLM.from_pretrained(tmp_path))
-            (sign,) = {
-                np.sign(np.vdot(x, y)) for x, y in zip(loaded, jax.tree.leaves(old), strict=True)
-            }
-            seen.append(sign)
-            return function(*args, **kwargs)
-
-        return call
-
-    with monkeypatch.context() as patch:
-        patch.setattr(_checkpoint, "_LARGEST_SHARD", new_shard)
-        for owner, name in ((_checkpoint, "save_file"), (Path, "replace"), (Path, "unlink")):
-            patch.setattr(owner, name, watched(getattr(owner, name)))
-        new.save_pretrained(tmp_path)
-    assert seen[0] == 1 and seen == sorted(seen, reverse=True)
-    assert_holds(tmp_path, new)
-    files = {x.name for x in _checkpoint.weight_files(tmp_path)}
-    files |= {"config.json", "generation_config.json", "tokenizer.json"}
-    assert {x.name for x in tmp_path.iterdir()} - {_checkpoint.INDEX} == files
-    assert len({x.stat().st_mode for x in tmp_path.iterdir()}) == 1
+END = {"id": 7, "content": "<|im_end|>"}
 
 
-def test_a_save_that_fails_leaves_the_folder_as_it_was(folder, monkeypatch):
-    def full_disk(arrays, path, metadata):
-        path.write_bytes(b"half")
-        raise OSError("No space left on device")
+@pytest.mark.parametrize(
+    ("config", "tokenizer"),
+    [
+        ({"eos_token": "<|im_end|>", "added_tokens_decoder": {"7": END}}, None),
+        ({"eos_token": "<|im_end|>"}, {"added_tokens": [END], "model": {"vocab": {"a": 0}}}),
+        ({"eos_token": END}, {"added_tokens": [], "model": {"vocab": {"<|im_end|>": 7}}}),
+    ],
+)
+def test_the_tokenizers_end_token_is_added_and_kept(folder, tmp_path, config, tokenizer):
+    edit(folder / "config.json", eos_token_id=1)
+    (folder / "generation_config.json").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    if tokenizer:
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    model = CausalLM.from_pretrained(folder)
+    assert model.eos_token_ids == (1, 7)
+    model.save_pretrained(tmp_path)
+    assert CausalLM.from_pretrained(tmp_path).eos_token_ids == (1, 7)
 
-    before = {x: x.read_bytes() for x in folder.iterdir()}
-    monkeypatch.setattr(_checkpoint, "save_file", full_disk)
-    with pytest.raises(OSError, match="No space left"):
-        make_model(DENSE).save_pretrained(folder)
-    assert before == {x: x.read_bytes() for x in folder.iterdir()}
+
+def test_an_end_token_that_cannot_be_found_is_named(folder):
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    with pytest.warns(UserWarning, match="names the end token .*im_end"):
+        CausalLM.from_pretrained(folder)
+    (folder / "tokenizer.json").write_text('{"added_tokens": 3}')
+    with pytest.raises(ValueError, match=r"tokenizer\.json is not a tokenizer's file"):
+        CausalLM.from_pretrained(folder)
+
+
+def test_the_config_is_checked_before_the_weights_are_downloaded(folder, tmp_path, monkeypatch):
+    def download(name, revision, allow_patterns):
+        assert revision in (None, cache.name)
+        for pattern in allow_patterns:
+            for path in folder.glob(pattern):
+                shutil.copy(path, cache)
+        return cache
+
+    (cache := tmp_path / "commit").mkdir()
+    monkeypatch.setattr(_checkpoint, "snapshot_download", download)
+    edit(folder / "config.json", attention_bias=True)
+    with pytest.raises(ValueError, match="attention_bias"):
+        CausalLM.from_pretrained("some/model")
+    assert not list(cache.glob("*.safetensors"))
+    edit(folder / "config.json", attention_bias=False)
+    config = {"eos_token": "<|im_end|>", "added_tokens_decoder": {"7": END}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    assert CausalLM.from_pretrained("some/model").eos_token_ids == (7,)
+
+
+@pytest.mark.parametrize(
+    "prefix", ["", "language_model.", "model.language_model.language_model.language_model."]
+)
+def test_the_prefixes_that_transformers_classes_add(folder, prefix):
+    arrays = load_file(folder / "model.safetensors")
+    arrays = {re.sub(r"^model\.", prefix, key): x for key, x in arrays.items()}
+    arrays["model.language_model.visual.pos_embed.weight"] = np.ones(3, np.float32)
+    save_file(arrays, folder / "model.safetensors")
+    assert_holds(folder, make_model())
+
+
+def test_a_config_may_name_its_weights(folder):
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    edit(folder / "config.json", transformers_weights="tuned.safetensors")
+    model = CausalLM.from_pretrained(folder)
+    model.save_pretrained(folder)
+    assert not (folder / "tuned.safetensors").exists()
+    assert_holds(folder, make_model())

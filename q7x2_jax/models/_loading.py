@@ -1,0 +1,111 @@
+"""Loads a model from a checkpoint in transformers' format."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from q7x2_jax.models import _checkpoint as files
+from q7x2_jax.models._checkpoint import CONFIG, GENERATION_CONFIG, Source, Stored, some
+from q7x2_jax.models._end_tokens import with_end_tokens
+from q7x2_jax.models._folder import locked
+from q7x2_jax.models._names import by_expert, parts, with_progress
+
+_DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
+_OTHER_MODELS = "visual.", "mtp."  # A vision tower, and draft layers.
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+Pieces = dict[str, tuple[list[Stored], tuple[int, ...]]]
+"""By its name within a part, the stored arrays that make an array up, and its shape."""
+
+
+def load(cls: Any, name_or_folder: Any, revision: str | None, options: dict[str, Any]) -> Any:
+    source = Source.find(name_or_folder, revision, CONFIG, GENERATION_CONFIG)
+    dtype = options.pop("param_dtype", None)
+
+    def build(config: dict[str, Any], own_dtype: Any = jnp.float32) -> Any:
+        chosen = own_dtype if dtype is None else dtype
+        return nnx.eval_shape(lambda: cls(config, **options, param_dtype=chosen, rngs=nnx.Rngs(0)))
+
+    with locked(source.folder), ExitStack() as stack:
+        config = source.json(CONFIG)
+        is_tied = build(config).head is None  # It checks the config before the weights are fetched.
+        source.download("*.safetensors", "*.safetensors.index.json")
+        paths = source.weight_files(config)
+        stored = _text_arrays(paths)
+        opened = {path: stack.enter_context(files.open_file(path)) for path in paths}
+
+        def read(pieces: list[Stored], shape: tuple[int, ...] = ()) -> np.ndarray:
+            arrays = [opened[x.path].get_tensor(x.name) for x in pieces]
+            return arrays[0] if len(arrays) == 1 else np.stack(arrays).reshape(shape)
+
+        if is_tied and _HEAD in stored:  # transformers ties the two only if they are equal.
+            head = stored[_HEAD]
+            embedding = stored.setdefault(_EMBEDDING, head)
+            if head is embedding or np.array_equal(read([head]), read([embedding])):
+                del stored[_HEAD]
+            else:
+                config = config | {"tie_word_embeddings": False}
+        model = build(config, _DTYPES[stored[_EMBEDDING].dtype if _EMBEDDING in stored else "F32"])
+        settings = with_end_tokens(model.options.settings, source)
+        model.options = replace(model.options, settings=settings)
+        matched = _match(source.folder, model, stored)
+        for part, pieces in zip(with_progress("Loading", parts(model)), matched, strict=True):
+            arrays = part.read({name: read(*own) for name, own in pieces.items()})
+            for name, value in arrays.items():
+                _assign(getattr(part.module, name), value if dtype is None else value.astype(dtype))
+    return model
+
+
+def _text_arrays(paths: Iterable[Path]) -> dict[str, Stored]:
+    """The text model's arrays, under the names that it has by itself."""
+    found: dict[str, Stored] = {}
+    for x in files.list_arrays(paths):
+        if (name := files.own_name(x.name)).startswith(_OTHER_MODELS):
+            continue
+        if x.dtype not in _DTYPES:
+            raise ValueError(
+                f"{x.path} has {x.name} as {x.dtype}. Only F32, BF16 and F16 are read, and no "
+                "quantised weights"
+            )
+        if (other := found.setdefault(name, x)) != x:
+            raise ValueError(f"{x.path} has {x.name}, and so has {other.path} as {other.name}")
+    return found
+
+
+def _match(folder: Path, model: Any, stored: dict[str, Stored]) -> list[Pieces]:
+    """Finds each part's arrays, and checks all names and shapes before any data is read."""
+    unused, missing, matched = dict(stored), [], []
+    for part in parts(model):
+        pieces: Pieces = {}
+        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in part.values.items()}
+        for name, array in jax.eval_shape(part.write, shapes).items():
+            names, shape = [part.prefix + name], array.shape
+            if (apart := by_expert(names[0], shape)) and apart[0][0] in stored:
+                names, shape = apart
+            missing += [x for x in names if x not in unused]
+            pieces[name] = [unused.pop(x) for x in names if x in unused], array.shape
+            for x in pieces[name][0]:
+                if x.shape != shape:
+                    raise ValueError(
+                        f"{x.path} has {x.name} in shape {list(x.shape)}, and its config needs "
+                        f"{list(shape)}"
+                    )
+        matched.append(pieces)
+    faults = {"lacks": missing, "has no use for": [x.name for x in unused.values()]}
+    if listed := [f"{fault} {some(names)}" for fault, names in faults.items() if names]:
+        raise ValueError(f"the model in {folder} {', and '.join(listed)}")
+    return matched
+
+
+def _assign(parameter: nnx.Param, value: np.ndarray) -> None:
+    """Each device gets only its own shard, and the host waits, so that it can free the array."""
+    spec = nnx.get_partition_spec(parameter).get_value()
+    target = None if jax.sharding.get_abstract_mesh().empty else spec
+    parameter.set_value(jax.device_put(value.reshape(parameter.shape), target).block_until_ready())
