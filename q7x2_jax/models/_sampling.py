@@ -28,6 +28,8 @@ class Sampler:
 
     @classmethod
     def checked(cls, key: Any, temperature: Any, top_k: Any, top_p: Any) -> "Sampler":
+        if temperature is None:
+            temperature = float(any(x is not None for x in (key, top_k, top_p)))
         check_number("temperature", temperature)
         if temperature < 0:
             raise ValueError(f"temperature must not be negative, got {temperature}")
@@ -41,7 +43,8 @@ class Sampler:
             return cls()
         if key is None or isinstance(key, numbers.Number):
             raise ValueError(
-                f"sampling with a temperature needs a key, such as jax.random.key(0), got {key!r}"
+                f"sampling needs a key, such as jax.random.key(0), got {key!r}. For the likeliest "
+                "tokens, pass temperature=0"
             )
         top_p = None if top_p in (None, 1) else float(top_p)
         return cls(key, float(temperature), top_p, top_k and int(top_k))

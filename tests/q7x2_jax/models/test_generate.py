@@ -67,6 +67,8 @@ def test_new_lengths_and_numbers_reuse_a_program(monkeypatch):
         first[:, :3], generate(temperature=1, top_p=0.9, max_new_tokens=3, **options)
     )
     assert (first != generate()).any()
+    np.testing.assert_array_equal(generate(top_p=0.9, **options), first)
+    np.testing.assert_array_equal(generate(temperature=0, top_p=0.9, **options), generate())
     monkeypatch.setattr(_causal_lm, "decode", None)  # Another trace would fail.
     for length in (1, 7, 24):
         ids = jnp.asarray(IDS[:, :length])
@@ -79,7 +81,7 @@ def test_new_lengths_and_numbers_reuse_a_program(monkeypatch):
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "wanted"),
     [
-        (1.0, None, None, [0.1, 0.4, 0.2, 0.3]),
+        (None, None, None, [0.1, 0.4, 0.2, 0.3]),
         (0.5, None, 1.0, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
         (1.0, 3, None, [0, 4 / 9, 2 / 9, 3 / 9]),
         (1.0, 99, 0.72, [0, 4 / 9, 2 / 9, 3 / 9]),
@@ -115,6 +117,7 @@ def test_under_jit_a_row_without_a_meaning_gives_minus_one():
         ({"max_new_tokens": -1}, "max_new_tokens must be at least 0"),
         ({"temperature": 0.7}, "needs a key"),
         ({"temperature": 0.7, "key": 0}, "needs a key"),
+        ({"top_p": 0.9}, "needs a key"),
         ({"temperature": -1}, "temperature must not be negative"),
         ({"top_k": 0}, "top_k must be at least 1"),
         ({"top_p": 90}, "top_p must be above 0 and at most 1"),
