@@ -45,7 +45,8 @@ def make_models() -> tuple[CausalLM, Any]:
             mixer.dt_bias.data.fill_(math.log(math.e - 1))  # Its softplus is 1.
     with tempfile.TemporaryDirectory() as folder:
         theirs.to(torch.bfloat16).save_pretrained(folder)
-        return CausalLM.from_pretrained(folder), torch_bridge.patch_transformers(theirs)
+        ours = CausalLM.from_pretrained(folder, allow_16bit_gradients=True)
+        return ours, torch_bridge.patch_transformers(theirs)
 
 
 def tokens(length: int) -> np.ndarray:
@@ -140,7 +141,8 @@ def training(ours: CausalLM, theirs: Any, *, is_packed: bool) -> None:
 
 def vocabulary(ours: CausalLM, _: Any) -> None:
     config = ours.config | {"vocab_size": REAL_VOCABULARY}
-    model = nnx.eval_shape(lambda: CausalLM(config, param_dtype="bfloat16", rngs=nnx.Rngs(0)))
+    build = partial(CausalLM, config, param_dtype="bfloat16", allow_16bit_gradients=True)
+    model = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
     _, gib = compile_step(model, tokens(LENGTH), None)
     report(f"step with {REAL_VOCABULARY:,} tokens: q7x2", f"{gib:.1f} GiB")
 

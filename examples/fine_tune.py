@@ -26,6 +26,20 @@ from tokenizers import Tokenizer
 
 from q7x2_jax.models import CausalLM
 
+TOKENIZER_FILES = (
+    "tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json "
+    "merges.txt chat_template.* additional_chat_templates/*"
+)
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    """All of its files, which also hold the chat template and the token that ends a turn."""
+    for path in (x for pattern in TOKENIZER_FILES.split() for x in source.glob(pattern)):
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if copy.resolve() != path.resolve():
+            shutil.copyfile(path, copy)
+
 
 def pack(documents: Sequence[Sequence[int]], length: int) -> tuple[np.ndarray, np.ndarray]:
     """Rows of token ids and of segment ids. The last row ends in padding, which has the id 0."""
@@ -62,8 +76,7 @@ def make_optimizer(name: str, rate: float) -> optax.GradientTransformation:
 
 
 def train(arguments: argparse.Namespace) -> None:
-    tokenizer_file = arguments.checkpoint / "tokenizer.json"
-    tokenizer = Tokenizer.from_buffer(tokenizer_file.read_bytes())
+    tokenizer = Tokenizer.from_buffer((arguments.checkpoint / "tokenizer.json").read_bytes())
     texts = re.split(r"\n\s*\n", arguments.documents.read_text(encoding="utf-8-sig").strip())
     if not any(texts):
         raise ValueError(f"{arguments.documents} has no text")
@@ -104,7 +117,7 @@ def train(arguments: argparse.Namespace) -> None:
             print(f"step {step}: loss {loss:.5f}")
             saved.save(step, args=ocp.args.StandardSave(state), force=step == arguments.steps)
     nnx.merge(graph, state["weights"]).save_pretrained(arguments.run / "model")
-    shutil.copyfile(tokenizer_file, arguments.run / "model" / tokenizer_file.name)
+    copy_tokenizer(arguments.checkpoint, arguments.run / "model")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -20,9 +20,11 @@ from q7x2_jax._core.dispatch import Implementation, check_implementation
 from q7x2_jax._core.refusals import nan_where
 from q7x2_jax._ops.rope.op import rope_cache
 from q7x2_jax.models import _loading, _saving
+from q7x2_jax.models._embedding import embed
 from q7x2_jax.models._layers import DecoderLayer, KeyValueCache, Options
 from q7x2_jax.models._loss import mean_cross_entropy
 from q7x2_jax.models._placement import Placement, on_automatic_axes, rows_like
+from q7x2_jax.models._precision import without_16bit_gradients
 from q7x2_jax.models._sampling import Sampler, decode, round_up
 from q7x2_jax.models._scan import call_layer, run_layers
 from q7x2_jax.models._settings import read_settings, token_ids
@@ -59,6 +61,8 @@ class CausalLM(nnx.Module):
             MLPs' and experts' widths, and the vocabulary.
         remat: Whether the backward pass computes each layer again, to save memory.
         implementation: As for `GatedDeltaNet`. `"xla"` also keeps attention off cuDNN.
+        allow_16bit_gradients: Differentiating 16-bit parameters raises, since updates would be lost
+            in them. This permits it, for an optimizer that keeps float32 copies of its own.
         rngs: The source of the first values.
     """
 
@@ -71,11 +75,14 @@ class CausalLM(nnx.Module):
         sharding: Mapping[str, MeshAxes] | None = None,
         remat: bool = False,
         implementation: Implementation | None = None,
+        allow_16bit_gradients: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         check_sharding(sharding)
         check_flag("remat", remat)
+        check_flag("allow_16bit_gradients", allow_16bit_gradients)
         check_implementation(implementation)
+        self.allow_16bit_gradients = bool(allow_16bit_gradients)
         param_dtype = float_dtype("param_dtype", param_dtype)
         dtype = param_dtype if dtype is None else float_dtype("dtype", dtype)
         settings, placement = read_settings(config), Placement.of(sharding)
@@ -100,7 +107,7 @@ class CausalLM(nnx.Module):
             name_or_folder: Such as `"Qwen/Qwen3.5-0.8B"`. Of a multimodal model, the text model.
             revision: A branch, tag or commit on the hub.
             options: The constructor's, without `rngs`. Unless `param_dtype` is given, each
-                parameter keeps the dtype that it was stored in.
+                parameter keeps the dtype that it was stored in. Training needs `"float32"`.
         """
         return _loading.load(cls, name_or_folder, revision, options)
 
@@ -174,7 +181,7 @@ class CausalLM(nnx.Module):
         *,
         max_new_tokens: int,
         attention_mask: Shaped[Array, "B T"] | None = None,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         eos_token_id: int | Sequence[int] | None = None,
@@ -186,12 +193,13 @@ class CausalLM(nnx.Module):
             input_ids: The prompts.
             max_new_tokens: The result's length.
             attention_mask: 1 for each real token. Padding may be on either side.
-            temperature: Divides the logits. With 0, the likeliest token is taken.
+            temperature: Divides the logits. With 0, the likeliest token is taken. It is 1 by
+                default if there is a `key`, a `top_k` or a `top_p`, and otherwise 0.
             top_k: Samples from only so many of the likeliest tokens.
             top_p: Samples from the fewest of those whose probabilities reach this.
             eos_token_id: After such a token, a row repeats it. The checkpoint's by default, and
                 `[]` for none.
-            key: The source of randomness, for a temperature above 0.
+            key: The source of randomness, which sampling needs.
 
         Returns:
             The new tokens alone. A row whose logits are NaN has −1 from there on.
@@ -242,7 +250,7 @@ class CausalLM(nnx.Module):
 
     def _embed(self, ids: Array) -> Array:
         """An id outside the vocabulary gives NaN."""
-        x = self.embedding[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+        x = embed(self.options.placement, self.embedding[...], ids)
         if (pad_id := self.options.settings.pad_id) is not None:  # transformers never trains it.
             x = jnp.where(ids[..., None] == pad_id, lax.stop_gradient(x), x)
         return self.options.placement.by_rows(x.astype(self.options.dtype))
@@ -291,6 +299,10 @@ class CausalLM(nnx.Module):
             )
 
 
+def _guarded(model: CausalLM) -> CausalLM:
+    return model if model.allow_16bit_gradients else without_16bit_gradients(model)
+
+
 def _kinds(cache: CausalLMCache) -> list[Any]:
     return [(x.shape, x.dtype) for x in jax.tree.leaves(cache)]
 
@@ -309,7 +321,7 @@ def _logits(model: CausalLM, batch: Batch, cache: CausalLMCache | None) -> Any:
         return project("btd,vd->btv", tokens.restored(x), model._head, model.options.others), cache
 
     specs = rows_like(batch.ids), cache and model._cache_specs(len(batch.ids))
-    return on_automatic_axes(run, specs)(model, batch, cache)
+    return on_automatic_axes(run, specs)(_guarded(model), batch, cache)
 
 
 @jax.jit
@@ -319,7 +331,7 @@ def _loss(model: CausalLM, batch: Batch) -> Array:
         targets = tokens.targets(batch.ids if batch.labels is None else batch.labels)
         return mean_cross_entropy(x, model._head, targets)
 
-    return on_automatic_axes(run, P())(model, batch)
+    return on_automatic_axes(run, P())(_guarded(model), batch)
 
 
 @partial(jax.jit, static_argnums=5)

@@ -20,6 +20,8 @@ def checkpoint(tmp_path):
     tokenizer = Tokenizer(models.BPE({x: i for i, x in enumerate(LETTERS)}, []))
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(tmp_path / "first" / "tokenizer.json"))
+    (tmp_path / "first" / "tokenizer_config.json").write_text('{"eos_token": "z"}')
+    (tmp_path / "first" / "chat_template.jinja").write_text("{{ messages }}")
     (tmp_path / "text").write_bytes(b"one two.\r\n\r\nred fox.\r\n \r\n" * 3)
     return tmp_path / "first"
 
@@ -39,6 +41,8 @@ def test_fine_tuning_resumes_and_its_model_continues_the_documents(checkpoint, t
     assert list(first | resumed) == list(range(1, 31)) and min(resumed) == 3
     assert resumed[4] == pytest.approx(losses("unbroken", 4)[4], rel=1e-4)
     assert resumed[30] < first[1] / 20
+    for name in ("tokenizer_config.json", "chat_template.jinja"):
+        assert (tmp_path / "run" / "model" / name).read_text() == (checkpoint / name).read_text()
     generate_text.main([str(tmp_path / "run" / "model"), "red"])
     assert capsys.readouterr().out == "red fox.\n"
 
