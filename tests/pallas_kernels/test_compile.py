@@ -1,7 +1,9 @@
 """The kernels go all the way to machine code, and fit the cards, with no GPU at hand."""
 
 import re
+from pathlib import Path
 
+import jax
 import pytest
 import torch
 
@@ -11,8 +13,10 @@ from pallas_kernels.runtime.card import H100, Card
 from pallas_kernels.runtime.launch import launch_p
 from pallas_kernels.runtime.standalone import Operand, triton_ir
 from q7x2_jax._core.declaration import DECLARATIONS
+from tests.fingerprints import record
 from tests.support.jobs import program_for
 from tests.support.samples import sample_ids, samples, tensors_of
+from torch_bridge._direct import triton_compiler
 from torch_bridge._direct.plan import _SMALL_OPS, UNSERVED
 from torch_bridge._direct.triton_compiler import compile_ir
 
@@ -45,14 +49,33 @@ def lowered(name, args, kwargs, card):
     }
 
 
-def assert_compiles(name, args, kwargs, card, old_driver=False):
-    for kernel, text in lowered(name, args, kwargs, card).items():
-        options = {"name": kernel.name, "warps": kernel.warps, "stages": kernel.stages}
-        binary = compile_ir(text, capability=card.capability, old_driver=old_driver, **options)
-        assert binary.image.startswith(b"\x7fELF") or b".entry" in binary.image
-        if old_driver and not binary.image.startswith(b"\x7fELF"):
-            assert b".version 8." in binary.image and b"wgmma" not in binary.image
-        assert binary.shared_bytes <= card.shared_bytes, kernel.name
+def assert_compiles(kernel, text, card, old_driver=False):
+    options = {"name": kernel.name, "warps": kernel.warps, "stages": kernel.stages}
+    binary = compile_ir(text, capability=card.capability, old_driver=old_driver, **options)
+    assert binary.image.startswith(b"\x7fELF") or b".entry" in binary.image
+    if old_driver and not binary.image.startswith(b"\x7fELF"):
+        assert b".version 8." in binary.image and b"wgmma" not in binary.image
+    assert binary.shared_bytes <= card.shared_bytes, kernel.name
+
+
+@pytest.fixture
+def assert_changed_ones_compile(request):
+    """Passes over a call's kernels that are in the record, and adds the others once they pass."""
+
+    def check(name, args, kwargs, card, old_driver=False):
+        target = triton.__version__, Path(triton_compiler.__file__).read_text(), old_driver
+        target += card.capability, card.shared_bytes
+        known, fingerprints = record.known(record.COMPILED), []
+        for kernel, text in lowered(name, args, kwargs, card).items():
+            code = text.replace(f"@{kernel.name}(", "@(")
+            fingerprints.append(record.digest(code, kernel.warps, kernel.stages, target))
+            if fingerprints[-1] not in known:
+                assert_compiles(kernel, text, card, old_driver)
+        if not known.issuperset(fingerprints):
+            line = f"Triton {triton.__version__}, JAX {jax.__version__}, {request.node.name}"
+            record.update(record.COMPILED, {line: fingerprints})
+
+    return check
 
 
 def sample(name, index):
@@ -87,14 +110,33 @@ def test_blackwell_gets_amperes_products():
 
 
 def test_the_triton_package_takes_the_lowered_kernels():
-    assert_compiles("patch_embed", *sample("patch_embed", 0), H100)
+    for kernel, text in lowered("patch_embed", *sample("patch_embed", 0), H100).items():
+        assert_compiles(kernel, text, H100)
+
+
+def test_only_what_has_changed_is_compiled_again(
+    assert_changed_ones_compile, monkeypatch, tmp_path
+):
+    compiled, (args, kwargs) = [], sample("gated_rmsnorm", 0)
+    monkeypatch.setitem(globals(), "assert_compiles", lambda kernel, *_: compiled.append(kernel))
+    monkeypatch.setattr(record, "COMPILED", tmp_path / "compiled.txt")
+    record.COMPILED.touch()
+
+    def count(card=H100, **options):
+        compiled.clear()
+        assert_changed_ones_compile("gated_rmsnorm", args, kwargs | options, card)
+        return len(compiled)
+
+    assert [count(), count(), count(eps=0.5), count(CARDS["sm_80"]), count()] == [2, 0, 2, 2, 2]
+    monkeypatch.setattr(triton, "__version__", "another")
+    assert count() == 2
 
 
 @pytest.mark.cards
 @every_op
 @every_card
-def test_every_op(card, name, index):
-    assert_compiles(name, *sample(name, index), card)
+def test_every_op(assert_changed_ones_compile, card, name, index):
+    assert_changed_ones_compile(name, *sample(name, index), card)
 
 
 def rule(dtype, key_size, length=8192):
@@ -153,14 +195,14 @@ LARGEST_TILES = {
 @pytest.mark.cards
 @pytest.mark.parametrize("case", LARGEST_TILES)
 @pytest.mark.parametrize("card", [x for x in CARDS if x != "sm_89"])  # It has sm_86's limits.
-def test_the_largest_tiles(card, case):
-    assert_compiles(*LARGEST_TILES[case], CARDS[card])
+def test_the_largest_tiles(assert_changed_ones_compile, card, case):
+    assert_changed_ones_compile(*LARGEST_TILES[case], CARDS[card])
 
 
 @pytest.mark.cards
 @pytest.mark.parametrize("case", [x for x in LARGEST_TILES if x.startswith(("rule", "patches"))])
-def test_the_largest_products_for_hopper_with_an_old_driver(case):
-    assert_compiles(*LARGEST_TILES[case], H100, old_driver=True)
+def test_the_largest_products_for_hopper_with_an_old_driver(assert_changed_ones_compile, case):
+    assert_changed_ones_compile(*LARGEST_TILES[case], H100, old_driver=True)
 
 
 def test_an_error_of_the_assembler_is_one_that_the_bridge_falls_back_on(monkeypatch):
