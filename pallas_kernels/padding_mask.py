@@ -30,7 +30,8 @@ _CHECKED = 8192  # Values of the mask that the check reads at a time.
 _MASK_DTYPES = jnp.bool_, jnp.int32, jnp.float32, jnp.bfloat16, jnp.float16  # Read as they are.
 
 
-def forward(x: Array, mask: Array, *, card: Card) -> tuple[Array]:
+def forward(x: Array, mask: Array, total: Array | None, *, card: Card) -> tuple[Array]:
+    """For a mask that came as floats, each of `total`'s B entries is the sum of the whole mask."""
     (batch, length, width), mask_length = x.shape, mask.shape[1]
     height, columns = _tile(width)
     x, mask = flatten(x, mask if mask.dtype in _MASK_DTYPES else mask.astype(jnp.float32))
@@ -38,7 +39,7 @@ def forward(x: Array, mask: Array, *, card: Card) -> tuple[Array]:
     if mask.dtype != jnp.bool_:
         refused = Output((batch,), jnp.int32)
         *_, refused = launch(
-            _check_mask, batch, mask_length, mask, refused, programs=batch, warps=16
+            _check_mask, batch, mask_length, mask, total, refused, programs=batch, warps=16
         )
         refused = residual("refused", refused)
     *_, y = launch(
@@ -50,8 +51,8 @@ def forward(x: Array, mask: Array, *, card: Card) -> tuple[Array]:
     return unflatten(batch, y)
 
 
-def backward(x: Array, mask: Array, dy: Array, *, card: Card) -> tuple[Array]:
-    return forward(dy, mask, card=card)
+def backward(x: Array, mask: Array, total: Array | None, dy: Array, *, card: Card) -> tuple[Array]:
+    return forward(dy, mask, total, card=card)
 
 
 def _tile(width: int) -> tuple[int, int]:
@@ -59,7 +60,9 @@ def _tile(width: int) -> tuple[int, int]:
     return tile_height(columns, 4096), columns
 
 
-def _check_mask(batch: Index, mask_length: Index, mask_ref: Ref, refused_ref: Ref) -> None:
+def _check_mask(
+    batch: Index, mask_length: Index, mask_ref: Ref, total_ref: Ref | None, refused_ref: Ref
+) -> None:
     """Flags the rows of `q7x2_jax._core.refusals.refused_by_mask`."""
 
     def peak(grade: Callable[[Array], Array], start: Index, count: Index) -> Array:
@@ -72,7 +75,10 @@ def _check_mask(batch: Index, mask_length: Index, mask_ref: Ref, refused_ref: Re
 
     row = pl.program_id(0)
     own = peak(lambda x: jnp.where((x == 0) | (x == 1), x, 2.0), row * mask_length, mask_length)
-    is_additive = peak(lambda x: x < 0, 0, pick(own == 0, batch * mask_length, 0)) > 0
+    if total_ref is None:
+        is_additive = peak(lambda x: x < 0, 0, pick(own == 0, batch * mask_length, 0)) > 0
+    else:
+        is_additive = (own == 0) & ~(total_ref[row] > 0)
     refused_ref[row] = pick((own == 2) | is_additive, 1, 0)
 
 

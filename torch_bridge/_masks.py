@@ -39,7 +39,7 @@ class Padding(NamedTuple):
         real = mask[:, shape[-1] - length :].bool()
         if mask.dtype != torch.bool:
             if can_read(mask):
-                check_mask(mask.to(torch.promote_types(mask.dtype, torch.half)).numpy(), batch, 0)
+                check_mask((mask.float() if mask.is_floating_point() else mask).numpy(), batch, 0)
             else:
                 refused = refused_by_mask(mask)[:, None]
                 real, refused = real | refused, refused[..., None]

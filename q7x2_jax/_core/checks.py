@@ -147,8 +147,25 @@ def check_mask(mask: Any, batch: Any, length: Any) -> None:
         raise TypeError(f"attention_mask must be bool or hold 0 and 1, got {mask.dtype}")
     check_mask_shape(tuple(mask.shape), batch, length)
     values = host_values(mask)
-    if values is not None and (other := values[(values != 0) & (values != 1)]).size:
+    if values is None or values.size == 0:
+        return
+    if (other := values[(values != 0) & (values != 1)]).size:
         raise ValueError(f"attention_mask must hold only 0 and 1, got {other[0]}")
+    if jnp.issubdtype(values.dtype, jnp.floating) and not values.any():
+        raise ValueError(
+            "attention_mask must have 1 for a real token, and got only float zeros, like an "
+            "additive mask without padding. Pass `mask == 0` for an additive mask, or a bool mask "
+            "to hide every token."
+        )
+
+
+def check_mask_without_cache(columns: Any, length: Any) -> None:
+    """Columns beyond the call's tokens are those of earlier calls, and there were none."""
+    if columns > length:
+        raise ValueError(
+            f"without a cache, attention_mask must have a column for each of the T={length} "
+            f"tokens and no more, got {columns}"
+        )
 
 
 def check_segments_alone(

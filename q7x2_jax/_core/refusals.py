@@ -26,14 +26,18 @@ def refused_by_lengths(lengths: Any, rows: int) -> Any:
     return ((lengths < 0) | (ends < 0) | (ends > rows)).any(1)
 
 
-def refused_by_mask(mask: Any) -> Any:
+def refused_by_mask(mask: Any, total: Any = None) -> Any:
     """For a `[B, S]` mask, the rows with other values than 0 and 1.
 
-    An additive mask has 0 for a real token, so a row without padding would look all masked. A
-    negative value anywhere gives it away, and then rows without a 1 are refused too.
+    An additive mask has 0 for a real token, so a row without padding would look all masked. Rows
+    without a 1 are thus refused too if any value is negative, or if the mask is all float zeros.
+    If `mask` is a shard of a float mask, `total` is the sum of the whole.
     """
     is_set = mask != 0
-    return (mask != is_set).any(1) | ((mask < 0).any() & ~is_set.any(1))
+    may_be_additive = (mask < 0).any()
+    if "float" in str(mask.dtype):
+        may_be_additive = may_be_additive | ~(is_set.any() if total is None else total > 0)
+    return (mask != is_set).any(1) | (may_be_additive & ~is_set.any(1))
 
 
 def nan_where(refused: Array, x: Array) -> Array:

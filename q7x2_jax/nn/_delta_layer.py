@@ -19,6 +19,7 @@ from q7x2_jax._core.checks import (
     as_arrays,
     as_int32,
     check_count,
+    check_mask_without_cache,
     check_segments_alone,
 )
 from q7x2_jax._core.dispatch import Implementation
@@ -171,9 +172,10 @@ class DeltaLayer(nnx.Module):
 
         Args:
             x: The tokens. Padding may hold anything, and gets 0 as output and gradient.
-            attention_mask: `[B, S]` or `[B, 1, 1, S]`, with 1 for a real token. The last T columns
-                count. Masked tokens are skipped wherever they are. Other values than 0 and 1
-                raise; if they are traced or on a GPU, their rows are NaN instead.
+            attention_mask: `[B, T]` or `[B, 1, 1, T]`, with 1 for a real token. With a cache, the
+                columns of earlier calls may come first. Masked tokens are skipped wherever they
+                are. Other values than 0 and 1 raise, and so do float zeros alone; if they are
+                traced or on a GPU, their rows are NaN instead.
             cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`, in place of a
                 mask. The cache then has B·N rows.
             segment_ids: In place of both, and without a cache or `axis_name`. A sequence starts
@@ -199,6 +201,9 @@ class DeltaLayer(nnx.Module):
         check_layer_pool(indices, cache, axis_name)
         self._check(x, attention_mask, cu_seqlens, segment_ids, cache, peers, indices)
         padding, slots = Padding.of(x, attention_mask, cu_seqlens, segment_ids, peers), None
+        if attention_mask is not None and cache is None:
+            length = x.shape[1] * (1 if peers is None else peers.count)
+            check_mask_without_cache(attention_mask.shape[-1], length)
         if state_indices is not None:
             slots = jax.tree.map(as_int32, indices)
             padding = padding.without_rows(slots.state, x.shape)

@@ -51,6 +51,13 @@ def cases():
         "mask": Case(
             "apply_padding_mask", masked, {"attention_mask": np.float32(additive)}, {}, rows
         ),
+        "mask of float zeros": Case(
+            "apply_padding_mask",
+            masked,
+            {"attention_mask": 0 * masked["attention_mask"]},
+            {},
+            np.ones(4, bool),
+        ),
         "lengths past the end": Case(
             "parametric_attention",
             ragged,

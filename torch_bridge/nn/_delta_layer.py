@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from q7x2_jax._core.checks import check_count, check_segments_alone, sequences_in_row
+from q7x2_jax._core.checks import (
+    check_count,
+    check_mask_without_cache,
+    check_segments_alone,
+    sequences_in_row,
+)
 from q7x2_jax._core.layer import is_decode_step, mask_with_offsets_error, unless_mosaic
 from q7x2_jax._core.pool_checks import NAMES, SlotIndices, by_name, check_layer_pool
 from torch_bridge import _ops as ops
@@ -82,9 +87,10 @@ class DeltaLayer(nn.Module):
 
         Args:
             x: The tokens.
-            attention_mask: `[B, S]` or `[B, 1, 1, S]`, with 1 for a real token; the last T columns
-                count. Masked tokens give 0, and are skipped wherever they are. Other values than
-                0 and 1 raise; on a GPU or when compiled, their rows are NaN instead.
+            attention_mask: `[B, T]` or `[B, 1, 1, T]`, with 1 for a real token. With a cache, the
+                columns of earlier calls may come first. Masked tokens give 0, and are skipped
+                wherever they are. Other values than 0 and 1 raise, and so do float zeros alone;
+                on a GPU or when compiled, their rows are NaN instead.
             cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`.
             segment_ids: `[B, T]`, in place of both and without a cache. A sequence starts wherever
                 the id changes, and 0 is padding.
@@ -115,6 +121,8 @@ class DeltaLayer(nn.Module):
         padding = Padding(offsets=cu_seqlens)  # The step's kernel gives 0 for padding by itself.
         if attention_mask is not None:
             padding = Padding.of_mask(attention_mask, x)
+            if cache is None:
+                check_mask_without_cache(attention_mask.shape[-1], x.shape[1])
         elif segment_ids is not None:
             padding = Padding.of_segments(segment_ids, x)
         elif cu_seqlens is not None and not is_step:

@@ -71,6 +71,8 @@ def test_bad_options(options, error, message):
         ({"x": X.astype(np.int32)}, TypeError, "x must be float32, .* got int32"),
         ({"attention_mask": np.ones((2, 4))}, ValueError, "attention_mask must have shape"),
         ({"attention_mask": np.full((2, 5), 2)}, ValueError, "must hold only 0 and 1, got 2"),
+        ({"attention_mask": np.zeros((2, 5))}, ValueError, "only float zeros"),
+        ({"attention_mask": np.tri(2, 10, 4, bool)}, ValueError, "without a cache, .* got 10"),
         (
             {"attention_mask": np.ones((2, 5)), "cu_seqlens": np.array([[0, 5]] * 2)},
             ValueError,

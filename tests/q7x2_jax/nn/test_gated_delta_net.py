@@ -128,6 +128,7 @@ def test_holes_are_skipped():
     [
         ("attention_mask", [[0] * 34, [-np.inf] * 4 + [0] * 30, [1] * 34], [True, True, False]),
         ("attention_mask", [[1] * 20 + [2] * 14, [1] * 34, [1] * 34], [True, False, False]),
+        ("attention_mask", [[0.0] * 34] * 3, [True, True, True]),
         (
             "cu_seqlens",
             [[0, 12, 24, 0, 0], [0, 34, 34, 34, 34], [0, 9, 9, 9, 35]],

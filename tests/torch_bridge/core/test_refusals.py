@@ -79,6 +79,15 @@ def test_the_layer(name, rows, device):
     assert_close(y[1], layer(x)[0][1], 1e-4)
 
 
+@torch.no_grad()
+def test_a_layer_takes_no_float_zeros_for_padding(device):
+    layer = torch_bridge.nn.GatedDeltaNet(HIDDEN, **SIZES, device=device)
+    run = layer if device == "cuda" else torch.compile(layer, fullgraph=True, backend="eager")
+    x, zeros = hidden(device, length=9), torch.zeros(2, 9, device=device)
+    assert run(x, attention_mask=zeros)[0].isnan().all()
+    assert not layer(x, attention_mask=zeros.long())[0].any()
+
+
 @pytest.mark.gpu
 def test_an_int64_that_jax_cannot_hold():
     @torch_bridge.jax_op("refusals::halve")

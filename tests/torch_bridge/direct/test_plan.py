@@ -86,3 +86,10 @@ def test_a_plan_gives_what_xla_does_however_the_tensors_lie(go_directly, name, i
         for got, right in zip(run(change), wanted, strict=True):
             assert_close(got, right, 1e-4, change.__name__)
         assert launched
+
+
+def test_a_plan_sums_a_float_mask(go_directly):
+    launched, x, mask = go_directly(), torch.ones(2, 3, 4), torch.tensor([[0.0, 1, 1], [0, 0, 0]])
+    assert torch.equal(_ops.apply_padding_mask(x, mask)[..., 0], mask)
+    assert _ops.apply_padding_mask(x, 0 * mask).isnan().all()
+    assert len(launched) == 4

@@ -197,7 +197,7 @@ def test_device_and_dtype():
 def test_the_implementation_goes_to_each_op_that_has_it(name, length, form):
     layer = GatedDeltaNet(HIDDEN, **SIZES, implementation=name, device="meta")
     with ops_called() as calls:
-        layer(hidden("meta", length=length), attention_mask=torch.ones(BATCH, LENGTH).to("meta"))
+        layer(hidden("meta", length=length), attention_mask=torch.ones(BATCH, length).to("meta"))
     ops = f"causal_conv1d_split gdn_gates {form}_gated_delta_rule gated_rmsnorm"
     assert [(op, options.get("implementation")) for op, _, options in calls] == [
         (op, name if name != "mosaic" or op.startswith("chunk") else None) for op in ops.split()
@@ -343,6 +343,8 @@ CACHE = GatedDeltaNetCache(torch.zeros(BATCH, 3, 96), torch.zeros(BATCH, 4, 16, 
         ),
         ({"attention_mask": MASK[:, 1:]}, ValueError, "S ≥ T=70, got"),
         ({"attention_mask": 2 * MASK}, ValueError, "only 0 and 1, got 2"),
+        ({"attention_mask": 0 * MASK}, ValueError, "only float zeros"),
+        ({"attention_mask": functional.pad(MASK, (0, 70))}, ValueError, "without a cache, .* 140"),
         ({"attention_mask": MASK.to("meta")}, ValueError, "on the tokens' device, cpu, got meta"),
         ({"attention_mask": MASK, "cu_seqlens": torch.tensor([0, 1])}, ValueError, "cannot both"),
         ({"cu_seqlens": torch.tensor([0, 1])}, ValueError, r"cu_seqlens must have shape \[B=2"),
