@@ -11,9 +11,8 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from q7x2_jax._blocks.common import Arrays, Axis, Shape, project, project_each
-from q7x2_jax._blocks.stack import Stack
+from q7x2_jax._core.configs.stack import Attention, Stack
 from q7x2_jax._ops.rope.op import split_qkv_rmsnorm_rope
-from q7x2_jax.shapes._heads import Attention
 
 
 def attention_shapes(stack: Stack, heads: Attention) -> dict[str, Shape]:

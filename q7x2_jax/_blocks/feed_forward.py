@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from q7x2_jax._blocks.common import Arrays, Axis, Shape, project, rows_at
-from q7x2_jax._blocks.stack import Experts
+from q7x2_jax._core.configs.stack import Experts
 from q7x2_jax._ops.products.experts import expert_products
 
 
@@ -46,12 +46,17 @@ _swiglu.defvjp(lambda both: (_swiglu(both), both), _swiglu_backward)
 
 def mixture_shapes(hidden: int, experts: Experts) -> dict[str, Shape]:
     """The shared expert's weights are named as an MLP's."""
-    outer, each = Axis(hidden, "embed"), mlp_shapes(hidden, experts.width)
+    outer, each = Axis(hidden, "embed"), mlp_shapes(experts.latent or hidden, experts.width)
+    latent = {
+        "latent_down_kernel": (outer, experts.latent),
+        "latent_up_kernel": (experts.latent, outer),
+    }
     return {
         "router_kernel": (outer, experts.count),
         **{f"experts_{name}": (experts.count, *shape) for name, shape in each.items()},
         **(mlp_shapes(hidden, experts.shared_width) if experts.shared_width else {}),
         **({"shared_gate_kernel": (outer, 1)} if experts.shared_gate else {}),
+        **(latent if experts.latent else {}),
     }
 
 
@@ -88,7 +93,13 @@ def mixture(
     if experts.normalize_shares:
         shares /= shares.sum(axis=2, keepdims=True)
     kernels = (weights[f"experts_{name}_kernel"].astype(x.dtype) for name in ("up", "down"))
-    y = run(x, chosen, shares.astype(x.dtype), *kernels)
+
+    def across(name: str, x: Array) -> Array:
+        """Into the routed experts' latent space or out of it, if they have one."""
+        return project("bti,io->bto", x, weights[name], implementation) if experts.latent else x
+
+    y = run(across("latent_down_kernel", x), chosen, shares.astype(x.dtype), *kernels)
+    y = across("latent_up_kernel", y)
     if not experts.shared_width:
         return y
     shared = mlp(weights, x, implementation)

@@ -9,7 +9,7 @@ them that read each key head, so that cutting any weight along Hk leaves a devic
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from pallas_kernels.mixer_step import MixerInputs, MixerOptions
 from q7x2_jax import parallel
 from q7x2_jax._blocks.padding import Padding, past_tokens
 from q7x2_jax._core.checks import sequences_in_row
+from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import is_decode_step, suits_one_kernel, unless_mosaic
 from q7x2_jax._ops.conv.op import causal_conv1d
@@ -52,6 +53,7 @@ _LOW_RANK_AXES = _CHANNEL_AXES | {
     "z_down_kernel": "D R",
     "a_down_kernel": "D R",
 }
+_LOW_RANK_DECAY_AXES = _CHANNEL_AXES | {"a_kernel": "R Hk G K", "a_down_kernel": "D R"}
 
 
 class Dims(NamedTuple):
@@ -63,13 +65,30 @@ class Dims(NamedTuple):
     K: int
     V: int
     W: int
-    has_channel_gates: bool = False
-    R: int | None = None
+    has_channel_gates: bool
+    R: int | None
+    full_rank_gate: bool
+
+    @classmethod
+    def of(cls, hidden: int, heads: LinearAttention) -> "Dims":
+        return cls(
+            D=hidden,
+            Hk=heads.k_heads,
+            G=heads.v_heads // heads.k_heads,
+            K=heads.k_dim,
+            V=heads.v_dim,
+            W=heads.taps,
+            has_channel_gates=heads.has_channel_gates,
+            R=heads.k_dim if heads.low_rank else None,
+            full_rank_gate=heads.full_rank_gate,
+        )
 
     @property
     def axes(self) -> dict[str, str]:
         """Of each weight, by its name."""
-        return _LOW_RANK_AXES if self.R else _CHANNEL_AXES if self.has_channel_gates else AXES
+        if self.R:
+            return _LOW_RANK_DECAY_AXES if self.full_rank_gate else _LOW_RANK_AXES
+        return _CHANNEL_AXES if self.has_channel_gates else AXES
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(getattr(self, axis) for axis in self.axes[name].split())
@@ -98,12 +117,9 @@ def gated_delta_net(
     x: Float[Array, "B T D"],
     padding: Padding,
     cache: GatedDeltaNetCache | None,
+    layer: LayerOptions,
     *,
-    eps: float = 1e-6,
-    gate_activation: Literal["silu", "sigmoid"] = "silu",
-    allow_neg_eigval: bool = False,
     implementation: Implementation | None = None,
-    lower_bound: float | None = None,
     peers: Peers | None = None,
     indices: SlotIndices | None = None,
 ) -> tuple[Float[Array, "B T D"], GatedDeltaNetCache | None]:
@@ -112,7 +128,9 @@ def gated_delta_net(
     `peers` share the rows' tokens. With `indices`, the cache is a pool.
     """
     key_size, value_size = weights["k_kernel"].shape[2], weights["v_kernel"].shape[3]
-    options = MixerOptions(key_size, 1.0 + allow_neg_eigval, lower_bound, eps, gate_activation)
+    options = MixerOptions(
+        key_size, 1.0 + layer.allow_neg_eigval, layer.lower_bound, layer.eps, layer.gate_activation
+    )
     x, others = padding.remove(x), unless_mosaic(implementation)
     inputs = _mixer_inputs(weights, x, others)
     conv, recurrent = cache or (None, None)
@@ -138,11 +156,10 @@ def _mixer_inputs(weights: Mapping[str, Array], x: Array, implementation: Any) -
         kernels = (weights[f"{name}_kernel"] for name in names)
         return _project(x, [w.reshape(len(w), -1) for w in kernels], implementation)
 
-    if "a_down_kernel" in weights:
-        q, k, v, z, b, a = project(x, *"qkv", "z_down", "b", "a_down")
-        z, a = *project(z, "z"), *project(a, "a")
-    else:
-        q, k, v, z, b, a = project(x, *"qkvzba")
+    z_first, a_first = (f"{x}_down" if f"{x}_down_kernel" in weights else x for x in "za")
+    q, k, v, z, b, a = project(x, "q", "k", "v", z_first, "b", a_first)
+    z = z if z_first == "z" else project(z, "z")[0]
+    a = a if a_first == "a" else project(a, "a")[0]
     per_channel = weights["dt_bias"].shape[2:]
     return MixerInputs(
         q,

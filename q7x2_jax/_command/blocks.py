@@ -16,8 +16,7 @@ from q7x2_jax._blocks import feed_forward
 from q7x2_jax._blocks.common import Arrays, Shape, rms_norm, rows_at, sizes
 from q7x2_jax._blocks.linear_attention import Dims, GatedDeltaNetCache, gated_delta_net
 from q7x2_jax._blocks.padding import Padding
-from q7x2_jax._blocks.stack import Experts, Stack
-from q7x2_jax.shapes._heads import Attention, LatentAttention, LinearAttention
+from q7x2_jax._core.configs.stack import Attention, Experts, LatentAttention, LinearAttention, Stack
 
 EPS = 1e-6
 
@@ -92,7 +91,7 @@ def latent_attention(stack: Stack, heads: LatentAttention, step: ModelStep) -> B
         "q": bf16(heads.q_rank or stack.hidden, heads.heads * (plain + rotary)),
         "k": bf16(rank, heads.heads, plain),
         "v": bf16(rank, heads.heads, heads.v_dim),
-        **({"gate": bf16(stack.hidden, heads.heads)} if stack.output_gate else {}),
+        **({"gate": bf16(stack.hidden, heads.heads * heads.gate_dim)} if heads.gate_dim else {}),
         "out": bf16(heads.heads * heads.v_dim, stack.hidden),
     }
 
@@ -115,9 +114,10 @@ def latent_attention(stack: Stack, heads: LatentAttention, step: ModelStep) -> B
             k = jnp.concatenate([k, jnp.broadcast_to(k_rope, q_rope.shape)], axis=3)
             size = max(plain + rotary, heads.v_dim)  # The kernel takes only one head size.
             y = jax.nn.dot_product_attention(*(_pad(t, size) for t in (q, k, v)), is_causal=True)
-        if stack.output_gate:
-            y *= jax.nn.sigmoid(x @ w["gate"])[..., None]
-        return y[..., : heads.v_dim].reshape(*x.shape[:2], -1) @ w["out"], cache
+        y = y[..., : heads.v_dim]
+        if heads.gate_dim:
+            y *= jax.nn.sigmoid(x @ w["gate"]).reshape(*y.shape[:3], heads.gate_dim)
+        return y.reshape(*x.shape[:2], -1) @ w["out"], cache
 
     latents = bf16(step.batch, step.past + step.length, rank + rotary)
     return Block(run, weights, {"latents": latents}, _rope_tables(step, rotary))
@@ -133,12 +133,12 @@ def _pad(x: Array, size: int) -> Array:
 
 
 def linear_attention(stack: Stack, heads: LinearAttention, step: ModelStep) -> Block:
-    group = heads.v_heads // heads.k_heads
-    dims = Dims(stack.hidden, heads.k_heads, group, heads.k_dim, heads.v_dim, heads.taps)
-    dims = dims._replace(has_channel_gates=heads.has_channel_gates, R=heads.rank)
+    dims = Dims.of(stack.hidden, heads)
     conv, state = dims.cache_shapes(step.batch)
     return Block(
-        lambda x, w: gated_delta_net(w, x, Padding(), GatedDeltaNetCache(w["past"], w["state"])),
+        lambda x, w: gated_delta_net(
+            w, x, Padding(), GatedDeltaNetCache(w["past"], w["state"]), heads.options
+        ),
         _abstract({name: dims.shape(name) for name in dims.axes}),
         {"past": bf16(*conv), "state": _f32(*state)},
         {},

@@ -10,10 +10,9 @@ from jax import Array
 
 from q7x2_jax import markers
 from q7x2_jax._blocks.common import Arrays, rms_norm, rows_at
-from q7x2_jax._blocks.stack import LINEAR, SLIDING, SPARSE, Layer, Stack
 from q7x2_jax._command import blocks
 from q7x2_jax._command.blocks import EPS, Block, ModelStep, bf16
-from q7x2_jax.shapes._heads import LatentAttention
+from q7x2_jax._core.configs.stack import LINEAR, SLIDING, SPARSE, LatentAttention, Layer, Stack
 
 
 class Decoder:

@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from q7x2_jax import cost
-from q7x2_jax._blocks.stack import Stack, read_stack
 from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax._command.terminal import count, say, show
+from q7x2_jax._core.configs.stack import LatentAttention, Stack
 from q7x2_jax._core.writing import check_writable
-from q7x2_jax.shapes._heads import LatentAttention
-from q7x2_jax.shapes._models import Model, find_model
+from q7x2_jax.shapes._models import Model, find_model, read_stack
 
 _MOST_TOKENS = 2**24
 _WIDTH = 100
@@ -91,7 +90,11 @@ def _size(size: int) -> str:
 def _left_out(model: Model, stack: Stack, tp: int) -> list[str]:
     config = model.config
     layer_types = set(config.items("layer_types", str) or ())
-    is_sparse = config.get("index_topk") or layer_types & {"indexed_attention", "chunked_attention"}
+    is_sparse = (
+        config.get("index_topk")
+        or config.get("dsa_config")
+        or layer_types & {"indexed_attention", "chunked_attention"}
+    )
     cases = {
         f"Communication between the {tp} GPUs: two all-reduces a layer, one for the embedding, "
         "and a gather of the logits.": tp > 1,
@@ -103,6 +106,9 @@ def _left_out(model: Model, stack: Stack, tp: int) -> list[str]:
         ),
         "Sparse attention and its indexer: every token attends to all before it.": is_sparse,
         "Hyper-connections: the residual stream is costed as one copy.": config.get("hc_mult"),
+        "Attention over earlier layers: the residual stream is costed as a plain sum.": config.get(
+            "attn_res_block_size"
+        ),
         "Kernels made for latent attention: prefill pads the heads to one size, and decoding "
         "reads the cache twice.": isinstance(stack.attention, LatentAttention),
         f"Whatever sets model_type {config.family!r} apart: its layers are taken to be like "

@@ -15,9 +15,6 @@ from q7x2_jax._core.dispatch import check_implementation
 
 Precision = Literal["tf32", "tf32x3", "float32"]
 
-ACTIVATIONS: dict[str, Any] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
-"""Our name for each of transformers' activations that we have."""
-
 
 def is_decode_step(length: int, indices: Any) -> bool:
     """Whether rows that go on from a state take the recurrent form of the rule.
@@ -51,10 +48,13 @@ def check_options(
     check_implementation(implementation)
 
 
-def check_channel_options(*, low_rank: Any, lower_bound: Any, **others: Any) -> None:
+def check_channel_options(
+    *, low_rank: Any, full_rank_gate: Any, lower_bound: Any, **others: Any
+) -> None:
     """The same for a layer with a decay for each channel."""
     check_options(**others)
     check_flag("low_rank", low_rank)
+    check_flag("full_rank_gate", full_rank_gate)
     check_lower_bound(lower_bound)
 
 

@@ -1,6 +1,5 @@
 """A decoder layer and its parts. Their parameters' names and shapes are a stored format."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,8 @@ from jaxtyping import Array, Float
 from q7x2_jax._blocks import attention, feed_forward
 from q7x2_jax._blocks.common import Axis, Shape, rms_norm, sizes
 from q7x2_jax._blocks.linear_attention import GatedDeltaNetCache
-from q7x2_jax._blocks.stack import LINEAR, SPARSE, Layer
+from q7x2_jax._core.configs.stack import LINEAR, SPARSE, Layer
+from q7x2_jax._core.configs.stack import Attention as Heads
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import unless_mosaic
 from q7x2_jax.models._attend import attend
@@ -23,9 +23,8 @@ from q7x2_jax.models._placement import Placement, on_each_device
 from q7x2_jax.models._settings import Settings
 from q7x2_jax.models._tokens import Tokens
 from q7x2_jax.nn import GatedDeltaNet
+from q7x2_jax.nn._config import layer_arguments
 from q7x2_jax.nn._parameters import sharded_param
-from q7x2_jax.nn._transformers import read_config
-from q7x2_jax.shapes._heads import Attention as Heads
 
 
 @dataclass(frozen=True)
@@ -218,7 +217,9 @@ class DecoderLayer(nnx.Module):
 
 
 def _linear_attention(options: Options, rngs: nnx.Rngs) -> GatedDeltaNet:
-    _, arguments = read_config({"linear_conv_kernel_dim": 4} | json.loads(options.settings.config))
+    stack = options.settings.stack
+    assert stack.linear is not None
+    arguments = layer_arguments(stack.hidden, stack.linear)
     placement, sharding = options.placement, None
     if placement != Placement():
         sizes = {"embed": arguments["hidden_size"], "heads": arguments["num_k_heads"]}

@@ -16,6 +16,7 @@ from q7x2_jax.models._checkpoint import CONFIG, GENERATION_CONFIG, Source, Store
 from q7x2_jax.models._end_tokens import with_end_tokens
 from q7x2_jax.models._folder import locked
 from q7x2_jax.models._names import by_expert, parts, with_progress
+from q7x2_jax.models._settings import with_implied_sizes
 
 _DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 _OTHER_MODELS = "visual.", "mtp."  # A vision tower, and draft layers.
@@ -34,7 +35,7 @@ def load(cls: Any, name_or_folder: Any, revision: str | None, options: dict[str,
         return nnx.eval_shape(lambda: cls(config, **options, param_dtype=chosen, rngs=nnx.Rngs(0)))
 
     with locked(source.folder), ExitStack() as stack:
-        config = source.json(CONFIG)
+        config = with_implied_sizes(source.json(CONFIG))
         is_tied = build(config).head is None  # It checks the config before the weights are fetched.
         source.download("*.safetensors", "*.safetensors.index.json")
         paths = source.weight_files(config)

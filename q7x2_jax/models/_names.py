@@ -15,7 +15,7 @@ import numpy as np
 from huggingface_hub.utils import tqdm
 
 from q7x2_jax._blocks.linear_attention import AXES
-from q7x2_jax._core.families import FAMILIES, family_name
+from q7x2_jax._core.configs.families import FAMILIES
 from q7x2_jax.models._layers import Attention, Mixture
 from q7x2_jax.nn import GatedDeltaNet
 from q7x2_jax.nn._transformers import read_weights, write_weights
@@ -41,7 +41,7 @@ class Part(NamedTuple):
 
 
 def parts(model: Any) -> Iterator[Part]:
-    layout = FAMILIES[family_name(model.config["model_type"])].layout
+    layout = FAMILIES[model.config["model_type"].removesuffix("_text")].layout
     yield _plain("model.embed_tokens.", model, "embedding")
     for index, layer in enumerate(model.layers):
         prefix, mixer, mlp = f"model.layers.{index}.", layer.mixer, layer.mlp

@@ -1,23 +1,14 @@
 """What a `config.json` asks of the model. A setting that the model cannot honour raises."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from q7x2_jax._blocks.stack import Stack, read_stack
-from q7x2_jax._core.checks import check_choice
-from q7x2_jax.nn._transformers import read_family
-from q7x2_jax.shapes._config import Config, language_config
-from q7x2_jax.shapes._models import model_of
+from q7x2_jax._core.configs.config import Config
+from q7x2_jax._core.configs.families import FAMILIES, read_family
+from q7x2_jax._core.configs.stack import Attention, Stack
 
-# By family, transformers' `model_type` and class of the text model.
-_TEXT_MODELS = {
-    "qwen3_5": ("qwen3_5_text", "Qwen3_5ForCausalLM"),
-    "qwen3_5_moe": ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
-    "qwen3_next": ("qwen3_next", "Qwen3NextForCausalLM"),
-}
 # These may be absent, or have this value.
 _FIXED = {
     "attention_bias": False,
@@ -54,36 +45,50 @@ class Settings:
 
 
 def read_settings(values: Mapping[str, Any]) -> Settings:
-    family, given = read_family(values, _TEXT_MODELS)
-    model_type, architecture = _TEXT_MODELS[family]
-    text = json.loads(json.dumps(dict(given), default=str))
-    if values.get("quantization_config") or text.get("quantization_config"):
-        raise ValueError(
-            "config has a quantization_config, and CausalLM reads no quantised weights"
-        )
-    text = text | {"model_type": model_type, "architectures": [architecture]}
+    family, given = read_family(values, [name for name, x in FAMILIES.items() if x.decoder])
+    reader = family.decoder
+    assert reader is not None
+    text = json.loads(json.dumps(dict(given.values), default=str))
+    text |= {"model_type": reader.model_type, "architectures": [reader.architecture]}
     if values.get("tie_word_embeddings") is not None:  # A multimodal model goes by the outer one.
         text["tie_word_embeddings"] = values["tie_word_embeddings"]
 
-    config = language_config("config", text)
-    _check_fixed(config, _FIXED, "CausalLM")
-    for kind in config.items("layer_types", str) or ():
-        check_choice("each of config's layer_types", kind, ("linear_attention", "full_attention"))
-    config.size("linear_num_key_heads")  # It raises, where the stack would guess another model.
+    config = Config("config", text)
+    stack = reader.stack(config)
+    for each in (config, Config("config", values)):  # Users also add these at the top.
+        _check_honoured(each, stack)
     pad_ids = token_ids("config's pad_token_id", text.get("pad_token_id"))
     ends = text.get("eos_token_id")
     return Settings(
-        stack=read_stack(model_of(config), tp=1),
-        eps=_positive(config, "rms_norm_eps", 1e-6),
-        rope_base=_rope_base(config),
-        initial_deviation=_positive(config, "initializer_range", 0.02),
-        pad_id=pad_ids[0] if pad_ids else None,
+        stack=stack,
+        eps=config.positive("rms_norm_eps", 1e-6),
+        rope_base=reader.rope_base(config),
+        initial_deviation=config.positive("initializer_range", 0.02),
+        # As in `torch.nn.Embedding`, a negative one counts from the end.
+        pad_id=pad_ids[0] + stack.vocabulary * (pad_ids[0] < 0) if pad_ids else None,
         end_ids=(),
         config=json.dumps(text),
         generation_config="",
     ).with_generation_config(
         {"eos_token_id": values.get("eos_token_id") if ends is None else ends}, "config"
     )
+
+
+def with_implied_sizes(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's config, with the sizes that version 0.2.0 took for those that it lacks."""
+    implied = {
+        "num_key_value_heads": saved.get("num_attention_heads"),
+        "num_experts": 0,
+        "moe_intermediate_size": saved.get("intermediate_size"),
+        "shared_expert_intermediate_size": 0,
+    }
+    if "text_config" in saved:  # q7x2 saves only text models.
+        return dict(saved)
+    if not saved.get("num_experts"):
+        del implied["moe_intermediate_size"], implied["shared_expert_intermediate_size"]
+    if saved.get("model_type") != "qwen3_next":
+        del implied["num_experts"]
+    return {**saved, **{key: x for key, x in implied.items() if saved.get(key) is None}}
 
 
 def token_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -101,23 +106,23 @@ def _check_fixed(config: Config, fixed: Mapping[str, Any], reader: str) -> None:
             raise config.wrong(key, f"{json.dumps(wanted)} for {reader}", config.get(key))
 
 
-def _positive(config: Config, key: str, default: float) -> float:
-    value = config.values.get(key, default)
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise config.wrong(key, "a number above 0", value)
-    return float(value)
-
-
-def _rope_base(config: Config) -> float:
-    """transformers has kept the base at the top and in two sections. Any may ask for a scaling."""
-    values = config.values
+def _check_honoured(config: Config, stack: Stack) -> None:
+    """Raises for what the model lacks, and for what transformers ignores and other readers obey."""
+    if config.get("quantization_config"):
+        raise ValueError(
+            "config has a quantization_config, and CausalLM reads no quantised weights"
+        )
+    _check_fixed(config, _FIXED, "CausalLM")
+    heads = stack.attention
+    assert isinstance(heads, Attention)
+    rotary = {"rotary_dim": heads.rotary_dim, "rotary_pct": heads.rotary_dim / heads.head_dim}
+    _check_fixed(config, rotary, "this head_dim and partial_rotary_factor")
+    config.choice("output_gate_type", config.get("output_gate_type") or "silu", ("silu", "swish"))
     for key in ("rope_parameters", "rope_scaling"):
-        section = config.get(key) or {}
-        if not isinstance(section, dict):
-            raise config.wrong(key, "an object", section)
-        section = section.get("full_attention", section)
-        for kind in (section.get("rope_type"), section.get("type")):
-            if kind not in (None, "default", "mrope"):  # For text, mrope is the plain rotation.
-                raise config.wrong(f"the type of {key}", '"default", with no RoPE scaling', kind)
-        values = values | {x: section[x] for x in ["rope_theta"] if x in section}
-    return _positive(Config(config.source, values), "rope_theta", 10000.0)
+        section = config.section(key)
+        for own in (section, section.section("full_attention")):
+            for kind in (own.get("rope_type"), own.get("type")):
+                if kind not in (None, "default", "mrope"):  # For text, mrope is the plain rotation.
+                    raise config.wrong(
+                        f"the type of {key}", '"default", with no RoPE scaling', kind
+                    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +22,11 @@ from q7x2_jax._core.checks import (
     check_mask_without_cache,
     check_segments_alone,
 )
+from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import (
-    mask_with_offsets_error,
-)
+from q7x2_jax._core.layer import mask_with_offsets_error
 from q7x2_jax._core.pool_checks import SlotIndices, check_layer_pool, check_pool_use
-from q7x2_jax.nn import _parameters, _transformers
+from q7x2_jax.nn import _config, _parameters, _transformers
 from q7x2_jax.nn._parameters import MeshAxes
 from q7x2_jax.parallel._peers import AxisName, Peers
 
@@ -53,12 +52,9 @@ class DeltaLayer(nnx.Module):
 
     def _set_up(
         self,
-        dims: Dims,
+        hidden_size: int,
+        heads: LinearAttention,
         *,
-        eps: float,
-        gate_activation: Literal["silu", "sigmoid"],
-        allow_neg_eigval: bool,
-        lower_bound: float | None,
         dtype: DTypeLike | None,
         param_dtype: DTypeLike,
         kernel_init: Initializer,
@@ -67,18 +63,17 @@ class DeltaLayer(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         _parameters.check_sharding(sharding)
-        self._dims = dims
+        self._dims = dims = Dims.of(int(hidden_size), heads)
         self.hidden_size, self.conv_kernel_size = dims.D, dims.W
         self.num_k_heads, self.num_v_heads = dims.Hk, dims.Hk * dims.G
         self.head_k_dim, self.head_v_dim = dims.K, dims.V
-        self.eps = float(eps)
-        self.gate_activation = gate_activation
-        self.allow_neg_eigval = bool(allow_neg_eigval)
+        eps, self.gate_activation, allow_neg_eigval, lower_bound = heads.options
+        self.eps, self.allow_neg_eigval = float(eps), bool(allow_neg_eigval)
         self.lower_bound = None if lower_bound is None else float(lower_bound)
         self.dtype = None if dtype is None else _parameters.float_dtype("dtype", dtype)
         self.param_dtype = _parameters.float_dtype("param_dtype", param_dtype)
         self.implementation = implementation
-        self._format = _transformers.default_format(dims)
+        self._layout, self._their_options = _config.usual_model(heads)
 
         for name, axes in dims.axes.items():
             key = rngs.params()
@@ -104,12 +99,12 @@ class DeltaLayer(nnx.Module):
                 follow the layer's own, such as `linear_attn.`, in a checkpoint or `state_dict`.
             dtype: As for the constructor, and so are the options after it.
         """
-        source, arguments = _transformers.read_config(config, cls._has_channel_gates)
+        layout, arguments = _config.read_config(config, cls._has_channel_gates)
         _parameters.check_sharding(sharding)
         arguments |= {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
         layer = nnx.eval_shape(lambda: cls(**arguments | {"rngs": nnx.Rngs(0)}))
-        layer._format = source
-        for name, value in _transformers.read_weights(source.layout, weights, layer._dims).items():
+        layer._layout, layer._their_options = layout, layer._options
+        for name, value in _transformers.read_weights(layout, weights, layer._dims).items():
             copy = jnp.array(value, layer.param_dtype)
             setattr(layer, name, _parameters.as_param(layer._dims.axes[name], copy, sharding))
         return layer
@@ -121,24 +116,25 @@ class DeltaLayer(nnx.Module):
 
         Args:
             config: The `config.json` of the model that will read them. By default, the one that
-                `from_transformers` got, or else that of Qwen3.5, Kimi Linear or Ling-3.0.
+                `from_transformers` got, or else that of Qwen3.5, Kimi Linear, Kimi K3 or
+                Ling-3.0.
 
         Raises:
             ValueError: If that model would run the weights with other sizes, or another `eps`,
                 `gate_activation`, `allow_neg_eigval` or `lower_bound`.
         """
-        target, expected = self._format, self._format._asdict()
+        layout, expected = self._layout, self._their_options._asdict()
         if config is not None:
-            target, expected = _transformers.read_config(config, self._has_channel_gates)
+            layout, expected = _config.read_config(config, self._has_channel_gates)
         for name, value in expected.items():
-            if name != "layout" and getattr(self, name) != value:
+            if getattr(self, name) != value:
                 raise ValueError(
                     f"the layer has {name}={getattr(self, name)!r}, which weights cannot record, "
-                    f"and a {target.layout} model would use {value!r}. Pass to_transformers the "
+                    f"and a {layout} model would use {value!r}. Pass to_transformers the "
                     "config of a model that agrees with the layer."
                 )
         parameters = {name: getattr(self, name).get_value() for name in self._dims.axes}
-        return _transformers.write_weights(target.layout, parameters, self._dims)
+        return _transformers.write_weights(layout, parameters, self._dims)
 
     def init_cache(self, batch_size: int, *, batch_axis: MeshAxes = None) -> GatedDeltaNetCache:
         """The cache of `batch_size` sequences that have no tokens yet.
@@ -213,14 +209,15 @@ class DeltaLayer(nnx.Module):
             jnp.asarray(x, dtype),
             padding,
             cache,
-            eps=self.eps,
-            gate_activation=self.gate_activation,
-            allow_neg_eigval=self.allow_neg_eigval,
+            self._options,
             implementation=self.implementation,
-            lower_bound=self.lower_bound,
             peers=peers,
             indices=slots,
         )
+
+    @property
+    def _options(self) -> LayerOptions:
+        return LayerOptions(self.eps, self.gate_activation, self.allow_neg_eigval, self.lower_bound)
 
     def _check(
         self,

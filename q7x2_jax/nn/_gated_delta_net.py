@@ -8,7 +8,7 @@ from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from q7x2_jax._blocks.linear_attention import Dims
+from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import check_options
 from q7x2_jax.nn._delta_layer import LECUN_NORMAL, DeltaLayer
@@ -80,13 +80,17 @@ class GatedDeltaNet(DeltaLayer):
             allow_neg_eigval=allow_neg_eigval,
             implementation=implementation,
         )
-        sizes = hidden_size, num_k_heads, num_v_heads // num_k_heads, head_k_dim, head_v_dim
+        heads = LinearAttention(
+            int(num_k_heads),
+            int(num_v_heads),
+            int(head_k_dim),
+            int(head_v_dim),
+            int(conv_kernel_size),
+            LayerOptions(eps, gate_activation, allow_neg_eigval),
+        )
         self._set_up(
-            Dims._make((*map(int, sizes), int(conv_kernel_size), False, None)),
-            eps=eps,
-            gate_activation=gate_activation,
-            allow_neg_eigval=allow_neg_eigval,
-            lower_bound=None,
+            hidden_size,
+            heads,
             dtype=dtype,
             param_dtype=param_dtype,
             kernel_init=kernel_init,

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from q7x2_jax._blocks.linear_attention import Dims
+from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import check_channel_options
 from q7x2_jax.nn._delta_layer import LECUN_NORMAL, DeltaLayer
@@ -16,7 +16,7 @@ from q7x2_jax.nn._parameters import MeshAxes
 
 
 class KimiDeltaAttention(DeltaLayer):
-    """The linear-attention layer of Kimi Linear, GLM-5.3-Flash and Ling-3.0.
+    """The linear-attention layer of Kimi Linear, Kimi K3, GLM-5.3-Flash and Ling-3.0.
 
     Its state decays at a rate for each key channel. The other options, the methods, the call and
     the cache are those of `GatedDeltaNet`.
@@ -26,6 +26,7 @@ class KimiDeltaAttention(DeltaLayer):
         num_heads: The number of heads of q, k and v.
         head_dim: Their size.
         low_rank: Whether the decay and the output gate pass through `head_dim` channels.
+        full_rank_gate: Whether the output gate is one projection all the same, as in Kimi K3.
         lower_bound: A negative bound on the log of a token's decay, as for the rules, or None.
 
     Example:
@@ -48,6 +49,7 @@ class KimiDeltaAttention(DeltaLayer):
         conv_kernel_size: int = 4,
         eps: float = 1e-5,
         low_rank: bool = True,
+        full_rank_gate: bool = False,
         lower_bound: float | None = None,
         gate_activation: Literal["silu", "sigmoid"] = "sigmoid",
         allow_neg_eigval: bool = False,
@@ -65,20 +67,28 @@ class KimiDeltaAttention(DeltaLayer):
             conv_kernel_size=conv_kernel_size,
             eps=eps,
             low_rank=low_rank,
+            full_rank_gate=full_rank_gate,
             lower_bound=lower_bound,
             gate_activation=gate_activation,
             allow_neg_eigval=allow_neg_eigval,
             implementation=implementation,
         )
         self.num_heads, self.head_dim = heads, size = int(num_heads), int(head_dim)
-        self.low_rank = bool(low_rank)
-        rank = size if low_rank else None
+        self.low_rank, self.full_rank_gate = bool(low_rank), bool(full_rank_gate)
+        options = LayerOptions(eps, gate_activation, allow_neg_eigval, lower_bound)
         self._set_up(
-            Dims(int(hidden_size), heads, 1, size, size, int(conv_kernel_size), True, rank),
-            eps=eps,
-            gate_activation=gate_activation,
-            allow_neg_eigval=allow_neg_eigval,
-            lower_bound=lower_bound,
+            hidden_size,
+            LinearAttention(
+                heads,
+                heads,
+                size,
+                size,
+                int(conv_kernel_size),
+                options,
+                has_channel_gates=True,
+                low_rank=self.low_rank,
+                full_rank_gate=self.full_rank_gate,
+            ),
             dtype=dtype,
             param_dtype=param_dtype,
             kernel_init=kernel_init,

@@ -1,9 +1,9 @@
-"""Translates transformers' configurations and weights for the linear-attention layers."""
+"""Translates transformers' weights of a linear-attention layer into our parameters, and back."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,96 +11,8 @@ import numpy as np
 from jax import Array
 
 from q7x2_jax._blocks.linear_attention import Dims
-from q7x2_jax._core.checks import check_choice, check_count, check_flag, check_number, dtype_of
-from q7x2_jax._core.families import FAMILIES, channel_settings, family_name
-from q7x2_jax._core.layer import ACTIVATIONS
-
-_SIZES = {
-    "hidden_size": "hidden_size",
-    "num_k_heads": "linear_num_key_heads",
-    "num_v_heads": "linear_num_value_heads",
-    "head_k_dim": "linear_key_head_dim",
-    "head_v_dim": "linear_value_head_dim",
-    "conv_kernel_size": "linear_conv_kernel_dim",
-}
-
-
-class Format(NamedTuple):
-    """The names that a layer's weights go by, and the options that its config stands for."""
-
-    layout: str = "qwen3_5"
-    eps: float = 1e-6
-    gate_activation: str = "silu"
-    allow_neg_eigval: bool = False
-    lower_bound: float | None = None
-
-
-def default_format(dims: Dims) -> Format:
-    if not dims.has_channel_gates:
-        return Format()
-    if dims.R:
-        return Format("kimi_linear", 1e-5, "sigmoid")
-    return Format("bailing_hybrid", 1e-6, "sigmoid", lower_bound=-5.0)
-
-
-def read_family(config: Any, families: Collection[str]) -> tuple[str, Mapping[str, Any]]:
-    """The model's family, which must be one of `families`, and its text model's settings."""
-    if not isinstance(config, Mapping):
-        raise TypeError(
-            f"config must be a dict, as in config.json or from to_dict(), got "
-            f"{type(config).__name__}"
-        )
-    name = family_name(config.get("model_type"))
-    check_choice("config's model_type", name or config.get("model_type"), tuple(families))
-    text = config.get("text_config") or config
-    if not isinstance(text, Mapping):
-        raise TypeError(f"config's text_config must be a dict, got {type(text).__name__}")
-    check_choice("config's hidden_act", text.get("hidden_act", "silu"), ("silu", "swish"))
-    return name, text
-
-
-def read_config(
-    config: Mapping[str, Any], has_channel_gates: bool = False
-) -> tuple[Format, dict[str, Any]]:
-    """The model's format, and the layer's constructor arguments."""
-    served = [name for name, x in FAMILIES.items() if x.has_channel_gates == has_channel_gates]
-    name, text = read_family(config, served)
-    family = FAMILIES[name]
-    if has_channel_gates:
-        return _read_channel_config(name, text)
-    if missing := [key for key in _SIZES.values() if text.get(key) is None]:
-        raise ValueError(f"config must give the layer's sizes, and lacks {', '.join(missing)}")
-    for key in _SIZES.values():
-        check_count(f"config's {key}", text[key])
-
-    arguments = {name: text[key] for name, key in _SIZES.items()}
-    arguments["eps"] = text.get("rms_norm_eps", 1e-6)
-    check_number("config's rms_norm_eps", arguments["eps"])
-    if family.eps is not None:
-        arguments["eps"] = family.eps
-    gate = text.get("output_gate_type") or "silu"
-    check_choice("config's output_gate_type", gate, tuple(ACTIVATIONS))
-    arguments["gate_activation"] = ACTIVATIONS[gate]
-    arguments["allow_neg_eigval"] = False
-    if (key := "linear_allow_neg_eigval") in family.defaults:
-        arguments["allow_neg_eigval"] = text.get(key, family.defaults[key])
-        check_flag(f"config's {key}", arguments["allow_neg_eigval"])
-    return Format(family.layout, *(arguments[x] for x in Format._fields[1:-1])), arguments
-
-
-def _read_channel_config(name: str, text: Mapping[str, Any]) -> tuple[Format, dict[str, Any]]:
-    found = channel_settings(name, text) | {"hidden_size": ("hidden_size", text.get("hidden_size"))}
-    for argument, (key, value) in found.items():
-        if argument != "lower_bound":
-            check_count(f"config's {key}", value)
-        elif value is not None:
-            check_number(f"config's {key}", value)
-    eps = text.get("rms_norm_eps", FAMILIES[name].defaults.get("rms_norm_eps", 1e-6))
-    check_number("config's rms_norm_eps", eps)
-    own = Format(name, eps, "sigmoid", False, found["lower_bound"][1])
-    arguments = {argument: value for argument, (_, value) in found.items()}
-    arguments |= dict(zip(own._fields[1:], own[1:], strict=True))
-    return own, arguments | {"low_rank": FAMILIES[name].has_low_rank_gates}
+from q7x2_jax._core.checks import dtype_of
+from q7x2_jax._core.configs.channel_weights import standardize
 
 
 def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[str, Any]:
@@ -127,10 +39,10 @@ def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[st
         return array
 
     if dims.has_channel_gates:
-        _rename_gate(unread, dims)
-    # Some files hold the convolution in three parts. OLMo-Hybrid's `save_pretrained` cuts it into
-    # thirds whatever the sizes of q, k and v.
-    if (family == "olmo_hybrid" or dims.has_channel_gates) and "conv1d.weight" not in unread:
+        standardize(unread, "", dims.Hk, dims.K, _join_taps)
+    # OLMo-Hybrid's `save_pretrained` cuts the convolution into thirds, whatever the sizes of q, k
+    # and v.
+    if family == "olmo_hybrid" and "conv1d.weight" not in unread:
         unread["conv1d.weight"] = jnp.concatenate([pop(f"{x}_conv1d.weight") for x in "qkv"])
     keys, heads = dims.Hk * dims.K, dims.Hk * dims.G
     convs = _split(take("conv1d.weight", 2 * keys + heads * dims.V, 1, dims.W), keys, keys)
@@ -205,7 +117,7 @@ def _projections(family: str, dims: Dims) -> dict[str, list[str]]:
         names = {f"{x}_proj": [x] for x in "qkvb"}
         for theirs, ours in (("g", "z"), ("forget_gate.f", "a")):
             low_rank = {f"{theirs}_a_proj": [f"{ours}_down"], f"{theirs}_b_proj": [ours]}
-            names |= low_rank if dims.R else {f"{theirs}_proj": [ours]}
+            names |= low_rank if f"{ours}_down_kernel" in dims.axes else {f"{theirs}_proj": [ours]}
     elif family == "olmo_hybrid":
         names = {f"{x.replace('z', 'g')}_proj": [x] for x in "qkvzba"}
     else:
@@ -219,12 +131,8 @@ def _row_groups(family: str, dims: Dims) -> int:
     return dims.Hk if family == "qwen3_next" else 1
 
 
-def _rename_gate(weights: dict[str, Any], dims: Dims) -> None:
-    """Files hold the decay's weights beside the others, and `A_log` has one axis or four."""
-    for name in [x for x in weights if x.startswith(("f_", "A_log", "dt_bias"))]:
-        weights[f"forget_gate.{name}"] = weights.pop(name)
-    if tuple(getattr(weights.get(name := "forget_gate.A_log"), "shape", ())) == (1, 1, dims.Hk, 1):
-        weights[name] = weights[name].reshape(-1)
+def _join_taps(parts: Sequence[Any]) -> Array:
+    return jnp.concatenate([_as_array("each of the convolution's weights", x) for x in parts])
 
 
 def _split(array: Any, *sizes: int, axis: int = 0) -> list[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from q7x2_jax._core.checks import check_choice
-from q7x2_jax.shapes._heads import Attention, LatentAttention, LinearAttention
+from q7x2_jax._core.configs.stack import Attention, LatentAttention, LinearAttention
 from q7x2_jax.shapes._models import Model, ModelName, built_in_models, find_model
 
 Shape = tuple[int, ...]

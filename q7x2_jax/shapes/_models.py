@@ -4,20 +4,18 @@ import difflib
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from q7x2_jax._core.configs.config import Config
+from q7x2_jax._core.configs.families import FAMILIES, family_name
+from q7x2_jax._core.configs.stack import Attention, LatentAttention, LinearAttention, Stack
 from q7x2_jax._core.reading import read_json
-from q7x2_jax.shapes._config import Config, language_config
-from q7x2_jax.shapes._heads import (
-    Attention,
-    LatentAttention,
-    LinearAttention,
-    read_attention,
-    read_linear_attention,
-)
+from q7x2_jax.shapes._guess import guess_attention, guess_linear_attention, guess_stack
+from q7x2_jax.shapes._loose_config import language_config, loosened
 
 ModelName = str | os.PathLike[str]
 
@@ -74,8 +72,28 @@ def plain(name: str) -> str:
     return re.sub(r"[-_./\s]", "", name).casefold()
 
 
-def model_of(config: Config, tp_sizes: Any = _TP_SIZES) -> Model:
-    return Model(config, read_attention(config), read_linear_attention(config), tuple(tp_sizes))
+def model_of(config: Config, tp_sizes: Iterable[int] = _TP_SIZES) -> Model:
+    """Guesses only what the family has no reader for."""
+    family, loose = FAMILIES.get(family_name(config)), loosened(config)
+    decoder = family and family.decoder
+    attention = decoder.attention(config) if decoder else guess_attention(loose)
+    linear = family.read_layer(config) if family else guess_linear_attention(loose)
+    return Model(config, attention, linear, tuple(tp_sizes))
+
+
+def read_stack(model: Model, tp: int) -> Stack:
+    """The model's decoder on one of `tp` GPUs."""
+    family = FAMILIES.get(family_name(model.config))
+    if family and family.decoder:
+        whole = family.decoder.stack(model.config)
+    else:
+        whole = guess_stack(loosened(model.config), model.linear)
+    if (stack := whole.split(tp)) is None:
+        sizes = ", ".join(str(size) for size in range(1, 257) if whole.split(size))
+        raise ValueError(
+            f"{model.name}'s heads cannot be split over {tp} GPUs. --tp may be {sizes}"
+        )
+    return stack
 
 
 @cache

@@ -84,6 +84,64 @@ def test_the_torch_layer(family, device):
     assert_close(torch.cat(outputs, dim=1), wanted, OUTPUTS)
 
 
+def kimi_k3(full_rank_gate):
+    """A config and a checkpoint's arrays as vLLM reads them, and the layer's output.
+
+    transformers has no K3, so that comes from Kimi Linear's layer with K3's two gates put in.
+    """
+    stock = linear_layers(small_model("kimi_linear"))[0]
+    gate, nested = stock.forget_gate, {"num_heads": 4, "head_dim": 16, "gate_lower_bound": -2.0}
+    weights = {name.removeprefix("forget_gate."): x for name, x in stock.state_dict().items()}
+    taps = weights.pop("conv1d.weight").chunk(3)
+    weights |= {f"{name}_conv1d.weight": x for name, x in zip("qkv", taps, strict=True)}
+    config = {"model_type": "kimi_linear", "hidden_size": HIDDEN, "linear_attn_config": nested}
+    if full_rank_gate:
+        torch.manual_seed(0)
+        stock.g_a_proj, stock.g_b_proj = torch.nn.Identity(), torch.nn.Linear(HIDDEN, 64, False)
+        del weights["g_a_proj.weight"], weights["g_b_proj.weight"]
+        weights["g_proj.weight"] = stock.g_b_proj.weight
+        weights["A_log"] = torch.cat([weights["A_log"].flatten(), torch.zeros(12)])
+        nested["use_full_rank_gate"] = True
+        config = {"model_type": "kimi_k3", "text_config": config | {"hidden_act": "situ"}}
+
+    def bounded(x):
+        raw = (gate.f_b_proj(gate.f_a_proj(x)) + gate.dt_bias).unflatten(2, (4, 16))
+        return -2.0 * (gate.A_log.exp() * raw).sigmoid()
+
+    gate.forward = bounded
+    return config, weights, stock(hidden())
+
+
+@pytest.mark.parametrize("full_rank_gate", [False, True])
+@jax.default_matmul_precision("highest")
+@torch.no_grad()
+def test_kimi_k3s_bound_and_gate_in_flax(full_rank_gate):
+    config, weights, wanted = kimi_k3(full_rank_gate)
+    layer = q7x2_jax.nn.KimiDeltaAttention.from_transformers(config, weights)
+    assert_close(jax.jit(lambda layer, x: layer(x)[0])(layer, hidden().numpy()), wanted, OUTPUTS)
+    again = type(layer).from_transformers(config, layer.to_transformers())
+    assert jax.tree.all(jax.tree.map(jnp.array_equal, again, layer))
+
+
+@pytest.mark.parametrize("implementation", [None, "triton"])
+@without_tf32()
+@torch.no_grad()
+def test_kimi_k3s_checkpoint_in_torch(implementation, device):
+    _, weights, wanted = kimi_k3(True)
+    options = {"lower_bound": -2.0, "full_rank_gate": True, "implementation": implementation}
+    layer = torch_bridge.nn.KimiDeltaAttention(HIDDEN, num_heads=4, head_dim=16, **options)
+    torch.nn.ModuleDict({"self_attn": layer}).load_state_dict(
+        {f"self_attn.{name}": x for name, x in weights.items()}
+    )
+    cache, outputs = layer.to(device).init_cache(1), []
+    pieces = hidden(device)[:1, :3].split(1, dim=1) if implementation else [hidden(device)[:1]]
+    for piece in pieces:  # On the kernels, single tokens take the fused step.
+        y, cache = layer(piece, cache=cache)
+        outputs.append(y)
+    got = torch.cat(outputs, dim=1)
+    assert_close(got, wanted[:1, : got.shape[1]], OUTPUTS)
+
+
 def test_each_flax_layer_refuses_the_others_models():
     for family, kind in ("kimi_linear", "GatedDeltaNet"), ("qwen3_5", "KimiDeltaAttention"):
         model = small_model(family)

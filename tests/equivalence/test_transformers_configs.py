@@ -10,12 +10,13 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from q7x2_jax._blocks.stack import LINEAR, SLIDING, read_stack
 from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax._command.estimate import CHECKED_FAMILIES
-from q7x2_jax.shapes._config import _DEFAULTS
-from q7x2_jax.shapes._models import find_model
+from q7x2_jax._core.configs.families import FAMILIES
+from q7x2_jax._core.configs.stack import LINEAR, SLIDING
+from q7x2_jax.shapes._loose_config import _DEFAULTS
+from q7x2_jax.shapes._models import find_model, read_stack
 
 # What a family's class leaves without a usable default.
 SIZES = {"glm4_moe": {"head_dim": 128}}
@@ -73,7 +74,7 @@ def test_layer_types_that_a_file_leaves_out(family, changes, tmp_path):
     assert [names.get(layer.mixer, "full_attention") for layer in layers] == expected
 
 
-@pytest.mark.parametrize("family", _DEFAULTS)
+@pytest.mark.parametrize("family", sorted({*_DEFAULTS, *FAMILIES}))
 def test_head_sizes_that_a_file_leaves_out(family, tmp_path):
     sizes = {"hidden_size": 640, "num_attention_heads": 8, "num_key_value_heads": 8}
     config = text_config(family, **sizes)
@@ -81,7 +82,11 @@ def test_head_sizes_that_a_file_leaves_out(family, tmp_path):
     heads, head_dim = find_model(tmp_path).attention, getattr(config, "head_dim", 80)
     if hasattr(config, "kv_lora_rank"):
         keys = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
-        assert astuple(heads) == (8, config.q_lora_rank or 0, *(getattr(config, x) for x in keys))
+        assert astuple(heads)[:6] == (
+            8,
+            config.q_lora_rank or 0,
+            *(getattr(config, x) for x in keys),
+        )
         linear = find_model(tmp_path).linear
         assert (linear.v_heads, linear.k_dim) == (config.linear_num_heads, config.linear_head_dim)
         return

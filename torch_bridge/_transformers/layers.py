@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
-from q7x2_jax._core.layer import ACTIVATIONS, FEW_TOKENS, unless_mosaic
+from q7x2_jax._core.configs.linear import ACTIVATIONS
+from q7x2_jax._core.layer import FEW_TOKENS, unless_mosaic
 from q7x2_jax._core.pool_checks import SlotIndices
 from torch_bridge import _ops as ops
 from torch_bridge._mixer import Mixer, Projected, convolve_apart, joined

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from q7x2_jax._core.families import FAMILIES
-from q7x2_jax._core.layer import ACTIVATIONS
+from q7x2_jax._core.configs.families import FAMILIES
+from q7x2_jax._core.configs.linear import ACTIVATIONS
 from torch_bridge._transformers import layers
 from torch_bridge._transformers.batch import read_batch
 from torch_bridge._transformers.ngrams import NGrams, hand_on_batch

@@ -141,6 +141,7 @@ class DeltaLayer(nn.Module):
         *qkv, z, b, a = project_each(x, firsts, mixer.implementation)
         if len(parts.z) == 2:
             (z,) = project_each(z, parts.z[1:], mixer.implementation)
+        if len(parts.a) == 2:
             (a,) = project_each(a, parts.a[1:], mixer.implementation)
         return mixer.step(
             *(Projected(qkv, z, b, a), self.conv1d.weight, parts.norm.weight, cache),

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from q7x2_jax._core.configs.channel_weights import standardize
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import check_channel_options
 from torch_bridge._mixer import Mixer
@@ -12,17 +13,18 @@ from torch_bridge.nn._delta_layer import Convolution, DeltaLayer, GatedNorm, Par
 
 
 class KimiDeltaAttention(DeltaLayer):
-    """The linear-attention layer of Kimi Linear, GLM-5.3-Flash and Ling-3.0.
+    """The linear-attention layer of Kimi Linear, Kimi K3, GLM-5.3-Flash and Ling-3.0.
 
     Its state decays at a rate for each key channel. The other options, the methods, the call and
     the cache are those of `GatedDeltaNet`. The parameters are those of `KimiLinearDeltaAttention`,
-    and it loads the `state_dict` of the other two models' layers too.
+    and it loads a layer of any of these models, from a `state_dict` or a checkpoint.
 
     Args:
         hidden_size: The width of the input and the output.
         num_heads: The number of heads of q, k and v.
         head_dim: Their size.
         low_rank: Whether the decay and the output gate pass through `head_dim` channels.
+        full_rank_gate: Whether the output gate is one projection all the same, as in Kimi K3.
         lower_bound: A negative bound on the log of a token's decay, as for the rules, or None.
 
     Example:
@@ -42,6 +44,7 @@ class KimiDeltaAttention(DeltaLayer):
         conv_kernel_size: int = 4,
         eps: float = 1e-5,
         low_rank: bool = True,
+        full_rank_gate: bool = False,
         lower_bound: float | None = None,
         gate_activation: Literal["silu", "sigmoid"] = "sigmoid",
         allow_neg_eigval: bool = False,
@@ -57,6 +60,7 @@ class KimiDeltaAttention(DeltaLayer):
             conv_kernel_size=conv_kernel_size,
             eps=eps,
             low_rank=low_rank,
+            full_rank_gate=full_rank_gate,
             lower_bound=lower_bound,
             gate_activation=gate_activation,
             allow_neg_eigval=allow_neg_eigval,
@@ -66,6 +70,7 @@ class KimiDeltaAttention(DeltaLayer):
         self.num_heads = self.num_v_heads = num_heads
         self.head_dim = self.head_k_dim = self.head_v_dim = head_dim
         self.low_rank, self.lower_bound = low_rank, lower_bound and float(lower_bound)
+        self.full_rank_gate = full_rank_gate
         self.allow_neg_eigval, self.implementation = allow_neg_eigval, implementation
 
         like: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -76,17 +81,21 @@ class KimiDeltaAttention(DeltaLayer):
         self.conv1d = Convolution((width, width, width), conv_kernel_size, **like)
         self.forget_gate = _ForgetGate(hidden_size, num_heads, head_dim, rank, **like)
         self.b_proj = nn.Linear(hidden_size, num_heads, bias=False, **like)
-        self._gate_names = _add_projections(self, "g", hidden_size, rank, width, **like)
+        gate_rank = None if full_rank_gate else rank
+        self._gate_names = _add_projections(self, "g", hidden_size, gate_rank, width, **like)
         self.o_norm = GatedNorm(head_dim, float(eps), gate_activation, **like)
         self.o_proj = nn.Linear(width, hidden_size, bias=False, **like)
+        self.register_load_state_dict_pre_hook(_standardize)
 
     def reset_parameters(self) -> None:
         """Draws `A_log` and `dt_bias` anew. Each submodule resets its own parameters."""
         self.forget_gate.reset_parameters()
 
     def extra_repr(self) -> str:
-        names = "num_heads head_dim low_rank lower_bound allow_neg_eigval implementation"
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
+        names = "num_heads head_dim low_rank full_rank_gate lower_bound allow_neg_eigval"
+        return ", ".join(
+            f"{name}={getattr(self, name)!r}" for name in [*names.split(), "implementation"]
+        )
 
     def _parts(self) -> Parts:
         z = [getattr(self, name) for name in self._gate_names]
@@ -110,16 +119,15 @@ class _ForgetGate(nn.Module):
         self.names = _add_projections(self, "f", hidden, rank, heads * size, **like)
         self.dt_bias = nn.Parameter(torch.empty(heads * size, **like))
         self.A_log = nn.Parameter(torch.empty(1, 1, heads, 1, **like))
-        self.register_load_state_dict_pre_hook(_reshape_rates)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         draw_gates(self.A_log, self.dt_bias, 1.0)
 
 
-def _reshape_rates(gate: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
-    """GLM's and Ling's `A_log` has one axis."""
-    if getattr(weights.get(name := f"{prefix}A_log"), "ndim", None) == 1:
+def _standardize(layer: KimiDeltaAttention, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    standardize(weights, prefix, layer.num_heads, layer.head_dim, torch.cat)
+    if getattr(weights.get(name := f"{prefix}forget_gate.A_log"), "ndim", None) == 1:
         weights[name] = weights[name][None, None, :, None]
 
 

@@ -5,12 +5,11 @@ from pathlib import Path
 import pytest
 
 from q7x2_jax import cost
-from q7x2_jax._blocks.stack import read_stack
 from q7x2_jax._command import decoder
 from q7x2_jax._command.blocks import ModelStep
 from q7x2_jax._command.decoder import Decoder
 from q7x2_jax.shapes import built_in_models, generate_rows
-from q7x2_jax.shapes._models import find_model
+from q7x2_jax.shapes._models import find_model, read_stack
 from tests.support.devices import write_profile
 
 SMALL = {
@@ -191,3 +190,21 @@ def test_a_bad_linear_attn_config_is_named(nested, message, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(KIMI | {"linear_attn_config": nested}))
     with pytest.raises(ValueError, match=message):
         read_stack(find_model(tmp_path), 1)
+
+
+def test_kimi_k3s_latent_experts_and_full_rank_gates_are_counted(build, q7x2):
+    def parameters(nested=NESTED, **changes):
+        config = KIMI | changes | {"linear_attn_config": nested}
+        return build(config, ModelStep(1, 1, 0)).weight_bytes // 2
+
+    plain = parameters()
+    # Two layers have 16 experts of three matrices, and get two projections.
+    assert parameters(routed_expert_hidden_size=24) - plain == 2 * (16 * 3 * 32 * -40 + 2 * 64 * 24)
+    assert parameters(mla_use_output_gate=True) - plain == 64 * 4 * 16
+    full_rank = NESTED | {"use_full_rank_gate": True, "gate_lower_bound": -5.0}
+    assert parameters(full_rank) - plain == 2 * (64 * 32 - 64 * 16 - 16 * 32)
+
+    text = KIMI | {"linear_attn_config": full_rank, "attn_res_block_size": 2, "hidden_act": "situ"}
+    text |= {"routed_expert_hidden_size": 24, "mla_use_output_gate": True}
+    Path("config.json").write_text(json.dumps({"model_type": "kimi_k3", "text_config": text}))
+    assert "Attention over earlier layers" in q7x2("estimate . --tokens 64").stdout

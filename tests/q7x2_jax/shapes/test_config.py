@@ -5,13 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from q7x2_jax._blocks.stack import read_stack
+from q7x2_jax._core.configs.stack import Attention, LayerOptions, LinearAttention
 from q7x2_jax._core.reading import LARGEST_FILE
-from q7x2_jax.nn import _transformers
+from q7x2_jax.nn._config import read_config
 from q7x2_jax.shapes import built_in_models, generate_rows
 from q7x2_jax.shapes._grids import GRIDS
-from q7x2_jax.shapes._heads import Attention, LinearAttention
-from q7x2_jax.shapes._models import find_model
+from q7x2_jax.shapes._models import find_model, read_stack
 from tests.support.strategies import damaged, examples, json_values
 
 HEADS = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -60,6 +59,7 @@ def read(tmp_path_factory):
         ({"n_embd": 768, "n_head": 12}, (12, 12, 64, 64)),
         ({"num_attention_heads": 5, "head_dim": 7, "text_config": HEADS}, (8, 2, 128, 128)),
         ({"model_type": "qwen3_5_moe", "text_config": HEADS}, (8, 2, 256, 64)),
+        (HEADS | {"model_type": "qwen3_5_text", "rotary_dim": 32, "n_head": 4}, (8, 2, 256, 64)),
         ({"thinker_config": {"text_config": HEADS}}, (8, 2, 128, 128)),
     ],
 )
@@ -70,7 +70,7 @@ def test_attention(read, config, expected):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_encodings(read, encoding):
     text = json.dumps(HEADS | LINEAR | {"_name_or_path": "C:/Zoë"}, ensure_ascii=False)
-    assert read(text.encode(encoding)).linear == LinearAttention(2, 4, 32, 64, 4)
+    assert read(text.encode(encoding)).linear == LinearAttention(2, 4, 32, 64, 4, LayerOptions())
 
 
 @pytest.mark.parametrize(
@@ -182,26 +182,29 @@ def test_damaged_text_gives_the_sizes_that_it_holds_or_one_line(read, data):
 def test_the_flax_layer_gets_a_configs_sizes_or_an_error_that_names_the_config(family, damage):
     config = HEADS | LINEAR | {"model_type": family, "linear_conv_kernel_dim": 4} | damage
     try:
-        _, arguments = _transformers.read_config(config)
+        _, arguments = read_config(config, False)
     except (TypeError, ValueError) as error:
         assert damage and str(error).startswith("config")
         return
     text = config.get("text_config") or config
     sizes = [arguments[x] for x in ("num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim")]
-    assert sizes == [text[key] for key in LINEAR]
+    assert all(text.get(key) in (size, None) for key, size in zip(LINEAR, sizes, strict=True))
     assert all(type(size) is int and size > 0 for size in sizes)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"text_config": "text.json"}, "text_config must be a dict, got str"),
-        ({"linear_num_key_heads": "2"}, "linear_num_key_heads must be an int, got '2'"),
-        ({"rms_norm_eps": None}, "rms_norm_eps must be a number, got None"),
-        ({"linear_allow_neg_eigval": None}, "linear_allow_neg_eigval must be True or False"),
+        ({"text_config": "text.json"}, "text_config must be an object, got 'text.json'"),
+        ({"linear_num_key_heads": "2"}, "linear_num_key_heads must be a whole number .* got '2'"),
+        (
+            {"model_type": "qwen4", "rms_norm_eps": None},
+            "rms_norm_eps must be a number above 0, got None",
+        ),
+        ({"linear_allow_neg_eigval": None}, "linear_allow_neg_eigval must be true or false"),
     ],
 )
 def test_the_flax_layer_names_the_key_of_a_bad_value(changes, message):
     config = HEADS | LINEAR | {"model_type": "olmo_hybrid", "linear_conv_kernel_dim": 4}
-    with pytest.raises(TypeError, match=message):
-        _transformers.read_config(config | changes)
+    with pytest.raises(ValueError, match=message):
+        read_config(config | changes, False)

@@ -1,0 +1,83 @@
+"""The model families of transformers that have layers on the delta rule, one row for each."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from q7x2_jax._core.configs import linear, qwen3
+from q7x2_jax._core.configs.config import Config
+from q7x2_jax._core.configs.stack import Attention, LinearAttention, Stack
+
+Layout = Literal[
+    "qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear", "glm5_next", "bailing_hybrid"
+]
+
+
+class DecoderReader(NamedTuple):
+    """For a family that `CausalLM` runs. The last two are transformers' for its text model."""
+
+    stack: Callable[[Config], Stack]
+    attention: Callable[[Config], Attention]
+    rope_base: Callable[[Config], float]
+    model_type: str
+    architecture: str
+
+
+class Family(NamedTuple):
+    """What sets a family apart.
+
+    Attributes:
+        layout: The family that first named and arranged the layer's weights in this way.
+        read_layer: Reads its linear-attention layer.
+        decoder: Reads the rest. Without one, an estimate guesses that.
+        activations: The values of `hidden_act` with which the layer's convolution has a SiLU.
+    """
+
+    layout: Layout
+    read_layer: Callable[[Config], LinearAttention]
+    decoder: DecoderReader | None = None
+    activations: tuple[str, ...] = ("silu", "swish")
+
+    @property
+    def has_channel_gates(self) -> bool:
+        return self.layout in ("kimi_linear", "glm5_next", "bailing_hybrid")
+
+
+_qwen3 = partial(DecoderReader, qwen3.read_stack, qwen3.read_attention, qwen3.read_rope_base)
+
+FAMILIES = {
+    "bailing_hybrid": Family("bailing_hybrid", linear.ling),
+    "glm5_next": Family("glm5_next", linear.glm),
+    # Kimi K3's "situ" is for its MLPs alone.
+    "kimi_linear": Family("kimi_linear", linear.kimi, activations=("silu", "swish", "situ")),
+    "lara_mini": Family("qwen3_5", partial(linear.qwen, key_heads=8)),
+    "olmo_hybrid": Family("olmo_hybrid", linear.olmo),
+    "qwen3_5": Family("qwen3_5", linear.qwen, _qwen3("qwen3_5_text", "Qwen3_5ForCausalLM")),
+    "qwen3_5_moe": Family(
+        "qwen3_5", linear.qwen, _qwen3("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")
+    ),
+    "qwen3_next": Family("qwen3_next", linear.qwen, _qwen3("qwen3_next", "Qwen3NextForCausalLM")),
+    "qwen4": Family("qwen3_5", linear.qwen),
+    "qwen4_exp": Family("qwen3_5", linear.qwen),
+    "qwen4_moe": Family("qwen3_5", linear.qwen),
+}
+"""Each key is a `model_type` without `_text`, and a folder of `transformers.models`."""
+
+
+def family_name(config: Config) -> str:
+    """Its key in `FAMILIES`, if it has one. Kimi K3's text model is a Kimi Linear."""
+    return "kimi_linear" if config.family == "kimi_k3" else config.family
+
+
+def read_family(values: Any, served: Collection[str]) -> tuple[Family, Config]:
+    """The family of a `config.json`, which must be one of `served`, and its text model's part."""
+    if not isinstance(values, Mapping):
+        raise TypeError(
+            f"config must be a dict, as in config.json or from to_dict(), got "
+            f"{type(values).__name__}"
+        )
+    whole = Config("config", values)
+    name = whole.choice("model_type", family_name(whole) or whole.get("model_type"), served)
+    text = Config("config", {**(whole.section("text_config").values or values), "model_type": name})
+    text.choice("hidden_act", text.get("hidden_act", "silu"), FAMILIES[name].activations)
+    return FAMILIES[name], text
