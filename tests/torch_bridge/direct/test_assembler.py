@@ -39,7 +39,14 @@ def square(x):
 
 @pytest.mark.parametrize(("function", "capability"), [(jnp.negative, 90), (square, 80)])
 def test_other_kernels_are_assembled_at_once(function, capability):
-    assert image(function, capability=capability, old_driver=True).startswith(b"\x7fELF")
+    assert image(function, capability=capability, old_driver=False).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("function", "capability"), [(jnp.negative, 90), (square, 80)])
+def test_an_old_driver_gets_nothing_from_cuda_13(function, capability):
+    found = image(function, capability=capability, old_driver=True)
+    # Byte 8 is the ELF's ABI version, which CUDA 13 raised to 8.
+    assert found[8] == 7 if found.startswith(b"\x7fELF") else b".version 8." in found
 
 
 @pytest.mark.parametrize("old_driver", [False, True])
