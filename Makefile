@@ -13,7 +13,7 @@ test jax-test version-test: export MALLOC_PERTURB_ = 128
 # pip compiles no module, so Python has to keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark notebooks stubs jax-test version-test compile-test mosaic-test install-test
+.PHONY: demo test lint benchmark notebooks stubs reference jax-test version-test compile-test mosaic-test install-test
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -68,6 +68,9 @@ benchmark: $(VENV)/.dev
 
 stubs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.stubs
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m tests.support.reference
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python notebooks/execute.py

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -22,6 +21,7 @@ from q7x2_jax._command import app
 from q7x2_jax._core.dispatch import choose
 from q7x2_jax._core.primitive import Op
 from tests.support import as_numpy
+from tests.support.reference import OPS, plain_signature, reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -32,7 +32,6 @@ RUN_ELSEWHERE = {
     "docs/cost.md": "tests/equivalence/test_estimates.py",
     "docs/shape-grids.md": "tests/q7x2_jax/shapes/test_grids.py",
 }
-OPS = {name: x for name in q7x2_jax.__all__ if inspect.isfunction(x := getattr(q7x2_jax, name))}
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -125,21 +124,17 @@ def test_the_readme_links_every_page_and_notebook():
     assert {x.relative_to(ROOT).as_posix() for x in paths} <= set(links)
 
 
-def plain_signature(function):
-    bare = [x.replace(annotation=x.empty) for x in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(bare)).replace(repr(jnp.float32), "float32").replace("'", '"')
+def test_the_reference_is_current():
+    assert PAGES["docs/reference.md"] == reference(), "run `make reference`"
 
 
-def test_the_reference_has_every_op_with_its_signature_and_arguments():
-    seen = []
-    for part in PAGES["docs/reference.md"].split("\n## ")[1:]:
-        (code,) = blocks(part, "text")
-        signatures = dict(re.findall(r"(\w+)(\(.*?\)) ->", " ".join(code.split())))
-        assert signatures == {name: plain_signature(OPS[name]) for name in signatures}
-        arguments = {x for name in signatures for x in inspect.signature(OPS[name]).parameters}
-        assert named(part) == arguments - {"implementation"}
-        seen += signatures
-    assert sorted(seen) == sorted(OPS)
+@pytest.mark.parametrize(
+    "name", sorted(OPS.keys() - {"recurrent_gated_delta_rule", "parametric_attention_pool"})
+)
+def test_the_reference_has_every_argument(name):
+    """The two ops that are left out refer to another op's."""
+    arguments = inspect.signature(OPS[name]).parameters.keys() - {"implementation"}
+    assert named(section("docs/reference.md", f"`{name}`")) == arguments
 
 
 @pytest.mark.parametrize("name", sorted(OPS.keys() - {"rope_cache"}))

@@ -39,6 +39,8 @@ def causal_conv1d(
     start_indices: Tensor | None = None,
     snapshot_at: Tensor | None = None,
     snapshot_indices: Tensor | None = None,
+    state_layout: Literal["wc", "cw"] = "wc",
+    num_drafts: int = 0,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
 def causal_conv1d_split(
@@ -67,6 +69,9 @@ def causal_conv1d_update(
     cu_seqlens: Tensor | None = None,
     state_indices: Tensor | None = None,
     start_indices: Tensor | None = None,
+    state_layout: Literal["wc", "cw"] = "wc",
+    num_drafts: int = 0,
+    num_accepted_tokens: Tensor | None = None,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def chunk_gated_delta_rule(

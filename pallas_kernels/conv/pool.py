@@ -3,15 +3,22 @@
 The program that overwrites a slot must be the only one that reads it. So each sequence has a
 program for its first segment, which also writes all of its states: they are copies of inputs.
 Further programs take the other segments of long sequences.
+
+For speculative decoding, a slot has a further column for each draft. A step leaves in it the last
+W − 2 tokens before its own, and then its own. The state after its token t so starts at column t,
+where the next step reads it if t + 1 tokens were accepted.
 """
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
-from pallas_kernels.common.slots import SlotIndices, Slots
+from pallas_kernels.common.slots import Slot, SlotIndices, Slots
 from pallas_kernels.common.stored import Stored
-from pallas_kernels.common.tiles import ceil_div, sync_threads
+from pallas_kernels.common.tiles import ceil_div, load, pick, sync_threads
 from pallas_kernels.conv.forward import Walker
 from pallas_kernels.conv.walk import (
     ConvBlock,
@@ -26,65 +33,93 @@ from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 
+@dataclass(frozen=True)
+class PoolLayout:
+    state: StateLayout
+    drafts: int  # The columns that follow the state's.
+
+
+class Stretches(NamedTuple):
+    size: Index
+    count: Index  # In a row: one for each sequence's first segment, and then the others.
+
+
 def forward_in_pool(
     x: Array,
     weight: Array,
     bias: Array | None,
     pool: Array,
     offsets: Array | None,
-    *indices: Array | None,
+    indices: SlotIndices,
+    accepted: Array | None = None,
+    *,
     activation: str | None,
     parts: tuple[int, ...],
     card: Card,
     first: int = 0,
+    channels_first: bool = False,
 ) -> tuple[Array | None, ...]:
     """The parts of y, and the pool.
 
-    The pool is `[P, W − 1, C]`. Or it is `[P, W − 1, groups, size]`, of which x has a run of
-    channels in each group, from `first` on.
+    The pool is `[P, columns, C]`, or with `channels_first` `[P, C, columns]`. Or it is
+    `[P, W − 1, groups, size]`, of which x has a run of channels in each group, from `first` on.
     """
-    batch, length, channels = x.shape
+    (batch, length, channels), memory = x.shape, weight.shape[1] - 1
     settings, stretch_size = choose_settings(parts, activation, x, card, backward=False)
-    rows = flat_rows(length, offsets)
-    layout = StateLayout(pool.shape[1], channels)
+    rows, columns = flat_rows(length, offsets), pool.shape[1 + channels_first]
+    layout = StateLayout(memory, 1, columns) if channels_first else StateLayout(memory, channels)
     if pool.ndim == 4:
         groups, size = pool.shape[2:]
-        layout = StateLayout(pool.shape[1], groups * size, 1, first, channels // groups, size)
+        layout = StateLayout(memory, groups * size, 1, first, channels // groups, size)
     has_more = offsets is not None or length > stretch_size
-    stretches = rows.count + has_more * ceil_div(length, stretch_size)
+    stretches = Stretches(stretch_size, rows.count + has_more * ceil_div(length, stretch_size))
     *_, stored, outputs = launch(
         _causal_conv_in_pool,
-        *(settings, layout, rows, (stretch_size, stretches)),
+        settings,
+        PoolLayout(layout, columns - memory),
+        rows,
+        stretches,
         (*flatten(x), weight, bias),
-        Slots.of(rows, SlotIndices(*indices), pool),
+        Slots.of(rows, indices, pool),
+        *flatten(accepted),
         Stored.of_pool(pool),
         [Output((batch * length, size), x.dtype) for size in parts],
-        programs=sum(settings.blocks) * stretches * batch,
+        programs=sum(settings.blocks) * stretches.count * batch,
     )
     return *unflatten(batch, *outputs), stored.result(pool)
 
 
 def _causal_conv_in_pool(
     settings: Settings,
-    layout: StateLayout,
+    pool: PoolLayout,
     rows: Rows,
-    sizes: tuple[Index, Index],
+    stretches: Stretches,
     inputs: tuple[Ref, ...],
     slots: Slots,
+    accepted_ref: Ref | None,
     stored: Stored,
     outputs: list[Ref],
 ) -> None:
-    (stretch_size, stretches), memory = sizes, layout.tokens
+    layout, memory = pool.state, pool.state.tokens
+
+    def find(sequence: Sequence) -> tuple[Slot, Index]:
+        """The sequence's slot, and the column at which its state starts."""
+        slot = slots.find(sequence.number)
+        if accepted_ref is None:
+            return slot, 0
+        accepted, length = accepted_ref[sequence.number], sequence.end - sequence.start
+        fits = (accepted > 0) & (jnp.maximum(accepted, length) <= pool.drafts + 1)
+        return slot._replace(is_usable=slot.is_usable & fits), pick(fits, accepted - 1, 0)
 
     def work(place: ConvBlock) -> None:
         walker, channels = Walker.of(settings, place, inputs, outputs), place.channels
 
         def first_segment() -> None:
             sequence = rows.sequence(place.row, place.stretch)
-            slot = slots.find(sequence.number)
-            past = layout.read(stored.final, slot.source, channels, slot.reads)
+            slot, column = find(sequence)
+            past = layout.read(stored.final, slot.source, channels, slot.reads, column)
             slot = slots.unless_shared(slot)
-            end = jnp.minimum(sequence.start + stretch_size, sequence.end)
+            end = jnp.minimum(sequence.start + stretches.size, sequence.end)
             walker.walk(sequence.start, end, past, slot.output)
 
             def write(tokens: Index, index: Index) -> None:
@@ -92,19 +127,30 @@ def _causal_conv_in_pool(
                 window = history(walker.x_ref, held(past), sequence, position, channels, memory)
                 layout.write(stored.final, index, channels, window)
 
+            def write_drafts(length: Index, index: Index) -> None:
+                tokens = [
+                    load(walker.x_ref, sequence.start + t, channels, where=t < length)
+                    for t in range(pool.drafts + 1)
+                ]
+                layout.write(stored.final, index, channels, past[1:], length > 0)
+                for t, token in enumerate(tokens):
+                    layout.write(stored.final, index, channels, [token], t < length, memory - 1 + t)
+
             sync_threads()
-            slots.for_each_write(slot, sequence.end - sequence.start, write)
+            length = sequence.end - sequence.start
+            slots.for_each_write(slot, length, write if accepted_ref is None else write_drafts)
 
         def later_segment(sequence: Sequence, start: Index) -> None:
-            slot = slots.unless_shared(slots.find(sequence.number))
+            slot = slots.unless_shared(find(sequence)[0])
             before = history(walker.x_ref, None, sequence, start, channels, memory)
-            walker.walk(start, jnp.minimum(start + stretch_size, sequence.end), before, slot.output)
+            end = jnp.minimum(start + stretches.size, sequence.end)
+            walker.walk(start, end, before, slot.output)
 
         def later_segments() -> None:
             stretch = place.stretch - rows.count
-            rows.with_cut(place.row, stretch, stretch_size, later_segment)
-            walker.clear_padding(rows, stretch, stretch_size)
+            rows.with_cut(place.row, stretch, stretches.size, later_segment)
+            walker.clear_padding(rows, stretch, stretches.size)
 
         lax.cond(place.stretch < rows.count, first_segment, later_segments)
 
-    at_own_place(settings, stretches, work)
+    at_own_place(settings, stretches.count, work)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -108,25 +108,37 @@ class StateLayout:
     group: int | None = None
     group_stride: int = 0
 
-    def read(self, ref: Ref | None, index: Index, channels: Span, where: Any) -> list[Array]:
-        """The tokens in float32, oldest first. Without a ref they are 0."""
+    def read(
+        self, ref: Ref | None, index: Index, channels: Span, where: Array | None, column: Index = 0
+    ) -> list[Array]:
+        """The tokens from `column` on in float32, oldest first. Without a ref they are 0."""
         if ref is None:
             return [jnp.zeros(channels.size, jnp.float32)] * self.tokens
-        places, mask = self._places(channels, where)
+        places, mask = self._places(channels, where, column, self.tokens)
         return [load_float(ref, index, x, where=mask) for x in places]
 
-    def write(self, ref: Ref, index: Index, channels: Span, window: Sequence[Array]) -> None:
-        places, mask = self._places(channels, None)
+    def write(
+        self,
+        ref: Ref,
+        index: Index,
+        channels: Span,
+        window: Sequence[Array],
+        where: Array | None = None,
+        column: int = 0,
+    ) -> None:
+        places, mask = self._places(channels, where, column, len(window))
         for place, token in zip(places, window, strict=True):
             store(ref, index, place, value=token, where=mask)
 
-    def _places(self, channels: Span, where: Any) -> tuple[list[Array], Array | None]:
+    def _places(
+        self, channels: Span, where: Array | None, column: Index, count: int
+    ) -> tuple[list[Array], Array | None]:
         places = channels.start + iota((channels.size,), 0)
         if self.group is not None:
             places = div(places, self.group) * self.group_stride + lax.rem(places, self.group)
         places = self.first + places * self.channel_stride
         mask = where if channels.count is None else all_of(where, channels.exists())
-        return [places + token * self.token_stride for token in range(self.tokens)], mask
+        return [places + (column + token) * self.token_stride for token in range(count)], mask
 
 
 def history(

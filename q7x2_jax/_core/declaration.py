@@ -39,6 +39,7 @@ class Role(enum.Enum):
     STARTS = enum.auto()  # The slot that it starts from.
     SNAPSHOT_AT = enum.auto()  # The number of its tokens after which it takes a snapshot.
     SNAPSHOTS = enum.auto()  # The slot for that.
+    ACCEPTED = enum.auto()  # How many tokens of its last speculative step count.
     POSITIONS = enum.auto()  # They broadcast to the tokens.
     MASK = enum.auto()  # `[B, ..., S]`, of which the last columns belong to the tokens.
     IDS = enum.auto()  # `[B, T]` segment ids, in which 0 is padding.

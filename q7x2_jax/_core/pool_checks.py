@@ -47,12 +47,15 @@ def check_pool_use(sizes: Sizes, indices: SlotIndices, offsets: Any, *, by_token
     values = SlotIndices(*map(host_values, indices))
     if all(x is None for x in values):
         return
-    lengths = host_values(offsets)
+    _check_values(values, sequence_lengths(sizes, offsets), sizes["P"])
+
+
+def sequence_lengths(sizes: Sizes, offsets: Any) -> np.ndarray | None:
+    """None if the host does not have the offsets."""
     if offsets is None:
-        lengths = np.full(sizes["sequences"], sizes["T"])
-    elif lengths is not None:
-        lengths = np.diff(lengths).reshape(-1)
-    _check_values(values, lengths, sizes["P"])
+        return np.full(sizes["sequences"], sizes["T"])
+    values = host_values(offsets)
+    return None if values is None else np.diff(values).reshape(-1)
 
 
 def _check_by_token(sizes: Sizes, indices: SlotIndices, offsets: Any) -> None:

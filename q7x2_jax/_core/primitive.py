@@ -292,7 +292,7 @@ class Pass(Primitive):
 
 
 def _own_axes(axes: Sequence[str], role: Role, has_pool: bool) -> str:
-    if role in POOL_ROLES:
+    if role in (*POOL_ROLES, Role.ACCEPTED):
         return "b n depth"
     if role in (Role.OFFSETS, Role.MASK):
         return "b offsets" if role is Role.OFFSETS else "b t"

@@ -71,6 +71,7 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
         "state_indices": torch.arange(batch * length, device=device).view(batch, length) - 3
     }
     by_token["start_indices"] = torch.full((batch,), -1, device=device)
+    speculation = {"num_drafts": 2, "state_layout": "cw"}
 
     def pooled(call, slots, *state_shape, **indices):
         return call[0], call[1] | indices | {
@@ -111,6 +112,11 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
                 (still_x, normal(batch + 2, 3, 24, grad=False), *still_parameters),
                 {"state_indices": slots},
             ),
+            (
+                (still_x[:, :2], normal(batch + 2, 24, 5, grad=False), *still_parameters),
+                {"state_indices": slots, "num_accepted_tokens": slots % 3 + 1} | speculation,
+            ),
+            ((x, normal(batch, 24, 3), *parameters), {"state_layout": "cw"}),
         ],
         "fused_gdn_gating": [
             (rule()[0][:2], dict(zip(("b", "a", "a_log", "dt_bias"), gates(), strict=True)))

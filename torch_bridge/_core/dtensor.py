@@ -7,6 +7,7 @@ gathered first, and so is every argument of a user's op, whose maths is unknown.
 import math
 import sys
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -92,11 +93,16 @@ def roles(
         return [[None] * len(x.shape) if x else [] for x in arrays], []
     described = definition.signature.call(definition.describe, arrays, static(options))
     made = [described] if isinstance(described, Spec) else described
-    outputs = list(map(_read, declaration.result_axes, made))
+    call = SimpleNamespace(**dict(zip(definition.signature.option_names, options, strict=True)))
+    changed = {
+        declaration.operands[name].axes: x.split()
+        for name, x in declaration.state_axes(call).items()
+    }
+    outputs = list(map(_read, [changed.get(x, x) for x in declaration.result_axes], made))
     kept = set.intersection(*(set(x) for x in outputs if x))
     if definition.updated_pools(arrays):
         kept.discard("batch")  # Any row may write to any slot.
-    axes = [x.axes for x in declaration.operands.values()]
+    axes = [changed.get(x.axes, x.axes) for x in declaration.operands.values()]
     inputs = [[x if x in kept else None for x in own] for own in map(_read, axes, arrays)]
     return inputs, outputs
 

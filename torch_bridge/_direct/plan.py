@@ -46,6 +46,7 @@ _SMALL_OPS: dict[str, Callable[..., Tensor]] = {
     "broadcast_in_dim": _broadcast,
     "convert_element_type": lambda x, new_dtype, **_: x.to(torch_dtype(new_dtype)),
     "reduce_sum": lambda x, axes, **_: x.sum(axes),
+    "transpose": lambda x, permutation: x.permute(permutation).contiguous(),
 }
 
 

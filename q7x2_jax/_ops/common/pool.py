@@ -62,6 +62,15 @@ class PoolUse(NamedTuple):
             *(after, is_padding, refused & ~is_padding),
         )
 
+    def with_drafts(self, accepted: Array, lengths: Array, drafts: int, size: int) -> "PoolUse":
+        """For a convolution's slots with `drafts` more columns, which hold each token's state."""
+        fits = (accepted > 0) & (jnp.maximum(accepted, lengths) <= drafts + 1)
+        return self._replace(
+            targets=jnp.where((fits & (lengths > 0))[..., None], self.targets, size),
+            after=jnp.ones_like(self.after),
+            is_refused=(self.is_refused | ~fits) & ~self.is_padding,
+        )
+
     def blank(self, out: Array, offsets: Array | None) -> Array:
         """`[B, T, ...]` outputs, with 0 for padding rows and NaN for refused sequences."""
         flags: Any = self.is_padding, self.is_refused

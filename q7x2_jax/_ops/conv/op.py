@@ -6,58 +6,18 @@ from typing import Any, Literal
 
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.common.slots import SlotIndices
 from pallas_kernels.conv.backward import backward
 from pallas_kernels.conv.forward import forward
 from pallas_kernels.conv.pool import forward_in_pool
-from q7x2_jax._core.checks import (
-    Sizes,
-    Spec,
-    by_row,
-    by_sequence,
-    check_segments_alone,
-    sequences_in_row,
-)
+from q7x2_jax._core.checks import Spec, by_row, by_sequence, sequences_in_row
 from q7x2_jax._core.cost.work import Use, Work, size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.common.pool import pool_arguments
 from q7x2_jax._ops.common.segments import Segments
-from q7x2_jax._ops.conv import xla
-
-
-def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
-    y = Spec(call.x.shape, call.x.dtype)
-    if call.state_indices is not None:
-        return y, Spec(call.initial_state.shape, call.initial_state.dtype)
-    state = Spec((sizes["sequences"], sizes["W"] - 1, sizes["C"]), call.x.dtype)
-    return y, state if call.output_final_state else None
-
-
-def _segmented_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
-    check_segments_alone(
-        call.segment_ids, call.cu_seqlens, call.initial_state, call.output_final_state
-    )
-    return _results(sizes, call)
-
-
-def _split_results(sizes: Sizes, call: Any) -> tuple[Spec | None, ...]:
-    if len(call.parts) != 3 or sum(call.parts) != sizes["C"]:
-        raise ValueError(
-            f"parts must be three sizes that add up to C={sizes['C']}, got {call.parts}"
-        )
-    y, state = _results(sizes, call)
-    return *(Spec((*y.shape[:2], width), y.dtype) for width in call.parts), state
-
-
-def _update_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec]:
-    dtype = call.x.dtype if call.state_indices is None else call.state.dtype
-    return Spec(call.x.shape, call.x.dtype), Spec(call.state.shape, dtype)
-
-
-def _check_taps(sizes: Sizes, _: Any) -> None:
-    if not 2 <= sizes["W"] <= 8:
-        raise ValueError(f"weight must have from 2 to 8 taps, got W={sizes['W']}")
+from q7x2_jax._ops.conv import checks, xla
 
 
 def _cost(use: Use) -> Work:
@@ -67,7 +27,7 @@ def _cost(use: Use) -> Work:
     return use.work(kind, size(x) * (2 * taps + 4), use.idle_slots(pool))
 
 
-_declare = partial(declare, after={"weight": _check_taps})
+_declare = partial(declare, after={"weight": checks.columns}, cost=_cost)
 _UPDATE_ROLES = {
     Role.ACTIVATION: "x",
     Role.STATE: "state",
@@ -83,7 +43,10 @@ _ROLES = _UPDATE_ROLES | {
 
 
 @_declare(
-    _segmented_results, _ROLES | {Role.IDS: "segment_ids"}, cost=_cost, cost_variants=("decode",)
+    checks.results,
+    _ROLES | {Role.IDS: "segment_ids"},
+    state_axes=lambda call: {"initial_state": checks.state_axes(call)},
+    cost_variants=("decode",),
 )
 def causal_conv1d(
     x: Float[Array, "B T C"],
@@ -99,6 +62,8 @@ def causal_conv1d(
     start_indices: Int[Array, " sequences"] | None = None,
     snapshot_at: Int[Array, " sequences"] | None = None,
     snapshot_indices: Int[Array, " sequences"] | None = None,
+    state_layout: Literal["wc", "cw"] = "wc",
+    num_drafts: int = 0,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "B T C"], Float[Array, "sequences W-1 C"] | None]:
     """A depthwise convolution over each token and the W−1 before it.
@@ -117,6 +82,9 @@ def causal_conv1d(
         start_indices: Likewise.
         snapshot_at: Likewise.
         snapshot_indices: Likewise.
+        state_layout: With `"cw"`, states and pools have the channels before the tokens.
+        num_drafts: A pool's slots have so many further columns, for `causal_conv1d_update`'s
+            speculative steps. This call leaves those as they are.
         implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
 
     Returns:
@@ -130,18 +98,21 @@ def causal_conv1d(
     """
     segments = Segments.of(segment_ids, cu_seqlens)
     y, last = _run(
-        (conv, conv_in_pool),
-        (segments.clear(x), weight, bias, initial_state, segments.offsets),
-        (state_indices, start_indices, snapshot_at, snapshot_indices),
+        conv if state_indices is None else conv_in_pool[state_layout],
+        (segments.clear(x), weight, bias),
+        initial_state,
+        segments.offsets,
+        SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices),
         parts=x.shape[2:],
         final_state=bool(output_final_state),
+        channels_first=state_layout == "cw",
         activation=activation,
         implementation=implementation,
     )
     return segments.clear(y), last
 
 
-@_declare(_split_results, _ROLES, is_private=True)
+@declare(checks.split_results, _ROLES, after={"weight": checks.taps}, is_private=True)
 def causal_conv1d_split(
     x: Float[Array, "B T C"],
     weight: Float[Array, "C W"],
@@ -165,9 +136,11 @@ def causal_conv1d_split(
 ]:
     """`causal_conv1d`, with the output written as three arrays of `parts` channels. Private."""
     return _run(
-        (split_conv, split_conv_in_pool),
-        (x, weight, bias, initial_state, cu_seqlens),
-        (state_indices, start_indices, snapshot_at, snapshot_indices),
+        split_conv if state_indices is None else split_conv_in_pool,
+        (x, weight, bias),
+        initial_state,
+        cu_seqlens,
+        SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices),
         parts=tuple(parts),
         final_state=bool(output_final_state),
         activation=activation,
@@ -175,7 +148,11 @@ def causal_conv1d_split(
     )
 
 
-@_declare(_update_results, _UPDATE_ROLES, cost=_cost)
+@_declare(
+    checks.update_results,
+    _UPDATE_ROLES | {Role.ACCEPTED: "num_accepted_tokens"},
+    state_axes=lambda call: {"state": checks.state_axes(call)},
+)
 def causal_conv1d_update(
     x: Float[Array, "B T C"],
     state: Float[Array, "sequences W-1 C"],
@@ -186,6 +163,9 @@ def causal_conv1d_update(
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
     state_indices: Int[Array, " sequences"] | Int[Array, "sequences depth"] | None = None,
     start_indices: Int[Array, " sequences"] | None = None,
+    state_layout: Literal["wc", "cw"] = "wc",
+    num_drafts: int = 0,
+    num_accepted_tokens: Int[Array, " sequences"] | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "B T C"], Float[Array, "sequences W-1 C"]]:
     """The decoding form of `causal_conv1d`, for one token or a few.
@@ -198,7 +178,12 @@ def causal_conv1d_update(
         activation: `"silu"` or None.
         cu_seqlens: As for `causal_conv1d`.
         state_indices: With them `state` is a pool, as for `recurrent_gated_delta_rule`.
-        start_indices: Likewise.
+        start_indices: As for `causal_conv1d`.
+        state_layout: As for `causal_conv1d`.
+        num_drafts: As for `causal_conv1d`.
+        num_accepted_tokens: Makes this a speculative step of up to `num_drafts + 1` tokens, in one
+            slot for each sequence. It goes on from so many tokens of that slot's last such step,
+            or with 1 from the state that any other call left.
         implementation: `"triton"`, `"xla"`, or None for the fastest that fits.
 
     Returns:
@@ -212,26 +197,42 @@ def causal_conv1d_update(
         (7.0, 4.0)
     """
     return _run(
-        (conv_update, conv_update_in_pool),
-        (x, weight, bias, state, cu_seqlens),
-        (state_indices, start_indices),
+        conv_update if state_indices is None else conv_update_in_pool[state_layout],
+        (x, weight, bias),
+        state,
+        cu_seqlens,
+        (state_indices, start_indices, num_accepted_tokens),
         parts=x.shape[2:],
         final_state=True,
+        channels_first=state_layout == "cw",
         activation=activation,
         implementation=implementation,
     )
 
 
 def _run(
-    ops: tuple[Op, Op], inputs: Any, indices: Any, *, final_state: bool, **options: Any
+    op: Op,
+    inputs: tuple[Array, Array, Array | None],
+    state: Array | None,
+    cu_seqlens: Array | None,
+    indices: tuple[Array | None, ...],
+    *,
+    final_state: bool,
+    channels_first: bool = False,
+    **options: Any,
 ) -> Any:
-    """Binds the first of `ops`, or with a pool the second."""
-    x, weight, bias, state, cu_seqlens = inputs
-    if indices[0] is not None:
-        return ops[1](*inputs[:4], *pool_arguments(len(x), cu_seqlens, *indices), **options)
-    offsets, state = by_row(x.shape[0], cu_seqlens, state)
-    *outputs, state = ops[0](x, weight, bias, state, offsets, final_state=final_state, **options)
-    return *outputs, by_sequence(state)
+    """Binds `op` to x, the weight and the bias. Only one on a pool takes the indices."""
+
+    def turned(state: Array | None) -> Array | None:
+        return state.mT if channels_first and state is not None else state
+
+    batch = inputs[0].shape[0]
+    if Role.SLOTS in op.roles:
+        rest = pool_arguments(batch, cu_seqlens, *indices)
+        return op(*inputs, state, *rest, channels_first=channels_first, **options)
+    offsets, state = by_row(batch, cu_seqlens, turned(state))
+    *outputs, state = op(*inputs, state, offsets, final_state=final_state, **options)
+    return *outputs, turned(by_sequence(state))
 
 
 def _pool_specs(x: Any, weight: Any, bias: Any, pool: Any, *_: Any, parts: Any, **__: Any) -> Any:
@@ -273,34 +274,54 @@ def _passes(*functions: Callable[..., Any]) -> Passes:
     return Passes(*bound)
 
 
+def _pool_passes(function: Callable[..., Any], is_update: bool) -> Passes:
+    """Groups the indices. An update's last one counts the accepted tokens."""
+
+    def run(x: Any, weight: Any, bias: Any, pool: Any, offsets: Any, *rest: Any, **kw: Any) -> Any:
+        *indices, accepted = rest if is_update else (*rest, None)
+        return function(x, weight, bias, pool, offsets, SlotIndices(*indices), accepted, **kw)
+
+    return _passes(run)
+
+
+def _pool_op(function: Callable[..., Any], inputs: str, **traits: Any) -> Op:
+    passes = partial(_pool_passes, is_update=function is causal_conv1d_update)
+    implementations = {"xla": passes(xla.forward_in_pool), "triton": passes(forward_in_pool)}
+    traits = {"separable": "c", "suffix": "_in_pool"} | traits
+    return Op(function, inputs, specs=_pool_specs, implementations=implementations, **traits)
+
+
+def _by_layout(function: Callable[..., Any], inputs: str, pool: str) -> dict[str, Op]:
+    turned = {"axes": {pool: "p c columns"}, "suffix": "_in_turned_pool"}
+    return {"wc": _pool_op(function, inputs), "cw": _pool_op(function, inputs, **turned)}
+
+
 _op = partial(
     Op,
     separable="c",
     specs=_specs,
     implementations={"xla": _passes(xla.forward), "triton": _passes(forward, backward)},
 )
-_pool_op = partial(
-    _op,
-    specs=_pool_specs,
-    implementations={"xla": _passes(xla.forward_in_pool), "triton": _passes(forward_in_pool)},
-    suffix="_in_pool",
-)
 _INPUTS = "x weight bias initial_state cu_seqlens"
 _POOL_INPUTS = f"{_INPUTS} state_indices start_indices snapshot_at snapshot_indices"
+_UPDATE_INPUTS = "x weight bias state cu_seqlens"
 
 conv = _op(causal_conv1d, _INPUTS)
-conv_in_pool = _pool_op(causal_conv1d, _POOL_INPUTS)
+conv_in_pool = _by_layout(causal_conv1d, _POOL_INPUTS, "initial_state")
 split_conv = _op(causal_conv1d, _INPUTS, outputs=(*["b t c"] * 3, "b n w-1 c"), suffix="_split")
 split_conv_in_pool = _pool_op(
     causal_conv1d, _POOL_INPUTS, outputs=(*["b t c"] * 3, "p w-1 c"), suffix="_split_in_pool"
 )
-conv_update = _op(causal_conv1d_update, "x weight bias state cu_seqlens")
-conv_update_in_pool = _pool_op(
-    causal_conv1d_update, "x weight bias state cu_seqlens state_indices start_indices"
+conv_update = _op(causal_conv1d_update, _UPDATE_INPUTS)
+conv_update_in_pool = _by_layout(
+    causal_conv1d_update,
+    f"{_UPDATE_INPUTS} state_indices start_indices num_accepted_tokens",
+    "state",
 )
 # For the Flax layer, whose pool holds q, k and v side by side for each key head.
 conv_in_grouped_pool = _pool_op(
-    *(causal_conv1d, _POOL_INPUTS),
+    causal_conv1d,
+    _POOL_INPUTS,
     separable="h",
     axes={"x": "b t h", "weight": "h w", "initial_state": "p w-1 h size"},
     outputs=("b t h", "p w-1 h size"),

@@ -46,29 +46,44 @@ def forward_in_pool(
     bias: Array | None,
     pool: Array,
     offsets: Array | None,
-    *indices: Array | None,
+    indices: SlotIndices,
+    accepted: Array | None = None,
+    *,
     first: int = 0,
+    channels_first: bool = False,
     **options: Any,
 ) -> tuple[Array, ...]:
     """Takes the arguments of the kernel's `forward_in_pool`."""
-    (batch, length, channels), memory = x.shape, pool.shape[1]
-    use = PoolUse.of(SlotIndices(*indices), lengths_of(offsets, batch, length), len(pool))
-    rows = read_slots(pool, use.sources)
+    pool = pool.mT if channels_first else pool
+    (batch, length, channels), memory = x.shape, weight.shape[1] - 1
+    lengths = lengths_of(offsets, batch, length)
+    use = PoolUse.of(indices, lengths, len(pool))
     own = slice(first, first + channels // pool.shape[2]) if pool.ndim == 4 else slice(None)
-    states = rows[..., own].reshape(*rows.shape[:3], channels)
+    slots = read_slots(pool, use.sources)[..., own]
+    rows = slots.reshape(*slots.shape[:3], channels)
+    states, columns = rows[:, :, :memory], memory
+    if accepted is not None:
+        columns = pool.shape[1]
+        use = use.with_drafts(accepted, lengths, columns - memory, len(pool))
+        places = accepted[..., None] - 1 + jnp.arange(memory)
+        states = jnp.take_along_axis(rows, places[..., None], 2, mode="clip")
     *outputs, _ = forward(x, weight, bias, states, offsets, final_state=False, **options)
     if pool.size and use.targets.size:
-        # Each state to write is a window on the sequence's first state and its tokens.
-        places = use.after[..., None] - memory + jnp.arange(memory)
+        # What a slot gets is a window on the sequence's first state and its tokens.
+        places = use.after[..., None] - memory + jnp.arange(columns)
         starts = 0 if offsets is None else offsets[:, :-1, None, None]
         old = jnp.take_along_axis(states[:, :, None], places[..., None] + memory, 3, mode="clip")
         new = x.at[jnp.arange(batch)[:, None, None, None], starts + places] if length else None
         windows = (
             old if new is None else jnp.where(places[..., None] < 0, old, new.get(mode="clip"))
         )
-        windows = windows.reshape(*use.targets.shape, *rows[..., own].shape[2:])
-        pool = pool.at[use.targets, ..., own].set(windows.astype(pool.dtype), mode="drop")
-    return *(use.blank(y, offsets) for y in outputs if y is not None), pool
+        if accepted is not None:
+            has_token = (places < lengths[..., None, None])[..., None]
+            windows = jnp.where(has_token, windows, rows[:, :, None])
+        windows = windows.reshape(*use.targets.shape, columns, *slots.shape[3:]).astype(pool.dtype)
+        pool = pool.at[use.targets, :columns, ..., own].set(windows, mode="drop")
+    outputs = [use.blank(y, offsets) for y in outputs if y is not None]
+    return *outputs, pool.mT if channels_first else pool
 
 
 def _whole_rows(x: Array, taps: Array, state: Array | None) -> tuple[Array, Array]:

@@ -53,7 +53,8 @@ def parametric_attention(
     """Each row of x times the softmax of `keys·query` within its sequence.
 
     Args:
-        x: N sequences, end to end. Rows past the last are padding, and give 0.
+        x: N sequences, end to end. Rows past the last are padding: they may hold NaN, and their
+            output and gradient are 0.
         query: What the keys are compared with.
         lengths: Each sequence's rows. A negative one, or a sum above T, raises. If they are traced
             or on a GPU, the whole result is NaN instead.

@@ -62,8 +62,9 @@ def patch_embed(
     """Projects each patch of an image or a video: a convolution whose stride is its kernel.
 
     Args:
-        x: `[B, C, H, W]` or `[B, C, T, H, W]`. Pixels past the last whole patch are dropped.
-        weight: `[E, C, ph, pw]` or `[E, C, pt, ph, pw]`.
+        x: `[B, C, H, W]` or `[B, C, T, H, W]`. Pixels past the last whole patch are dropped, and
+            their gradient is 0.
+        weight: `[E, C, ph, pw]` or `[E, C, pt, ph, pw]`, as in a torch convolution.
         bias: Added in float32, and never rounded.
         precision: For a float32 x. `"tf32"` rounds both operands as `round_tf32` does, and
             gradients pass straight through that. `"tf32x3"` comes close to `"float32"` with three
@@ -109,6 +110,10 @@ def round_tf32(
 
     NaN and infinity stay as they are, subnormals are rounded, and the largest values overflow to
     infinity. No 16-bit value changes. Gradients pass straight through.
+
+    Args:
+        x: The values.
+        ties: `"even"`, or `"away"` from 0.
 
     Example:
         >>> import jax.numpy as jnp, q7x2_jax

@@ -89,8 +89,8 @@ def split_qkv_rmsnorm_rope(
 
     Args:
         qkv: The heads of q, of k and of v, in that order.
-        cos_sin_cache: For each position, `cos[R/2] | sin[R/2]`. A head's channels from R on are not
-            rotated. It gets no gradient.
+        cos_sin_cache: For each position, `cos[R/2] | sin[R/2]`. R is even and at most D, and a
+            head's channels from R on are not rotated. It gets no gradient.
         positions: Each token's row of the cache, broadcast to qkv's leading axes. One outside the
             cache raises, or gives NaN in that token's q and k if it is traced or on a GPU.
         num_q_heads: Hq.
@@ -139,6 +139,8 @@ def rope_cache(
     max_positions: int, rotary_dim: int, *, base: float = 10000.0, dtype: DTypeLike = jnp.float32
 ) -> Float[Array, "max_positions rotary_dim"]:
     """`cos(p·f) | sin(p·f)` for each position p, with `f[i] = base^(−2i / rotary_dim)`.
+
+    In torch it also takes `device`, and is a plain function, not a registered op.
 
     Args:
         max_positions: The table's rows.

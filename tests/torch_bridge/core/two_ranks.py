@@ -22,6 +22,7 @@ CUTS = {
     ("chunk_gated_delta_rule", 1, "heads"): [2, 2, 2, 2, 2, 1, None],
     ("recurrent_gated_delta_rule", 1, "heads of a pool"): [2, 2, 2, 2, 2, 1, None],
     ("causal_conv1d", 0, "channels"): [2, 0, 0, 2, None],
+    ("causal_conv1d_update", 2, "channels before columns"): [2, 1, 0, 0, None, None],
     ("fused_gdn_gating", 0, "heads"): [2, 2, 2, 2, None, None],
     ("gated_rmsnorm", 0, "heads"): [2, 2, None],
     ("apply_padding_mask", 0, "batch"): [0, 0],
