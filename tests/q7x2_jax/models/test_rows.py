@@ -112,6 +112,15 @@ def test_traced_values_without_a_meaning_give_nan_in_their_rows():
         assert np.isnan(loss) and np.isnan(gradients.norm[...]).all()
 
 
+def test_a_mask_of_float_zeros_is_not_taken_for_padding():
+    model, additive = make_model(), np.zeros(IDS.shape, np.float32)
+    with pytest.raises(ValueError, match="like an additive mask without padding"):
+        model.loss(IDS, attention_mask=additive)
+    with pytest.raises(ValueError, match="like an additive mask without padding"):
+        model.generate(IDS, attention_mask=additive, max_new_tokens=1)
+    assert np.isnan(jax.jit(lambda mask: model.loss(IDS, attention_mask=mask))(additive))
+
+
 def test_a_batch_with_nothing_to_predict_has_no_loss():
     found = loss_and_gradients(make_model(), IDS, np.full_like(IDS, -100))
     assert not any(x.any() for x in jax.tree.leaves(found))

@@ -87,7 +87,8 @@ def test_a_save_that_fails_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
 def test_an_interrupt_between_two_renames_finishes_the_save(tmp_path, monkeypatch):
     def interrupted(source, target):
         replace(source, target)
-        if os.path.basename(target) == "model.safetensors":
+        if os.path.basename(target) == "config.json":
+            monkeypatch.undo()
             raise KeyboardInterrupt
 
     make_model(SMALL).save_pretrained(tmp_path)
