@@ -1,8 +1,8 @@
 """The language model: an embedding, decoder layers, a norm and a head."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -14,11 +14,10 @@ from jax import P, lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from q7x2_jax._blocks.common import Axis, project, rms_norm
+from q7x2_jax._blocks.common import Axis, project
 from q7x2_jax._core.checks import check_count, check_flag, host_values
 from q7x2_jax._core.dispatch import Implementation, check_implementation
 from q7x2_jax._core.refusals import nan_where
-from q7x2_jax._ops.rope.op import rope_cache
 from q7x2_jax.models import _loading, _saving
 from q7x2_jax.models._embedding import embed
 from q7x2_jax.models._layers import DecoderLayer, KeyValueCache, Options
@@ -119,7 +118,7 @@ class CausalLM(nnx.Module):
     @property
     def config(self) -> dict[str, Any]:
         """The text model's `config.json`. It follows changes to the embedding and the head."""
-        config = json.loads(self.options.settings.config) | {"vocab_size": self._vocabulary}
+        config = self.options.config | {"vocab_size": self._vocabulary}
         if (self.head is None) != self.options.settings.stack.tied_embeddings:
             config["tie_word_embeddings"] = self.head is None
         return config
@@ -226,27 +225,19 @@ class CausalLM(nnx.Module):
         settings, tokens = self.options.settings, Tokens.of(batch, cache and cache.lengths)
         x = self._embed(jnp.where(tokens.real, tokens.moved(batch.ids), 0))
         x = nan_where(tokens.refused, x)
-        span = batch.ids.shape[1]
-        if cache is not None and cache.max_length is not None:
-            span = cache.max_length
-            x = nan_where(tokens.positions >= span, x)
-        angles = rope_cache(span, settings.stack.attention.rotary_dim, base=settings.rope_base)
         if cache is None:
-            x = run_layers(list(self.layers), x, tokens, angles)
+            x = run_layers(list(self.layers), x, tokens)
         else:
+            if cache.max_length is not None:
+                x = nan_where(tokens.positions >= cache.max_length, x)
+            tokens = replace(tokens, is_first=is_first, in_place=in_place)
             caches = list(cache.layers)
             for i, layer in enumerate(self.layers):
-                x, caches[i] = call_layer(
-                    layer, x, tokens, angles, caches[i], is_first=is_first, in_place=in_place
-                )
+                x, caches[i] = call_layer(layer, x, tokens, caches[i])
             lengths = cache.lengths + jnp.sum(tokens.real, axis=1, dtype=jnp.int32)
             cache = CausalLMCache(tuple(caches), lengths)
-        x = rms_norm(x, self.norm[...], settings.eps)
-        return (
-            self.options.placement.by_rows(jnp.where(tokens.real[..., None], x, 0)),
-            tokens,
-            cache,
-        )
+        x = jnp.where(tokens.real[..., None], self.options.norm(x, self.norm[...], settings.eps), 0)
+        return self.options.placement.by_rows(x), tokens, cache
 
     def _embed(self, ids: Array) -> Array:
         """An id outside the vocabulary gives NaN."""
@@ -264,7 +255,7 @@ class CausalLM(nnx.Module):
         return self.embedding.shape[0]
 
     def _zero_cache(self, rows: int, max_length: int) -> CausalLMCache:
-        layers = tuple(layer.empty_cache(rows, max_length) for layer in self.layers)
+        layers = tuple(layer.mixer.empty_cache(rows, max_length) for layer in self.layers)
         cache = CausalLMCache(layers, jnp.zeros(rows, jnp.int32))
         if not jax.sharding.get_abstract_mesh().auto_axes:
             return cache
@@ -272,7 +263,7 @@ class CausalLM(nnx.Module):
 
     def _cache_specs(self, rows: int) -> Any:
         lengths: Any = P(self.options.placement.axes("rows", rows))
-        return CausalLMCache(tuple(layer.cache_specs(rows) for layer in self.layers), lengths)
+        return CausalLMCache(tuple(x.mixer.cache_specs(rows) for x in self.layers), lengths)
 
     def _check_cache(self, cache: Any, batch: Batch) -> None:
         if not isinstance(cache, CausalLMCache):

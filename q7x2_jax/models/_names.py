@@ -6,19 +6,12 @@ so also says which arrays a checkpoint must have. `read` takes NumPy arrays of t
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub.utils import tqdm
-
-from q7x2_jax._blocks.linear_attention import AXES
-from q7x2_jax._core.configs.families import FAMILIES
-from q7x2_jax.models._layers import Attention, Mixture
-from q7x2_jax.nn import GatedDeltaNet
-from q7x2_jax.nn._transformers import read_weights, write_weights
 
 Arrays = dict[str, Any]
 
@@ -41,22 +34,14 @@ class Part(NamedTuple):
 
 
 def parts(model: Any) -> Iterator[Part]:
-    layout = FAMILIES[model.config["model_type"].removesuffix("_text")].layout
     yield _plain("model.embed_tokens.", model, "embedding")
     for index, layer in enumerate(model.layers):
         prefix, mixer, mlp = f"model.layers.{index}.", layer.mixer, layer.mlp
         yield _plain(f"{prefix}input_layernorm.", layer, "mixer_norm")
-        if isinstance(mixer, GatedDeltaNet):
-            read, write = (
-                partial(x, layout, dims=mixer._dims) for x in (read_weights, write_weights)
-            )
-            yield Part(f"{prefix}linear_attn.", mixer, tuple(AXES), read, write)
-        else:
-            read = partial(_read_attention, mixer)
-            yield Part(f"{prefix}self_attn.", mixer, mixer.names, read, _write_attention)
+        yield Part(prefix + mixer.prefix, mixer, mixer.names, mixer.read, mixer.write)
         yield _plain(f"{prefix}post_attention_layernorm.", layer, "mlp_norm")
         if "up_kernel" in mlp.names:
-            own = f"{prefix}mlp.{'shared_expert.' * isinstance(mlp, Mixture)}"
+            own = f"{prefix}mlp.{'shared_expert.' * ('router_kernel' in mlp.names)}"
             yield Part(own, mlp, ("up_kernel", "down_kernel"), _read_mlp, _write_mlp)
         yield from (
             _transposed(f"{prefix}mlp.", mlp, name, stored)
@@ -126,33 +111,3 @@ def _write_mlp(values: Arrays) -> Arrays:
     gate, up = jnp.unstack(values["up_kernel"], axis=1)
     kernels = {"gate": gate, "up": up, "down": values["down_kernel"]}
     return {f"{name}_proj.weight": x.T for name, x in kernels.items()}
-
-
-def _read_attention(module: Attention, arrays: Arrays) -> Arrays:
-    """Each query head's rows of `q_proj` are followed by its gate's."""
-    groups, size, hidden = (
-        module.heads.kv_heads,
-        module.heads.head_dim,
-        arrays["q_proj.weight"].shape[1],
-    )
-    q, gate = np.moveaxis(arrays["q_proj.weight"].reshape(groups, -1, 2, size, hidden), 2, 0)
-    k, v = (arrays[f"{x}_proj.weight"].reshape(groups, 1, size, hidden) for x in "kv")
-    return {
-        "qkv_kernel": np.moveaxis(np.concatenate([q, k, v], axis=1), 3, 0),
-        "gate_kernel": np.moveaxis(gate, 3, 0),
-        "q_norm": arrays["q_norm.weight"],
-        "k_norm": arrays["k_norm.weight"],
-        "out_kernel": arrays["o_proj.weight"].T,
-    }
-
-
-def _write_attention(values: Arrays) -> Arrays:
-    qkv, hidden = values["qkv_kernel"], len(values["qkv_kernel"])
-    gated = jnp.stack([qkv[:, :, :-2], values["gate_kernel"]], axis=3)
-    kernels = {"q": gated, "k": qkv[:, :, -2], "v": qkv[:, :, -1]}
-    return {
-        **{f"{name}_proj.weight": x.reshape(hidden, -1).T for name, x in kernels.items()},
-        "q_norm.weight": values["q_norm"],
-        "k_norm.weight": values["k_norm"],
-        "o_proj.weight": values["out_kernel"].reshape(-1, hidden).T,
-    }

@@ -18,25 +18,25 @@ from q7x2_jax.models._tokens import Tokens
 _LONGEST_PERIOD = 8
 _COSTLY = "q7x2_expert_products", "q7x2_chunk_gated_delta_rule", "dot_product_attention_fwd_wrapper"
 
-call_layer = jax.jit(DecoderLayer.__call__, static_argnames=("is_first", "in_place"))
+call_layer = jax.jit(DecoderLayer.__call__)
 """Layers of one kind share a trace."""
 
 
 @jax.custom_vjp
-def run_layers(layers: list[DecoderLayer], x: Array, tokens: Tokens, angles: Array) -> Array:
+def run_layers(layers: list[DecoderLayer], x: Array, tokens: Tokens) -> Array:
     for layer in layers:
-        x, _ = call_layer(layer, x, tokens, angles)
+        x, _ = call_layer(layer, x, tokens)
     return x
 
 
-def _scan_layers(tokens: Tokens, angles: Array, layers: list[DecoderLayer], x: Array) -> Array:
+def _scan_layers(tokens: Tokens, layers: list[DecoderLayer], x: Array) -> Array:
     remat = layers[0].options.remat
 
     def run(x: Array, group: Sequence[DecoderLayer], *, in_scan: bool) -> tuple[Array, None]:
         policy = None if remat else _is_costly
         call = jax.checkpoint(call_layer, policy=policy, prevent_cse=remat or not in_scan)
         for layer in group:
-            x, _ = call(layer, x, tokens, angles)
+            x, _ = call(layer, x, tokens)
         return x, None
 
     for groups in _repeats(layers):
@@ -49,8 +49,8 @@ def _scan_layers(tokens: Tokens, angles: Array, layers: list[DecoderLayer], x: A
 
 
 run_layers.defvjp(
-    lambda layers, x, tokens, angles: jax.vjp(partial(_scan_layers, tokens, angles), layers, x),
-    lambda pull_back, cotangent: (*pull_back(cotangent), None, None),
+    lambda layers, x, tokens: jax.vjp(partial(_scan_layers, tokens), layers, x),
+    lambda pull_back, cotangent: (*pull_back(cotangent), None),
 )
 
 

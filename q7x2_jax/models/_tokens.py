@@ -4,6 +4,7 @@ A mask's real tokens are moved to the front of their row before the first layer,
 moved back after the last. Causal attention then needs no mask, and a cache holds no padding.
 """
 
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -96,7 +97,9 @@ def _check_range(name: str, values: np.ndarray | None, low: int, end: int) -> No
         raise ValueError(f"{name} must be from {low} to {end - 1}, got {bad[0]}")
 
 
-class Tokens(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Tokens:
     """Where the sequences lie after the move. A field that is None has the plainest meaning.
 
     Attributes:
@@ -105,7 +108,9 @@ class Tokens(NamedTuple):
         refused: The rows whose mask has no meaning.
         order: The caller's place of each token.
         first: The place at which each token's segment starts.
-        offsets: For the linear-attention layers.
+        offsets: The sequences' bounds, as `cu_seqlens`.
+        is_first: No token comes before these, so a cache need not be read.
+        in_place: A cache may be taken as a pool, which spares a loop's step a copy of it.
     """
 
     positions: Int[Array, "B T"]
@@ -114,6 +119,8 @@ class Tokens(NamedTuple):
     order: Int[Array, "B T"] | None
     first: Int[Array, "B T"] | None
     offsets: Int[Array, "B offsets"] | None
+    is_first: bool = field(default=True, metadata={"static": True})
+    in_place: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, batch: Batch, cached: Int[Array, " B"] | None) -> "Tokens":
@@ -130,10 +137,10 @@ class Tokens(NamedTuple):
             ids = jnp.where(tokens.real, tokens.moved(batch.segment_ids), 0)
             first = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), places, 0), axis=1)
             offsets = cu_seqlens_from_segment_ids(ids, length)
-            tokens = tokens._replace(real=ids != 0, first=first, offsets=offsets)
+            tokens = replace(tokens, real=ids != 0, first=first, offsets=offsets)
             places -= first
         places += 0 if cached is None else cached[:, None]
-        return tokens._replace(positions=jnp.where(tokens.real, places, 0))
+        return replace(tokens, positions=jnp.where(tokens.real, places, 0))
 
     def moved(self, x: Array) -> Array:
         """`[B, T]` values, from the caller's order to the layers'."""

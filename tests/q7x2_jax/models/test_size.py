@@ -13,7 +13,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from pallas_kernels.runtime.card import H100
-from q7x2_jax.models import _attend, _loss
+from q7x2_jax.models import _attend, _loss, _scan
 from tests.support import assert_close, lower_for_cuda, normal
 from tests.support.causal_lm import (
     DENSE,
@@ -67,6 +67,14 @@ def with_cudnn(monkeypatch):
     monkeypatch.setattr(_attend, "target_card", lambda: H100)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91300)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
+
+
+def test_the_results_that_are_kept_still_go_by_their_primitives_names(with_cudnn):
+    """One name is private to JAX. If it changed, attention would silently be computed twice."""
+    model, ids = abstract_model(dtype="bfloat16"), np.tile(IDS, 8)
+    text = str(jax.make_jaxpr(lambda x: loss_and_gradients(x, ids))(model))
+    for name in _scan._COSTLY:
+        assert len(re.findall(rf"= {name}\[", text)) == 1 + (name == "q7x2_expert_products"), name
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
