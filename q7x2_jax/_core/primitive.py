@@ -27,15 +27,10 @@ from q7x2_jax._core.refusals import (
     PAST_ANY_POOL,
     nan_where,
     refused_by_lengths,
-    refused_by_mask,
     refused_by_offsets,
 )
 
-_REFUSERS = {
-    Role.OFFSETS: refused_by_offsets,
-    Role.LENGTHS: refused_by_lengths,
-    Role.MASK: lambda mask, _: refused_by_mask(mask),
-}
+_REFUSERS = {Role.OFFSETS: refused_by_offsets, Role.LENGTHS: refused_by_lengths}
 
 
 @dataclass(frozen=True)
@@ -114,7 +109,7 @@ class Op:
         return _apply(Call(self, implementation, tuple(options.items())), *inputs)
 
     def screen(self, inputs: Sequence[Any]) -> tuple[list[Any], Array | None]:
-        """Replaces refused offsets and masks by harmless ones, and returns which rows had them.
+        """Replaces refused offsets and lengths by harmless ones, and returns which rows had them.
 
         The `"xla"` version runs on those, and the rows become NaN. A kernel does this itself.
         """

@@ -1,5 +1,7 @@
 """Masks and segment ids."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 from q7x2_jax import apply_padding_mask, cu_seqlens_from_segment_ids, reference
 from tests.support import TRITON_CALL, lower_for_cuda, normal
+from tests.support.meshes import make_mesh
 
 
 @pytest.mark.parametrize(
@@ -49,11 +52,28 @@ def test_the_kernel_takes_a_mask_of_any_dtype(dtype):
         (np.ones((2, 3), bool), "S ≥ T=4"),
         (np.ones((2, 1, 4, 4), bool), "attention_mask must have shape"),
         (np.full((2, 4), -np.inf, np.float32), "only 0 and 1, got -inf"),
+        (np.zeros((2, 4), np.float32), "only float zeros"),
+        (np.zeros((2, 1, 1, 5), jnp.bfloat16), "only float zeros"),
     ],
 )
 def test_a_bad_mask_is_named(mask, message):
     with pytest.raises(ValueError, match=message):
         apply_padding_mask(np.zeros((2, 4, 8), np.float32), mask)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int32])
+def test_zeros_that_cannot_be_additive_hide_every_token(dtype):
+    x, mask = np.ones((2, 4, 8), np.float32), np.zeros((2, 4), dtype)
+    assert not apply_padding_mask(x, mask).any()
+
+
+def test_a_float_mask_is_judged_whole_however_it_is_sharded(implementation):
+    x, real = np.ones((2, 4, 8), np.float32), np.float32([[1, 1, 0, 0], [0, 0, 0, 0]])
+    run = jax.jit(partial(apply_padding_mask, implementation=implementation))
+    with jax.set_mesh(make_mesh(rows=2, time=2)):
+        x, binary, additive = jax.device_put((x, real, -1e9 * real), jax.P("rows", "time"))
+        np.testing.assert_array_equal(np.asarray(run(x, binary))[..., 0], real)
+        assert np.isnan(np.asarray(run(x, additive))).all()
 
 
 IDS = [[0, 0, 5, 5, 2, 5, 0], [1, 1, 1, 1, 1, 1, 1], [0, 0, 0, 0, 0, 0, 0], [3, 0, 0, 3, 3, 0, 0]]
