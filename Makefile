@@ -14,6 +14,7 @@ test jax-test version-test: export MALLOC_PERTURB_ = 128
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmark notebooks stubs reference jax-test version-test compile-test mosaic-test install-test
+.PHONY: unverified verify
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -58,6 +59,16 @@ mosaic-test: $(VENV)/.dev
 	PYTHONPATH=$(VENV)/plugin JAX_PLATFORMS=cpu $(BIN)/python -m pytest -n 2 -m plugin \
 		tests/torch_bridge/direct/test_mosaic_compiler.py
 
+# Lowered code depends on the version of JAX, so this has an environment with that of the record.
+RECORDED_JAX := $(shell sed -n 's/^jax: //p' tests/fingerprints/verified.txt)
+LOWERING := $(VENV)/jax-$(RECORDED_JAX)
+
+unverified: $(LOWERING)/.ready
+	@$(LOWERING)/env/bin/python -m tests.fingerprints $(ARGS)
+
+verify: $(VENV)/.dev
+	$(PYTEST) -p tests.fingerprints.plugin $(TESTS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -85,6 +96,16 @@ $(VENV)/.demo: pyproject.toml | $(VENV)/.torch
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.torch
 	$(INSTALL) --editable ".[dev$(if $(GPU),$(comma)cuda)]"
+	touch $@
+
+# That JAX needs Python 3.12 or later, which uv finds or else downloads.
+$(LOWERING)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(LOWERING)
+	$(LOWERING)/bin/pip install --quiet --upgrade pip uv
+	PATH="$$PATH:$$(pyenv prefix 3.12 2>/dev/null)/bin" \
+		$(LOWERING)/bin/uv venv --quiet --clear --python '>=3.12' $(LOWERING)/env
+	$(LOWERING)/bin/pip --python $(LOWERING)/env install --quiet --no-compile --editable . \
+		jax==$(RECORDED_JAX) jaxlib==$(RECORDED_JAX)
 	touch $@
 
 # PyPI's torch for Linux brings gigabytes of CUDA libraries. Without a GPU, take a CPU build from
