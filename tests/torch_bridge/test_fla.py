@@ -130,7 +130,7 @@ def test_there_is_no_final_state_by_default(rule):
         ("recurrent", {"gk": torch.ones(1)}, NotImplementedError, "option gk"),
         ("recurrent", {"gv": torch.ones(1)}, NotImplementedError, "option gv"),
         ("recurrent", {"beta": torch.ones(BATCH, LENGTH, 4, 8)}, NotImplementedError, "channel"),
-        ("recurrent", {"chunk_size": 64}, TypeError, "chunk_size"),
+        ("recurrent", {"lower_bound": -5.0}, TypeError, "lower_bound"),
     ],
 )
 def test_an_option_that_cannot_be_served_raises(form, options, error, message):
@@ -148,3 +148,18 @@ def test_what_flas_callers_pass(form, device):
     wanted_out, wanted_state = definition(**given | {"v": given["v"].float()})
     assert_close(out, wanted_out.to(out.dtype), 1e-4)
     assert_close(state, wanted_state, 1e-4)
+
+
+@pytest.mark.parametrize("rule", [*FORMS.values(), fla.chunk_kda, fla.fused_recurrent_kda])
+def test_every_function_takes_the_keywords_that_the_docs_list(rule):
+    given = inputs()
+    if "kda" in rule.__name__:
+        given["g"] = given["g"][..., None].expand(-1, -1, -1, 16)
+    idle = {"safe_gate": True, "disable_recompute": True, "use_graph": True, "max_num_seqs": 2}
+    idle |= {"chunk_size": 64, "chunk_indices": torch.zeros(2, 2), "head_first": False}
+    idle |= dict.fromkeys(["cu_seqlens_cpu", "cp_context", "gk", "gv", "lower_bound"])
+    got = rule(**given, **OPTIONS, **idle, return_intermediate_states=False)
+    assert_same(got, definition(**inputs()))
+    for lacking in ({"gv": given["v"]}, {"return_intermediate_states": True}, {"beta": given["v"]}):
+        with pytest.raises(NotImplementedError):
+            rule(**given | lacking)

@@ -13,6 +13,12 @@ _PASSING_THROUGH = {
     *("output_attentions", "output_hidden_states", "output_router_logits"),
     *("cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids"),
 }
+# What only steers FLA's launches. The chunked rules take `chunk_size` before this is asked.
+_HINTS = {
+    *("cu_seqlens_cpu", "chunk_indices", "disable_recompute", "use_graph", "max_num_seqs"),
+    *("safe_gate", "chunk_size"),
+}
+_LACKING = "cp_context", "return_intermediate_states", "gk", "gv"
 
 
 def run(
@@ -58,6 +64,8 @@ def gates(
 def strength(beta: Tensor | None, v: Tensor, raw: bool, doubled: bool) -> Tensor:
     if doubled and not raw:
         raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel=True")
+    if getattr(beta, "ndim", None) == 4:
+        raise NotImplementedError("q7x2 has one beta for a head, and got one for each channel")
     if beta is None:
         beta = v.new_ones(v.shape[:3], dtype=torch.float32)
     if raw:
@@ -67,14 +75,14 @@ def strength(beta: Tensor | None, v: Tensor, raw: bool, doubled: bool) -> Tensor
 
 def _own_keywords(kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> dict[str, Any]:
     """Leaves out the keywords that cannot change the result."""
-    is_idle = {
+    refuse(**{name: kwargs.get(name) for name in _LACKING})
+    is_idle = dict.fromkeys([*_PASSING_THROUGH, *_HINTS, *_LACKING], True) | {
         "head_first": not kwargs.get("head_first"),
         "is_causal": kwargs.get("is_causal") is not False,
+        "lower_bound": kwargs.get("lower_bound") is None,
+        "seq_idx": kwargs.get("seq_idx") is None or cu_seqlens is not None,
     }
-    is_idle["seq_idx"] = kwargs.get("seq_idx") is None or cu_seqlens is not None
-    return {
-        name: x for name, x in kwargs.items() if not is_idle.get(name, name in _PASSING_THROUGH)
-    }
+    return {name: x for name, x in kwargs.items() if not is_idle.get(name)}
 
 
 def state_layout(state_v_first: bool, kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> str:
@@ -87,7 +95,7 @@ def state_layout(state_v_first: bool, kwargs: dict[str, Any], cu_seqlens: Tensor
     return "vk" if rest.get(older, state_v_first) else "kv"
 
 
-def refuse(**given: bool) -> None:
-    for name, is_given in given.items():
-        if is_given:
+def refuse(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
             raise NotImplementedError(f"q7x2 lacks flash-linear-attention's option {name}")

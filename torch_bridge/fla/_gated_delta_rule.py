@@ -47,7 +47,7 @@ def chunk_gated_delta_rule(
         >>> chunk_gated_delta_rule(x, x, x, -gates, gates, use_qk_l2norm_in_kernel=True)[0].shape
         torch.Size([1, 5, 2, 16])
     """
-    refuse(cp_context=cp_context is not None, return_intermediate_states=return_intermediate_states)
+    refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     chunk_size = kwargs.pop("chunk_size", 64)
     a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
     return run(
@@ -90,7 +90,7 @@ def fused_recurrent_gated_delta_rule(
     """`torch_bridge.recurrent_gated_delta_rule` under FLA's argument names.
 
     Without `g` nothing decays, and `beta` is 1 by default. `kwargs` may hold
-    `transpose_state_layout`.
+    `transpose_state_layout`, and the chunked rules' hints, which have no effect.
 
     Raises:
         NotImplementedError: For `gk`, `gv`, and a `beta` for each channel.
@@ -102,9 +102,7 @@ def fused_recurrent_gated_delta_rule(
         >>> fused_recurrent_gated_delta_rule(x, x, x, output_final_state=True)[1].shape
         torch.Size([1, 2, 16, 16])
     """
-    refuse(gk=gk is not None, gv=gv is not None)
-    if isinstance(beta, Tensor) and beta.ndim == 4:
-        raise NotImplementedError("q7x2 has one beta for a head, and got one for each channel")
+    refuse(gk=gk, gv=gv)
     return run(
         ops.recurrent_gated_delta_rule,
         (q, k, v),

@@ -49,7 +49,7 @@ def chunk_kda(
         >>> chunk_kda(x, x, x, -x, beta, use_qk_l2norm_in_kernel=True)[0].shape
         torch.Size([1, 5, 2, 16])
     """
-    refuse(cp_context=cp_context is not None, return_intermediate_states=return_intermediate_states)
+    refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     if safe_gate and use_gate_in_kernel and lower_bound is None:
         raise ValueError("safe_gate with use_gate_in_kernel needs a lower_bound, got None")
     chunk_size = kwargs.pop("chunk_size", 64)
@@ -92,7 +92,7 @@ def fused_recurrent_kda(
 ) -> tuple[Tensor, Tensor | None]:
     """`torch_bridge.recurrent_gated_delta_rule` with `g: [B, T, Hv, K]`, under FLA's names.
 
-    `kwargs` may hold `transpose_state_layout`.
+    `kwargs` may hold `transpose_state_layout`, and the chunked rules' hints, which have no effect.
 
     Example:
         >>> import torch
