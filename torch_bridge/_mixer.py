@@ -39,9 +39,17 @@ class Mixer(NamedTuple):
     lower_bound: float | None = None
 
     def rule_inputs(
-        self, qkv: Sequence[Tensor], b: Tensor, a: Tensor, starts: Tensor | None = None
+        self,
+        qkv: Sequence[Tensor],
+        b: Tensor,
+        a: Tensor,
+        starts: Tensor | None = None,
+        is_raw: bool = True,
     ) -> tuple[list[Tensor], dict[str, Any]]:
-        """q, k, v, g and beta, and the keywords for raw gates. The state forgets at `starts`."""
+        """q, k, v, g and beta, and the keywords for raw gates. The state forgets at `starts`.
+
+        With a decay for each channel, `a` is the decay's log itself unless it `is_raw`.
+        """
         raw: dict[str, Any] = {}
         if self.dt_bias.ndim == 1:  # One launch serves both.
             beta, g = ops.gdn_gates(
@@ -52,6 +60,7 @@ class Mixer(NamedTuple):
         else:
             beta, g = self.beta_scale * b.float().sigmoid(), heads(a, self.key_size)
             raw = {"a_log": self.a_log, "dt_bias": self.dt_bias, "lower_bound": self.lower_bound}
+            raw = raw if is_raw else {}
         if starts is not None:
             g, raw = self._activate(g) if raw else g, {}
             g = g.masked_fill(starts[(..., *[None] * (g.ndim - 2))], -torch.inf)

@@ -1,7 +1,5 @@
 """Packed and padded batches through whole patched models, against each document alone."""
 
-import inspect
-
 import pytest
 import torch
 import transformers
@@ -13,29 +11,22 @@ from tests.support.models import (
     OUTPUTS,
     assert_same_gradients,
     gradients,
-    small_model,
     tokens,
     without_tf32,
 )
-from torch_bridge import patch_transformers
+from tests.support.packs import (
+    BLOCKS,
+    LENGTHS,
+    NUMBERS,
+    OFFSETS,
+    POSITIONS,
+    WAYS,
+    alone,
+    models,
+    to,
+    with_cache,
+)
 
-LENGTHS = [41, 1, 26, 2]
-NUMBERS = torch.repeat_interleave(torch.tensor(LENGTHS))[None]
-POSITIONS = torch.cat([torch.arange(n) for n in LENGTHS])[None]
-OFFSETS = torch.tensor([0, *LENGTHS]).cumsum(0).int()
-BLOCKS = (NUMBERS[..., None] == NUMBERS).tril()[None]
-WAYS = {
-    "positions": {"position_ids": POSITIONS},
-    "positions and a mask of ones": {"position_ids": POSITIONS, "attention_mask": NUMBERS * 0 + 1},
-    "positions of text, time, height and width": {"position_ids": POSITIONS.expand(4, 1, -1)},
-    "positions of time, height and width": {"position_ids": POSITIONS.expand(3, 1, -1)},
-    "seq_idx": {"seq_idx": NUMBERS},
-    "cu_seq_lens_q": {"cu_seq_lens_q": OFFSETS},
-    "cu_seqlens": {"cu_seqlens": OFFSETS},
-    "a mask of document numbers": {"attention_mask": NUMBERS + 1},
-    "a block-diagonal mask": {"attention_mask": BLOCKS},
-    "an additive block-diagonal mask": {"attention_mask": torch.where(BLOCKS, 0, -torch.inf)},
-}
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -45,10 +36,6 @@ def float32_accuracy():
         yield
 
 
-def models(family="qwen3_5", device="cpu"):
-    return patch_transformers(small_model(family, device)), small_model(family, device)
-
-
 def refuses_packs(patched, **batch):
     """Checks the error of a model whose attention cannot keep documents apart, if it is one."""
     if "deepseek_sparse_attention" not in patched.config.get_text_config().layer_types:
@@ -56,19 +43,6 @@ def refuses_packs(patched, **batch):
     with pytest.raises(ValueError, match="needs a newer transformers"):
         patched(**batch)
     return True
-
-
-def to(device, batch):
-    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
-
-
-def alone(stock, ids):
-    return torch.cat([stock(x).logits for x in ids.split(LENGTHS, dim=1)], dim=1)
-
-
-def with_cache(model, cache):
-    names = inspect.signature(model.forward).parameters
-    return {"cache" if "cache" in names else "past_key_values": cache}
 
 
 @every_family

@@ -30,40 +30,18 @@ from tests.support.models import (
     weighted_sum,
     without_tf32,
 )
+from tests.support.packs import BOUNDS, layers, packing, separately
 from tests.support.samples import samples
 from torch_bridge import patch_transformers
 from torch_bridge._ops import mixer_step
 
 LAYOUTS = ["qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear"]
-BOUNDS = [0, 41, 68, LENGTH]  # The last document is shorter than the convolution.
 
 
 @pytest.fixture(autouse=True)
 def float32_accuracy():
     with without_tf32():
         yield
-
-
-def layers(family="qwen3_5", device="cpu", **options):
-    """A patched layer, the same one unpatched, and a maker of empty caches."""
-    model = small_model(family, device)
-    stock = linear_layers(model)[-1]  # OLMo in transformers 5.17 asks for the last layer's state.
-    patched = patch_transformers(copy.deepcopy(stock), **options)
-    return patched, stock, lambda: transformers.DynamicCache(config=model.config)
-
-
-def packing(name, bounds, device, batch=1):
-    offsets = torch.tensor(bounds, dtype=torch.int32, device=device)
-    if name.startswith("cu_seq"):
-        return {name: offsets}
-    if name == "position_ids":
-        return {name: torch.cat([torch.arange(n) for n in offsets.diff()]).view(batch, -1)}
-    return {name: torch.repeat_interleave(offsets.diff()).view(batch, -1)}
-
-
-def separately(layer, x, bounds):
-    pieces = x.flatten(0, 1)[None].tensor_split(bounds[1:-1], dim=1)
-    return torch.cat([layer(piece) for piece in pieces], dim=1).view(x.shape)
 
 
 @pytest.mark.parametrize("name", ["cu_seq_lens_q", "seq_idx"])

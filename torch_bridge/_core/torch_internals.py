@@ -59,6 +59,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def has_own_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook of either pass is registered on this very module."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
 def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 

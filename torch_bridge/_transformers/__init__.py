@@ -16,7 +16,7 @@ def patch_transformers(model: _Model, *, implementation: Implementation | None =
     It serves Qwen3-Next, Qwen3.5, Qwen4, OLMo-Hybrid, Lara-mini, Kimi Linear, GLM-5.3-Flash and
     Ling-3.0. Parameters, their names and the cache's format stay, projections are still called as
     modules, and other models are untouched. Padding is skipped, and each document of a packed batch
-    gets what it would get alone.
+    gets what it would get alone. A batch without a clear meaning raises.
 
     Args:
         model: A model, a wrapper of one, or a single layer.

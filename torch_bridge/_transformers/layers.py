@@ -12,16 +12,19 @@ from q7x2_jax._core.layer import FEW_TOKENS, unless_mosaic
 from q7x2_jax._core.pool_checks import SlotIndices
 from torch_bridge import _ops as ops
 from torch_bridge._mixer import Mixer, Projected, convolve_apart, joined
+from torch_bridge._transformers import attached
 from torch_bridge._transformers.cache import LayerCache
 from torch_bridge._transformers.layout import TokenLayout
-
-_PACKING = "cu_seq_lens_q", "cu_seqlens", "seq_idx"
+from torch_bridge._transformers.ngrams import LayerBatch
+from torch_bridge._transformers.packing import KEYWORDS
 
 
 class Norm:
     """A mixin that replaces the `forward` of one of transformers' `RMSNormGated` classes."""
 
     def forward(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
+        if _is_replaced(self):
+            return super().forward(hidden_states, gate)  # type: ignore[misc]
         return ops.gated_rmsnorm(
             hidden_states,
             gate,
@@ -41,12 +44,16 @@ class Layer:
     def _norm_and_output(self: Any) -> tuple[Any, Any]:
         return self.norm, self.out_proj
 
+    def _has_raw_decay(self: Any) -> bool:
+        """Whether `_project` leaves the decay's activation to the kernels."""
+        return True
+
     def _mixer(self: Any) -> Mixer:
         scale = 1.0 + getattr(self, "allow_neg_eigval", False)
         sizes = self.head_k_dim, self.head_v_dim
         return Mixer(*sizes, self.A_log, self.dt_bias, self._q7x2_implementation, scale)
 
-    @force_accelerate_hooks("conv1d")  # Its weight may be offloaded, and it is never called.
+    @force_accelerate_hooks("conv1d")  # Its weight may be offloaded, and it is seldom called.
     def forward(
         self: Any,
         hidden_states: Tensor,
@@ -56,18 +63,20 @@ class Layer:
         cache_params: Any = None,  # The cache's name in transformers 5.17.
         **given: Any,
     ) -> Tensor:
-        if self._q7x2_stock_class.forward is not type(self)._q7x2_stock_forward:
+        if _is_replaced(self):
             raise RuntimeError(
                 f"something has replaced {type(self).__name__}.forward since patch_transformers, "
                 "and only one of the two can run"
             )
         cache = cache_params if cache is None else cache
         if cache is not None:
-            is_packed = any(given.get(x) is not None for x in _PACKING)
+            is_packed = any(given.get(x) is not None for x in KEYWORDS)
             cache = LayerCache(cache, self.layer_idx, self.conv_kernel_size, is_packed)
             if cache.is_continued:  # As for attention, positions then start no document.
                 given.pop("position_ids", None)
-        layout = TokenLayout.of(hidden_states, attention_mask, cache is not None, given)
+        if isinstance(attention_mask, LayerBatch):
+            attention_mask = attention_mask.mask
+        layout = TokenLayout.of(self, hidden_states, attention_mask, cache is not None, given)
         x = layout.padding.remove(hidden_states)
 
         projected, mixer, (norm, output) = self._project(x), self._mixer(), self._norm_and_output()
@@ -77,7 +86,7 @@ class Layer:
             qkv, z, b, a = projected
             del projected  # Without gradients, each op can take the memory of those before it.
             qkv = self._convolve(qkv, cache, layout, mixer)
-            tokens, raw = mixer.rule_inputs(qkv, b, a, layout.starts)
+            tokens, raw = mixer.rule_inputs(qkv, b, a, layout.starts, self._has_raw_decay())
             out = _recur(mixer, tokens, raw, cache, layout.offsets)
             del qkv, tokens, a
             out = norm(out, z.reshape(out.shape)).view(z.shape)
@@ -92,7 +101,10 @@ class Layer:
         has_drafts = cache.is_continued and 0 < length <= min(cache.states_to_keep(), FEW_TOKENS)
         return (
             (has_drafts or _is_step(x, cache))
-            and isinstance(norm, Norm)
+            and type(norm).forward is Norm.forward
+            and not _is_replaced(norm)
+            and self._has_raw_decay()
+            and attached.is_plain(self.conv1d)
             and self.conv1d.bias is None
             and mixer.can_step(x, x.shape[0], self.conv1d, norm)
         )
@@ -132,9 +144,17 @@ class Layer:
     def _convolve(
         self: Any, qkv: list[Tensor], cache: LayerCache | None, layout: TokenLayout, mixer: Mixer
     ) -> list[Tensor]:
-        weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         values = len(mixer.a_log) * mixer.value_size
-        keys = (len(weight) - values) // 2
+        keys = (sum(x.shape[2] for x in qkv) - values) // 2
+        if not attached.is_plain(self.conv1d):
+            mixed, past = joined(qkv), None if cache is None else cache.past_tokens()
+            out = attached.convolve(
+                self.conv1d, self.conv_kernel_size, mixed, past, layout.conv_offsets
+            )
+            if cache is not None:
+                cache.add_tokens(mixed, layout, past if past is None else past.clone())
+            return list(out.split([keys, keys, values], dim=2))
+        weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         options: dict[str, Any] = {
             "cu_seqlens": layout.conv_offsets,
             "implementation": unless_mosaic(mixer.implementation),
@@ -160,6 +180,11 @@ class Layer:
             past = None if past is None or layout.offsets is None else past.clone()
             cache.add_tokens(mixed, layout, past)
         return outputs
+
+
+def _is_replaced(module: Any) -> bool:
+    """Whether transformers' class has been given another `forward` since the patch."""
+    return module._q7x2_stock_class.forward is not type(module)._q7x2_stock_forward
 
 
 def _is_step(tokens: Tensor, cache: LayerCache | None) -> bool:
@@ -227,18 +252,26 @@ class OlmoHybrid(Layer):
 class Kimi(OlmoHybrid):
     """Kimi Linear, GLM-5.3-Flash and Ling-3.0, which have a decay for each channel."""
 
-    # The rule's kernels activate the decay, so its module is never called.
+    # The rule's kernels activate the decay, so its module is seldom called.
     forward = force_accelerate_hooks("forget_gate")(Layer.forward)
+
+    def _has_raw_decay(self: Any) -> bool:
+        return attached.is_plain(self.forget_gate)
 
     def _project(self: Any, x: Tensor) -> Projected:
         qkv, gate = [self.q_proj(x), self.k_proj(x), self.v_proj(x)], self.forget_gate
-        if hasattr(gate, "f_proj"):
-            return Projected(qkv, self.g_proj(x), self.b_proj(x), gate.f_proj(x))
-        z, a = self.g_b_proj(self.g_a_proj(x)), gate.f_b_proj(gate.f_a_proj(x))
+        z = self.g_proj(x) if hasattr(self, "g_proj") else self.g_b_proj(self.g_a_proj(x))
+        if not self._has_raw_decay():
+            a = gate(x).flatten(2)
+        else:
+            a = gate.f_proj(x) if hasattr(gate, "f_proj") else gate.f_b_proj(gate.f_a_proj(x))
         return Projected(qkv, z, self.b_proj(x), a)
 
     def _mixer(self: Any) -> Mixer:
         gate, size = self.forget_gate, self.head_dim
+        if not self._has_raw_decay():  # Only the parameters' shapes are then read.
+            unread = torch.empty(self.num_heads, size, device="meta")
+            return Mixer(size, size, unread[:, 0], unread, self._q7x2_implementation)
         bound = getattr(gate, "safe_gate_lower_bound", None)
         if getattr(gate, "safe_gate", False):
             bound = gate.lower_bound

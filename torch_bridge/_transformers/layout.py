@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from q7x2_jax._core.checks import check_mask_without_cache
 from q7x2_jax._core.refusals import refused_by_offsets
-from torch_bridge._masks import Padding
-from torch_bridge._transformers import packing
+from torch_bridge._masks import Padding, can_read
+from torch_bridge._transformers import flaws, packing
 
 
 class TokenLayout(NamedTuple):
@@ -30,13 +31,13 @@ class TokenLayout(NamedTuple):
 
     @classmethod
     def of(
-        cls, x: Tensor, mask: Tensor | None, has_cache: bool, given: dict[str, Any]
+        cls, layer: Any, x: Tensor, mask: Tensor | None, has_cache: bool, given: dict[str, Any]
     ) -> "TokenLayout":
         """Finds the layout from the mask and from `given`, the call's other keywords."""
         batch, length = x.shape[:2]
         padding, positions = given.get("q7x2_padding"), None
         if padding is None:  # No model has read the batch for this layer.
-            padding = Padding() if mask is None else Padding.of_mask(mask.to(x.device), x)
+            padding = _padding_alone(layer, x, mask, has_cache, given)
             positions = given.get("position_ids") if length > 1 else None
         offsets = given.get("cu_seq_lens_q")
         offsets = given.get("cu_seqlens") if offsets is None else offsets
@@ -51,7 +52,8 @@ class TokenLayout(NamedTuple):
             starts = packing.starts_of_numbers(given["seq_idx"].to(x.device), batch, length)
         elif positions is not None:
             real = None if padding.real is None else padding.real[..., 0]
-            starts = packing.starts_of_positions(positions.to(x.device), batch, real)
+            starts, unclear = packing.read_positions(positions.to(x.device), batch, real)
+            padding = flaws.refuse(padding, unclear, can_read(starts))
         else:
             return cls(padding, padding.offsets, padding.offsets)
 
@@ -82,3 +84,17 @@ class TokenLayout(NamedTuple):
         source = known + torch.where(index < first, index - first, index)
         found = tokens.gather(1, source.clamp(min=0)[..., None].expand(-1, -1, tokens.shape[2]))
         return torch.where(source[..., None] < 0, 0, found)
+
+
+def _padding_alone(
+    layer: Any, x: Tensor, mask: Tensor | None, has_cache: bool, given: dict[str, Any]
+) -> Padding:
+    flaws.check_keywords(given)
+    padding = Padding()
+    if mask is not None:
+        padding = Padding.of_mask(mask.to(x.device), x)
+        if not has_cache:
+            check_mask_without_cache(mask.shape[-1], x.shape[1])
+    if any(given.get(name) is not None for name in packing.KEYWORDS):
+        return padding
+    return flaws.refuse(padding, flaws.dropped_documents(layer, x.device), flaws.may_wait(x))

@@ -10,11 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_bridge._masks import Padding
+from torch_bridge._transformers import flaws
 
 _CONV, _TOKENS = 1, 2  # Its states in the cache.
 
 
-class _Batch(NamedTuple):
+class LayerBatch(NamedTuple):
+    """What a decoder layer with n-grams gets in place of its mask."""
+
     mask: Tensor | None  # transformers' own.
     padding: Padding
     numbers: Tensor | None
@@ -25,7 +28,7 @@ def hand_on_batch(layer: Any, args: Any, kwargs: Any) -> Any:
     """A forward pre-hook of the decoder layer, which in transformers 5.17 passes only a mask."""
     if "q7x2_padding" not in kwargs:
         return None
-    batch = _Batch(*map(kwargs.get, ("conv_mask", "q7x2_padding", "seq_idx", "cu_seq_lens_q")))
+    batch = LayerBatch(*map(kwargs.get, ("conv_mask", "q7x2_padding", "seq_idx", "cu_seq_lens_q")))
     return args, kwargs | {"conv_mask": batch}
 
 
@@ -36,7 +39,9 @@ class NGrams:
         self: Any, x: Tensor, ids: Tensor, cache: Any, conv_mask: Any = None, **others: Any
     ) -> Tensor:
         run, batch = super().forward, conv_mask  # type: ignore[misc]
-        if not isinstance(batch, _Batch):
+        if not isinstance(batch, LayerBatch):
+            dropped = flaws.dropped_documents(self, x.device)
+            x = flaws.refuse(Padding(), dropped, flaws.may_wait(x)).remove(x)
             return run(x, ids, cache, conv_mask=conv_mask, **others)
         if batch.numbers is not None:
             return self._on_documents(run, x, ids, batch.numbers, batch.offsets)

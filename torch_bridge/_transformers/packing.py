@@ -3,13 +3,21 @@
 A row's first token is never marked. Nothing here waits for a GPU.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from q7x2_jax._core.refusals import refused_by_offsets
+from torch_bridge._transformers.flaws import Flaws
+
+KEYWORDS = "cu_seq_lens_q", "cu_seqlens", "seq_idx"
+"""Those that a call has only for a packed batch."""
+
+_UNCLEAR_POSITIONS = (
+    "position_ids are neither those of packed documents, which count up by 1 from the same start, "
+    "nor clearly those of one sequence. Mark documents with seq_idx or cu_seq_lens_q. One "
+    "sequence's positions must never fall, and with gaps or repeats they need an attention_mask."
+)
 
 
 def starts_of_offsets(cu_seq_lens: Tensor, batch: int, length: int) -> Tensor:
@@ -35,38 +43,42 @@ def text_positions(position_ids: Tensor, batch: int) -> Tensor | None:
     return (position_ids[0] if position_ids.ndim == 3 else position_ids).expand(batch, -1)
 
 
-def starts_of_positions(position_ids: Tensor, batch: int, real: Tensor | None) -> Tensor:
-    """By the rule of transformers' attention: a document's positions go up in steps of 1."""
-    positions = text_positions(position_ids, batch)
-    if positions is None:  # Within an image they stand still, but all three are 0 only once.
-        at_zero = (position_ids == 0).all(0).expand(batch, -1)
-        return at_zero & (previous_real(torch.ones_like(at_zero) if real is None else real) >= 0)
-    if real is None:
-        return positions.diff(prepend=positions[:, :1] - 1) != 1
-    # Padding has any position, and may or may not be counted. So here they must fall back.
+def read_positions(
+    position_ids: Tensor, batch: int, real: Tensor | None, attention_cuts_at_gaps: bool = False
+) -> tuple[Tensor, Flaws]:
+    """The starts, where positions go back to 0 or to the row's lowest, and the unclear rows.
+
+    Positions with gaps or repeats are those of one sequence, if they never fall. But without a mask
+    or a cache, transformers' attention starts a document at each, while its other layers do not.
+    """
+    positions = (position_ids[0] if position_ids.ndim == 3 else position_ids).expand(batch, -1)
+    real = torch.ones_like(positions, dtype=torch.bool) if real is None else real
+    before, step = previous_real(real), steps(positions, real)
+    lowest = torch.where(real, positions, positions.amax()).amin(1, keepdim=True)
+    restarts = (before >= 0) & (step <= 0) & ((positions == lowest) | (positions == 0))
+    distance = torch.arange(real.shape[1], device=real.device) - before  # Padding may be counted.
+    is_odd = ((before >= 0) & ~restarts & (step != 1) & (step != distance)).any(1)
+    is_axes = text_positions(position_ids, batch) is None
+    unclear = is_odd if attention_cuts_at_gaps and not is_axes else is_odd & (step < 0).any(1)
+    unclear = unclear | (restarts.any(1) & ~(step > 0).any())  # Constant, or single tokens?
+    starts = restarts & ~is_odd[:, None]
+    if is_axes:  # Within an image they stand still or fall, but all three are 0 only once.
+        is_text = (position_ids == position_ids[0]).all(0).all(1)
+        starts = torch.where(is_text[:, None], starts, (position_ids == 0).all(0) & (before >= 0))
+        unclear = unclear & is_text
+    return starts, {_UNCLEAR_POSITIONS: unclear}
+
+
+def holds_no_numbers(mask: Tensor) -> Tensor:
+    """`[B]`: the rows of a mask with values above 1 that look like weights, and not documents."""
+    is_scaled = ((mask == 0) | (mask == mask.amax())).all()
+    return is_scaled | ((mask % 1 != 0) | (steps(mask.long(), mask != 0) < 0)).any(1)
+
+
+def steps(values: Tensor, real: Tensor) -> Tensor:
+    """For each real token, its value less that of the real one before it. Otherwise 0."""
     before = previous_real(real)
-    return (before >= 0) & (positions <= positions.gather(1, before.clamp(min=0)))
-
-
-def read_square_mask(mask: Any, batch: int, length: int, past: Any, device: Any) -> Any:
-    """The real tokens and the starts, from a mask that says which keys each query sees."""
-    rows = torch.arange(batch, device=device)[:, None]
-    tokens = torch.arange(length, device=device).expand(batch, -1)
-
-    def sees(keys: Tensor) -> Tensor:
-        if not isinstance(mask, Tensor):  # Flex attention's.
-            return mask.mask_mod(rows, torch.zeros_like(rows), tokens, past + keys)
-        return _is_visible(mask.expand(batch, -1, length, -1)[rows, 0, tokens, past + keys])
-
-    real = sees(tokens)
-    before = previous_real(real)
-    return real, (before >= 0) & ~sees(before.clamp(min=0))
-
-
-def looks_across(mask: Tensor, numbers: Tensor, real: Tensor) -> Tensor:
-    """`[B]`: whether a 4-D mask lets a real token see another document of the same call."""
-    visible = _is_visible(mask[:, 0, :, : numbers.shape[1]]) & real[:, :, None]
-    return (visible & (numbers[:, :, None] != numbers[:, None, :])).flatten(1).any(1)
+    return torch.where(before >= 0, values - values.gather(1, before.clamp(min=0)), 0)
 
 
 def previous_real(real: Tensor) -> Tensor:
@@ -92,8 +104,3 @@ def _check_offsets(cu_seq_lens: Tensor) -> None:
         raise ValueError(
             f"cu_seq_lens_q must have shape [N+1] with N ≥ 1, got {list(cu_seq_lens.shape)}"
         )
-
-
-def _is_visible(entries: Tensor) -> Tensor:
-    """Which keys a mask shows. A float mask hides one by adding a large negative number."""
-    return entries > -1e3 if entries.is_floating_point() else entries != 0

@@ -4,7 +4,7 @@ transformers' kernel functions are module globals, so replacing those would chan
 """
 
 import inspect
-from functools import cache, partial
+from functools import cache, wraps
 from types import MethodType
 from typing import Any
 
@@ -12,8 +12,7 @@ from torch import nn
 
 from q7x2_jax._core.configs.families import FAMILIES
 from q7x2_jax._core.configs.linear import ACTIVATIONS
-from torch_bridge._transformers import layers
-from torch_bridge._transformers.batch import read_batch
+from torch_bridge._transformers import layers, models
 from torch_bridge._transformers.ngrams import NGrams, hand_on_batch
 
 _LAYERS: dict[str, type[layers.Layer]] = {
@@ -23,6 +22,7 @@ _LAYERS: dict[str, type[layers.Layer]] = {
     "qwen3_next": layers.Qwen3Next,
 }
 _LAYER_NAMES = "GatedDeltaNet", "DeltaAttention", "TextLinearAttention"
+_HEAD_NAMES = "ForCausalLM", "ForConditionalGeneration"
 _MAKERS = "transformers.", "kernels."  # The packages that define and wrap a stock `forward`.
 _HUB_KERNEL = "_kernel_repo"  # The `kernels` package sets it on a module that runs a hub kernel.
 
@@ -48,9 +48,9 @@ def patch(model: nn.Module, implementation: str | None) -> None:
         _change(module, behaviour, implementation)
     for module in model.modules():
         if _family(module, "Model") and hasattr(module, "embed_tokens"):
-            stock: Any = _stock_class(module)
-            names = tuple(inspect.signature(stock.forward).parameters)[1:]
-            _hook_once(module, partial(read_batch, names))
+            _wrap(module, models.TextModel)
+        elif _family(module, _HEAD_NAMES):
+            _wrap(module, models.LanguageModel)
         elif isinstance(getattr(module, "ple", None), NGrams):
             _hook_once(module, hand_on_batch)
 
@@ -63,8 +63,8 @@ def _hook_once(module: Any, hook: Any) -> None:
 
 def _stock_class(module: nn.Module) -> type | None:
     """The nearest of the module's classes that transformers defines."""
-    own = (x for x in type(module).__mro__ if x.__module__.startswith("transformers.models."))
-    return next(own, None)
+    unpatched = (x for x in type(module).__mro__ if "_q7x2_stock_class" not in vars(x))
+    return next((x for x in unpatched if x.__module__.startswith("transformers.models.")), None)
 
 
 def _family(module: nn.Module, ending: str | tuple[str, ...]) -> str | None:
@@ -122,23 +122,55 @@ def _change(module: Any, behaviour: type, implementation: str | None) -> None:
         setattr(module, name, MethodType(type(module).forward, module))
 
 
+def _wrap(model: Any, behaviour: type) -> None:
+    """Unlike a layer, a model keeps a `forward` that another library gave it."""
+    if isinstance(model, behaviour):
+        return
+    original, name = type(model), _forward_name(model)
+    model.__class__ = _subclass(behaviour, original)
+    if getattr(vars(model).get(name), "__func__", None) is original.forward:
+        setattr(model, name, MethodType(type(model).forward, model))
+
+
 @cache
-def _subclass(behaviour: type, original: type) -> type:
-    """Makes the patched subclass. It keeps the name, which device maps and FSDP policies match."""
+def _subclass(behaviour: Any, original: Any) -> type:
+    """Makes the patched subclass.
+
+    It keeps the name, which device maps and FSDP policies match, and the module, by which
+    transformers looks up what a model supports.
+    """
 
     def reduce(self: Any, protocol: int) -> Any:
         # pickle could not find the subclass by that name.
         return _blank, (behaviour, original), self.__getstate__()
 
     members = {
-        "__module__": __name__,
+        "__module__": original.__module__,
         "__reduce_ex__": reduce,
         "_q7x2_stock_class": original,
-        "_q7x2_stock_forward": staticmethod(original.forward),  # type: ignore[attr-defined]
+        "_q7x2_stock_forward": staticmethod(original.forward),
         # Otherwise `train()` and `eval()` would put hub kernels in the place of q7x2's.
         "kernel_condition": staticmethod(lambda module: False),
     }
+    if issubclass(behaviour, models.Model):
+
+        @wraps(original.forward)  # `generate` and trainers read the signature.
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return behaviour.forward(self, *args, **kwargs)
+
+        members |= {"forward": forward, "_q7x2_forward": forward}
+        members["_q7x2_parameters"] = _positional_names(original)
     return type(original.__name__, (behaviour, original), members)
+
+
+def _positional_names(model: type) -> tuple[str, ...]:
+    """Those of the nearest `forward` that does not just pass on its `*args`."""
+    for each in model.__mro__:
+        if "forward" in vars(each):
+            found = inspect.getfullargspec(inspect.unwrap(vars(each)["forward"]))
+            if found.args[1:]:
+                return tuple(found.args[1:])
+    return ()
 
 
 def _blank(behaviour: type, original: type) -> Any:
