@@ -72,13 +72,13 @@ def backward(
 def _multiply(x: Array, weight: Array, rows: Rows, *, transposed: bool) -> Array:
     (batch, length, _), width = x.shape, weight.shape[2 - transposed]
     settings = _Settings.of(x.dtype, ceil_div(length, rows.count))
-    # A stretch's experts are taken in turn, so it should hold about one tile's start.
-    stretch = min(settings.height, ceil_div(length, rows.count))
+    # A partition's experts are taken in turn, so it should hold about one tile's start.
+    partition = min(settings.height, ceil_div(length, rows.count))
     *_, y = launch(
         _expert_products,
-        *(settings, transposed, rows, stretch, *flatten(x), weight),
+        *(settings, transposed, rows, partition, *flatten(x), weight),
         Output((batch * length, width), x.dtype),
-        programs=ceil_div(width, settings.width) * ceil_div(length, stretch) * batch,
+        programs=ceil_div(width, settings.width) * ceil_div(length, partition) * batch,
         warps=settings.warps,
         stages=_STAGES,
     )
@@ -89,14 +89,14 @@ def _expert_products(
     settings: _Settings,
     transposed: bool,
     rows: Rows,
-    stretch_size: Index,
+    partition_size: Index,
     x_ref: Ref,
     weight_ref: Ref,
     y_ref: Ref,
 ) -> None:
     depth, width, shape = x_ref.shape[1], y_ref.shape[1], (settings.height, settings.width)
-    number, stretch, row = program_index(
-        ceil_div(width, settings.width), ceil_div(rows.length, stretch_size)
+    number, partition, row = program_index(
+        ceil_div(width, settings.width), ceil_div(rows.length, partition_size)
     )
     columns = block(number, settings.width, width)
 
@@ -117,8 +117,8 @@ def _expert_products(
     def clear(span: Span) -> None:
         store(y_ref, span, columns, value=rows.nan_if_refused(row, jnp.zeros(shape, jnp.float32)))
 
-    rows.for_each_segment(row, stretch, stretch_size, settings.height, visit)
-    rows.for_each_padding(row, stretch, stretch_size, settings.height, clear)
+    rows.for_each_segment(row, partition, partition_size, settings.height, visit)
+    rows.for_each_padding(row, partition, partition_size, settings.height, clear)
 
 
 def _expert_weight_gradients(

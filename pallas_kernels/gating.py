@@ -18,7 +18,7 @@ from pallas_kernels.common.activations import sigmoid, softplus
 from pallas_kernels.common.row_tiles import RowTiles, own_rows, row_sums, tile_height, whole_row
 from pallas_kernels.common.sequences import flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load_float, store
-from pallas_kernels.delta_rule.common.settings import NORM_EPSILON
+from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 

@@ -8,9 +8,10 @@ of a key head share the convolution's state of q and k. Where that is overwritte
 program takes them all in turn.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from pallas_kernels.common.activations import activate, sigmoid
 from pallas_kernels.common.row_tiles import whole_row
 from pallas_kernels.common.sequences import Rows, flat_rows, flatten, unflatten
 from pallas_kernels.common.slots import SlotIndices, Slots
-from pallas_kernels.common.stored import Stored
+from pallas_kernels.common.state_buffers import StateBuffers
 from pallas_kernels.common.tiles import (
     Span,
     ceil_div,
@@ -34,10 +35,9 @@ from pallas_kernels.common.tiles import (
     sync_threads,
 )
 from pallas_kernels.conv.walk import Filter, StateLayout
-from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.common.edges import StateOrder, StateTile
-from pallas_kernels.delta_rule.common.gates import read_gate
-from pallas_kernels.delta_rule.triton.recurrent import Token
+from pallas_kernels.delta_rule.common.gates import Gates
+from pallas_kernels.delta_rule.common.states import StateOrder, StateTile
+from pallas_kernels.delta_rule.recurrent.kernel import DecodeToken
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -51,21 +51,30 @@ ConvLayout = Literal["by key head", "joined", "transposed"]
 """A sequence's `[W − 1, Hk, 2K + GV]`, `[W − 1, C]`, or `[C, W]` with one older token."""
 
 
+_Carry = tuple[Array, list[list[Array]]]  # The rule's state, and the convolutions' last tokens.
+_BY_TOKEN = "q", "k", "v", "z", "b", "g"
+
+
 class MixerInputs(NamedTuple):
     """A layer's projections and weights. If k is None, q and `q_conv` have all C channels."""
 
-    q: Any  # [B, T, Hk · K]
-    k: Any
-    v: Any
-    z: Any  # [B, T, Hv, V]
-    b: Any  # [B, T, Hv]
-    g: Any  # Raw: [B, T, Hv] or [B, T, Hv, K]
-    q_conv: Any  # [Hk · K, W]
-    k_conv: Any
-    v_conv: Any
-    a_log: Any
-    dt_bias: Any
-    norm_weight: Any
+    q: Ref  # [B, T, Hk · K]
+    k: Ref
+    v: Ref
+    z: Ref  # [B, T, Hv, V]
+    b: Ref  # [B, T, Hv]
+    g: Ref  # Raw: [B, T, Hv] or [B, T, Hv, K]
+    q_conv: Ref  # [Hk · K, W]
+    k_conv: Ref
+    v_conv: Ref
+    a_log: Ref
+    dt_bias: Ref
+    norm_weight: Ref
+
+    @property
+    def convolutions(self) -> list[tuple[Ref, Ref]]:
+        """q, k and v, each with its weight."""
+        return [(self.q, self.q_conv), (self.k, self.k_conv), (self.v, self.v_conv)]
 
 
 @dataclass(frozen=True)
@@ -110,29 +119,27 @@ def forward(
     rows, values = flat_rows(length, offsets), heads * value_size
     keys = inputs.q.shape[2] if inputs.k is not None else (inputs.q.shape[2] - values) // 2
     finals = Output.like(states[0]), Output(states[1].shape, jnp.float32)
-    stored = [
-        Stored.of_pool(x) if indices else Stored.of(x, final).recycled(is_spare)
+    buffers = [
+        StateBuffers.of_pool(x) if indices else StateBuffers.of(x, final).recycled(is_spare)
         for x, final, is_spare in zip(states, finals, spare, strict=True)
     ]
     settings = _Settings(
         mixer,
         StateOrder(key_size, value_size, False),
         keys // key_size,
-        heads * key_size // keys if stored[0].in_place else 1,
+        heads * key_size // keys if buffers[0].in_place else 1,
         (0, keys, 2 * keys) if inputs.k is None else (0, 0, 0),
         _layouts(conv_layout, inputs.q_conv.shape[1], keys // key_size, (keys, keys, values)),
         length == 1,
     )
-    flat = MixerInputs._make((*flatten(*inputs[:6]), *inputs[6:]))
+    flat = inputs._replace(**{x: flatten(getattr(inputs, x))[0] for x in _BY_TOKEN})
     elements = pl.next_power_of_2(key_size) * pl.next_power_of_2(value_size)
-    *_, stored, y = launch(
-        _mixer_step,
-        *(settings, rows, flat, Slots.of(rows, indices, states[1]), stored),
-        Output(flat.z.shape, inputs.q.dtype),
-        programs=heads // settings.in_turn * rows.count * batch,
-        warps=max(elements // 4096, 4),
+    slots, out = Slots.of(rows, indices, states[1]), Output(flat.z.shape, inputs.q.dtype)
+    programs, warps = heads // settings.in_turn * rows.count * batch, max(elements // 4096, 4)
+    *_, buffers, y = launch(
+        _mixer_step, settings, rows, flat, slots, buffers, out, programs=programs, warps=warps
     )
-    return *unflatten(batch, y), *(x.result(like) for x, like in zip(stored, states, strict=True))
+    return *unflatten(batch, y), *(x.result(like) for x, like in zip(buffers, states, strict=True))
 
 
 def _layouts(
@@ -165,10 +172,11 @@ class _Convolution(NamedTuple):
         columns = channels._replace(start=settings.firsts[part] + channels.start)
         # Given vectors, Triton would load them again in every thread that needs the result.
         taps = inputs.q_conv.shape[1]
-        tile = load_float(inputs[6 + own], columns, whole_row(taps))
+        x_ref, weight_ref = inputs.convolutions[own]
+        tile = load_float(weight_ref, columns, whole_row(taps))
         by_tap = [jnp.sum(jnp.where(iota(tile.shape, 1) == i, tile, 0.0), 1) for i in range(taps)]
         convolve = Filter(by_tap, 0.0)
-        return cls(inputs[own], columns, channels, convolve, settings.layouts[part])
+        return cls(x_ref, columns, channels, convolve, settings.layouts[part])
 
     def step(self, token: Index, past: list[Array]) -> tuple[Array, list[Array]]:
         window = [*past, load_float(self.x_ref, token, self.columns)]
@@ -180,20 +188,18 @@ def _mixer_step(
     rows: Rows,
     inputs: MixerInputs,
     slots: Slots,
-    stored: list[Stored],
+    buffers: list[StateBuffers],
     y_ref: Ref,
 ) -> None:
     rows = rows._replace(length=1) if settings.is_one_token else rows
     rows = rows._replace(count=1) if rows.offsets is None else rows
-    (conv, recurrent), order, options = stored, settings.order, settings.options
+    (conv, recurrent), order, options = buffers, settings.order, settings.options
     heads, in_turn = y_ref.shape[1], settings.in_turn
     turn, number, row = program_index(heads // in_turn, rows.count)
-    key_head, sequence = (
-        div(turn * in_turn, heads // settings.key_heads),
-        rows.sequence(row, number),
-    )
+    key_head = div(turn * in_turn, heads // settings.key_heads)
+    sequence = rows.sequence(row, number)
     keys, columns = whole_row(order.key_size), whole_row(order.value_size)
-    gates = Tokens(None, None, inputs.z, inputs.g, None, inputs.a_log, inputs.dt_bias)
+    gates = Gates(inputs.g, inputs.a_log, inputs.dt_bias)
 
     def read_past(x: _Convolution) -> list[Array]:
         return x.layout.read(conv.source, slot.source, x.channels, slot.reads)
@@ -207,7 +213,7 @@ def _mixer_step(
         convolutions = [*shared, _Convolution.of(settings, inputs, 2, head)]
         tile = StateTile(order, head, keys, columns)
 
-        def save(carry: Any, index: Index, writes: Array | None) -> None:
+        def save(carry: _Carry, index: Index, writes: Array | None) -> None:
             @pl.when(writes is None or writes)
             def _() -> None:
                 state, pasts = carry
@@ -217,16 +223,16 @@ def _mixer_step(
                 for x, past in zip(convolutions, pasts, strict=True):
                     x.layout.write(conv.final, index, x.channels, past)
 
-        def step(at: Index, carry: Any) -> Any:
+        def step(at: Index, carry: _Carry) -> _Carry:
             (q, k, v), pasts = zip(
                 *(x.step(at, past) for x, past in zip(convolutions, carry[1], strict=True)),
                 strict=True,
             )
-            g = read_gate(gates, options.lower_bound, at, head, *[keys] * gates.has_channel_gates)
+            g = gates.read(options.lower_bound, at, head, keys)
             beta = options.beta_scale * sigmoid(load_float(inputs.b, at, head))
             gate = activate(options.activation, load_float(inputs.z, at, head, columns))[0]
             gate *= load_float(inputs.norm_weight, columns)
-            (state,), out = Token([q], [k], v, [g.value], beta).step(
+            (state,), out = DecodeToken([q], [k], v, [g.value], beta).step(
                 [carry[0]], scale=order.key_size**-0.5, normalize=True
             )
             out *= lax.rsqrt(jnp.sum(out * out) / order.value_size + options.eps)
@@ -255,7 +261,7 @@ def _mixer_step(
     def clear(token: Span) -> None:
         for_each_head(lambda head: fill(token.start, head, rows.nan_if_refused(row, zeros)))
 
-    def for_each_head(visit: Any) -> None:
+    def for_each_head(visit: Callable[[Index], None]) -> None:
         pl.loop(0, in_turn)(lambda member: visit(turn * in_turn + member))
 
     zeros = jnp.zeros(columns.size, jnp.float32)

@@ -1,7 +1,7 @@
 """One row times several matrices, as a layer's projections are when one sequence decodes.
 
 Reading the weights is all of the cost, and they are too few to hide any latency. So one launch
-takes all the matrices, and a program starts many loads before it needs the first. A multiprocessor
+takes all the matrices, and a program starts many loads before it needs the first. A SM
 fetches a whole cache line almost as fast as a part of one. Where the columns lie side by side, a
 program therefore takes many, and if that leaves too few programs, only a share of the terms.
 """

@@ -1,7 +1,9 @@
 """Imports point one way, and the private interfaces of other libraries are where we expect them."""
 
 import ast
+import graphlib
 import inspect
+import os
 import pkgutil
 import subprocess
 import sys
@@ -16,8 +18,10 @@ ROOT = Path(__file__).parents[1]
 
 # By the file that uses it, each interface that its library does not promise to keep.
 PRIVATE = {
-    "pallas_kernels/runtime/compat.py": ["jax._src.effects:control_flow_allowed_effects.add_type"],
-    "pallas_kernels/mosaic/": [
+    "pallas_kernels/runtime/lowering/memory.py": [
+        "jax._src.effects:control_flow_allowed_effects.add_type"
+    ],
+    "pallas_kernels/mosaic/ and runtime/mosaic.py": [
         "jax.experimental.mosaic.gpu.core:_run_serde_pass",
         "jax.experimental.mosaic.gpu.fragmented_array:mgpu_lib",
         "jax.experimental.mosaic.gpu:FragmentedArray.splat",
@@ -80,13 +84,16 @@ def test_jaxtyping_still_keeps_the_axes_that_declarations_read():
     assert Float[Array, "B T"].dim_str == "B T"
 
 
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{x.name}" for x in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (x.name for x in node.names)
+
+
 def imports(package):
-    for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{x.name}" for x in node.names)
-            elif isinstance(node, ast.Import):
-                yield from (x.name for x in node.names)
+    return [name for path in (ROOT / package).rglob("*.py") for name in imports_of(path)]
 
 
 def test_imports_point_one_way():
@@ -94,6 +101,36 @@ def test_imports_point_one_way():
     assert not [x for x in imports("q7x2_jax") if x.startswith("torch")]
     ours = [x for x in imports("torch_bridge") if x.startswith("q7x2_jax")]
     assert ours and not [x for x in ours if "._" in x and not x.startswith("q7x2_jax._core.")]
+
+
+def test_the_bridge_imports_only_the_kernels_runtime():
+    ours = [x for x in imports("torch_bridge") if x.startswith("pallas_kernels.")]
+    assert ours and not [x for x in ours if not x.startswith("pallas_kernels.runtime.")]
+
+
+def folder_imports(root):
+    """For each folder, which of its subfolders import which. Its own files count as one more."""
+    graphs = {}
+    for path in (root / "pallas_kernels").rglob("*.py"):
+        user = path.parent.relative_to(root)
+        for name in imports_of(path):
+            target = Path(*name.split("."))
+            used = next(x for x in (target, *target.parents) if (root / x).is_dir())
+            if used.parts[:1] == ("pallas_kernels",) and used != user:
+                common = Path(os.path.commonpath([user, used]))
+                a, b = (Path(*x.parts[: len(common.parts) + 1]) for x in (user, used))
+                graphs.setdefault(common, {}).setdefault(a, set()).add(b)
+    return graphs
+
+
+def test_no_folders_of_the_kernels_import_each_other():
+    graphs = folder_imports(ROOT)
+    for graph in graphs.values():
+        graphlib.TopologicalSorter(graph).prepare()  # Raises, and names the folders of a cycle.
+    rule = Path("pallas_kernels/delta_rule")
+    assert rule / "scan" in graphs[rule][rule / "head_gate"]
+    assert rule / "head_gate" not in graphs[rule][rule / "channel_gate"]
+    assert rule / "channel_gate" not in graphs[rule][rule / "head_gate"]
 
 
 def test_importing_the_ops_loads_no_mosaic_code():

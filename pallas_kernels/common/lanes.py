@@ -43,7 +43,7 @@ def unpack(word: Array) -> tuple[Array, Array]:
     return from_bits(word << 16), from_bits(word & -0x10000)
 
 
-def pack_in_parts(first: Array, second: Array) -> tuple[Array, Array]:
+def pack_with_remainder(first: Array, second: Array) -> tuple[Array, Array]:
     """Two words, of the rounded values and of their remainders. Together they have 16 bits."""
     rounded = unpack(word := pack(first, second))
     return word, pack(first - rounded[0], second - rounded[1])

@@ -2,7 +2,7 @@
 
 The axis holds rows of `length` tokens, end to end. A row is one sequence, or is cut into `count`
 sequences by offsets. A kernel divides each sequence into segments that are aligned with the
-sequence's start, and a program takes the segments that *start* in its own stretch of the row. So
+sequence's start, and a program takes the segments that *start* in its own partition of the row. So
 the grid depends on the number of tokens alone, and an empty sequence costs nothing.
 
 Offsets are data that the host may not have seen. A small kernel checks them first, and *refuses* a
@@ -38,6 +38,10 @@ class Sequence(NamedTuple):
         return Span(position, size, self.end - position)
 
 
+SegmentVisitor = Callable[[Sequence, Index], Any]
+"""Takes a sequence, and a position in it."""
+
+
 class Rows(NamedTuple):
     """A launch argument: the rows' length, and `count + 1` offsets for each row if packed.
 
@@ -53,6 +57,10 @@ class Rows(NamedTuple):
 
     def for_mosaic(self) -> "Rows":
         return self._replace(has_vectors=False)
+
+    def batch(self, flat: Array) -> int:
+        """Before a launch: the number of rows in an array of flat tokens."""
+        return len(flat) // self.length
 
     def is_refused(self, row: Index) -> Array:
         assert self.offsets is not None
@@ -133,22 +141,22 @@ class Rows(NamedTuple):
     def for_each_segment(
         self,
         row: Index,
-        stretch: Index,
-        stretch_size: Index,
+        partition: Index,
+        partition_size: Index,
         segment_size: Index,
-        visit: Callable[[Sequence, Index], None],
+        visit: SegmentVisitor,
     ) -> None:
-        """Calls `visit(sequence, position)` for each segment that starts in a stretch of the row.
+        """Calls `visit(sequence, position)` for each segment that starts in a partition of the row.
 
-        Without offsets, stretches and segments must be of one size.
+        Without offsets, partitions and segments must be of one size.
         """
-        low = row * self.length + stretch * stretch_size
+        low = row * self.length + partition * partition_size
         if self.offsets is None:
             sequence = self.sequence_at(row, low)
             pl.when(self.takes(sequence))(lambda: visit(sequence, low))
             return
         first, last = self.extent(row)
-        high = jnp.minimum(low + stretch_size, last)
+        high = jnp.minimum(low + partition_size, last)
 
         def step(position: Array) -> Array:
             sequence = self.sequence_at(row, position)
@@ -172,11 +180,15 @@ class Rows(NamedTuple):
         ), position
 
     def chunks_in(
-        self, row: Index, stretch: Index, stretch_size: Index, size: int
+        self, row: Index, partition: Index, partition_size: Index, size: int
     ) -> tuple[tuple[Sequence, Index], Index]:
-        """The first chunk that starts in a stretch, and the position before which the last does."""
-        stop = jnp.minimum(row * self.length + (stretch + 1) * stretch_size, self.extent(row)[1])
-        return self.chunk_at(row, self.first_segment(row, stretch * stretch_size, size), stop), stop
+        """The first chunk that starts in a partition, and the end of the partition."""
+        stop = jnp.minimum(
+            row * self.length + (partition + 1) * partition_size, self.extent(row)[1]
+        )
+        return self.chunk_at(
+            row, self.first_segment(row, partition * partition_size, size), stop
+        ), stop
 
     def next_chunk(
         self, row: Index, sequence: Sequence, position: Index, size: int, stop: Index
@@ -187,19 +199,19 @@ class Rows(NamedTuple):
             lambda: self.chunk_at(row, sequence.end, stop),
         )
 
-    def with_cut(
+    def visit_boundary(
         self,
         row: Index,
-        stretch: Index,
+        partition: Index,
         size: Index,
-        visit: Callable[[Sequence, Index], Any],
+        visit: SegmentVisitor,
         otherwise: Any = None,
     ) -> Any:
-        """Visits the boundary between two segments of one sequence, if the stretch has one.
+        """Visits the boundary between two segments of one sequence, if the partition has one.
 
-        Stretches and segments are of one size, so it has no more than one.
+        Partitions and segments are of one size, so it has no more than one.
         """
-        low = row * self.length + stretch * size
+        low = row * self.length + partition * size
         first, last = self.extent(row)
 
         def search() -> Any:
@@ -213,15 +225,15 @@ class Rows(NamedTuple):
     def fold_overlaps(
         self,
         row: Index,
-        stretch: Index,
-        stretch_size: Index,
+        partition: Index,
+        partition_size: Index,
         step: Callable[[Sequence, Index, Index, _Carry], _Carry],
         carry: _Carry,
     ) -> _Carry:
-        """Runs `step(sequence, start, end, carry)` over the sequences' parts within a stretch."""
+        """Runs `step(sequence, start, end, carry)` over each sequence's tokens in a partition."""
         first, last = self.extent(row)
-        low = row * self.length + stretch * stretch_size
-        high = jnp.minimum(low + stretch_size, last)
+        low = row * self.length + partition * partition_size
+        high = jnp.minimum(low + partition_size, last)
         if self.offsets is None:
             return step(self.sequence_at(row, low), low, high, carry)
 
@@ -237,17 +249,17 @@ class Rows(NamedTuple):
     def for_each_padding(
         self,
         row: Index,
-        stretch: Index,
-        stretch_size: Index,
+        partition: Index,
+        partition_size: Index,
         size: int,
         visit: Callable[[Span], None],
     ) -> None:
-        """Calls `visit(tokens)` for the padding in a stretch, `size` tokens at a time."""
+        """Calls `visit(tokens)` for the padding in a partition, `size` tokens at a time."""
         if self.offsets is None:
             return
         first, last = self.extent(row)
-        low = row * self.length + stretch * stretch_size
-        high = jnp.minimum(low + stretch_size, (row + 1) * self.length)
+        low = row * self.length + partition * partition_size
+        high = jnp.minimum(low + partition_size, (row + 1) * self.length)
 
         def cover(start: Index, end: Index) -> None:
             @pl.loop(0, ceil_div(jnp.maximum(end - start, 0), size))

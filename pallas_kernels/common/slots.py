@@ -61,7 +61,7 @@ class Slots(NamedTuple):
     """A launch argument. Without `indices`, sequence n reads and writes row n of the states."""
 
     indices: SlotIndices | None = None
-    sources: Ref | None = None  # From the check. Without it, the next three serve for one.
+    sources: Ref | None = None  # If None, the kernel validates the slots with the fields below.
     size: Index = None  # Of the pool.
     sequences: Index = None
     may_repeat: bool = False

@@ -131,7 +131,7 @@ class Product(enum.Enum):
     def dtype(self) -> Any:
         return {Product.BF16: jnp.bfloat16, Product.F16: jnp.float16}.get(self, jnp.float32)
 
-    def parts(self, x: Array) -> tuple[Array, Array]:
+    def with_remainder(self, x: Array) -> tuple[Array, Array]:
         """Splits float32 `x` into its value rounded to the operand dtype, and the remainder."""
         rounded = x.astype(self.dtype)
         return rounded, (x - rounded.astype(jnp.float32)).astype(self.dtype)

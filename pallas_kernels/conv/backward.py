@@ -4,7 +4,7 @@
     d weight[w] = Σ_t dp[t] · x[t − (W−1) + w]
 
 A program walks forwards and finishes dx[t − (W−1)] at token t, so it goes W−1 tokens past its
-stretch. Before a sequence's start, that "dx" is the gradient of the initial state.
+partition. Before a sequence's start, that "dx" is the gradient of the initial state.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 
 class _Arrays(NamedTuple):
-    """The inputs or their gradients. A parameter's gradient is a partial sum for each stretch."""
+    """The inputs or their gradients. A parameter's gradient is a partial sum for each partition."""
 
     x: Ref
     weight: Ref
@@ -50,24 +50,24 @@ def backward(
     card: Card,
 ) -> tuple[Array | None, ...]:
     batch, length, _ = x.shape
-    settings, stretch_size = choose_settings(parts, activation, x, card, backward=True)
-    stretches = batch * ceil_div(length, stretch_size)
+    settings, partition_size = choose_settings(parts, activation, x, card, backward=True)
+    partitions = batch * ceil_div(length, partition_size)
     x, state, *d_parts, d_final = flatten(x, state, *cotangents)
     *_, out = launch(
         _causal_conv_backward,
         settings,
         flat_rows(length, offsets),
-        stretch_size,
+        partition_size,
         _Arrays(x, weight, bias, state),
         d_parts,
         d_final,
         _Arrays(
             Output.like(x),
-            Output((stretches, *weight.shape), jnp.float32),
-            None if bias is None else Output((stretches, *bias.shape), jnp.float32),
+            Output((partitions, *weight.shape), jnp.float32),
+            None if bias is None else Output((partitions, *bias.shape), jnp.float32),
             None if state is None else Output.like(state),
         ),
-        programs=sum(settings.blocks) * stretches,
+        programs=sum(settings.blocks) * partitions,
     )
     dx, d_state = unflatten(batch, out.x, out.state)
     d_bias = None if bias is None else row_sums(out.bias, batch)
@@ -77,7 +77,7 @@ def backward(
 def _causal_conv_backward(
     settings: Settings,
     rows: Rows,
-    stretch_size: Index,
+    partition_size: Index,
     inputs: _Arrays,
     d_parts: list[Ref],
     d_final: Ref | None,
@@ -139,15 +139,15 @@ def _causal_conv_backward(
             store(out.x, token.start, channels, value=blank)
 
         *d_taps, d_bias = rows.fold_overlaps(
-            place.row, place.stretch, stretch_size, walk, [blank] * (memory + 2)
+            place.row, place.partition, partition_size, walk, [blank] * (memory + 2)
         )
-        number = place.row * place.stretches + place.stretch
+        number = place.row * place.partitions + place.partition
         for tap, total in enumerate(d_taps):
             store(out.weight, number, channels, tap, value=total)
         if out.bias is not None:
             store(out.bias, number, channels, value=d_bias)
-        rows.for_each_padding(place.row, place.stretch, stretch_size, 1, clear)
+        rows.for_each_padding(place.row, place.partition, partition_size, 1, clear)
         if out.state is not None:
-            rows.for_each_empty(place.row, place.stretch, place.stretches, pass_through)
+            rows.for_each_empty(place.row, place.partition, place.partitions, pass_through)
 
-    at_own_place(settings, ceil_div(rows.length, stretch_size), work)
+    at_own_place(settings, ceil_div(rows.length, partition_size), work)

@@ -36,18 +36,18 @@ def forward(
 ) -> tuple[Array | None, ...]:
     """The parts of y, and the final state."""
     batch, length, channels = x.shape
-    settings, stretch_size = choose_settings(parts, activation, x, card, backward=False)
+    settings, partition_size = choose_settings(parts, activation, x, card, backward=False)
     rows = flat_rows(length, offsets)
     final = Output((batch * rows.count, weight.shape[1] - 1, channels), x.dtype)
     *_, (_, final), outputs = launch(
         _causal_conv,
         settings,
         rows,
-        stretch_size,
+        partition_size,
         (*flatten(x), weight, bias),
         (*flatten(state), final if final_state else None),
         [Output((batch * length, size), x.dtype) for size in parts],
-        programs=sum(settings.blocks) * ceil_div(length, stretch_size) * batch,
+        programs=sum(settings.blocks) * ceil_div(length, partition_size) * batch,
     )
     return unflatten(batch, *outputs, final)
 
@@ -86,18 +86,18 @@ class Walker(NamedTuple):
 
         lax.fori_loop(0, ceil_div(end - start, unroll), step, before)
 
-    def clear_padding(self, rows: Rows, stretch: Index, stretch_size: Index) -> None:
+    def clear_padding(self, rows: Rows, partition: Index, partition_size: Index) -> None:
         def clear(token: Span) -> None:
             blank = rows.nan_if_refused(self.place.row, jnp.zeros(self.settings.width))
             store(self.y_ref, token.start, self.place.columns, value=blank)
 
-        rows.for_each_padding(self.place.row, stretch, stretch_size, 1, clear)
+        rows.for_each_padding(self.place.row, partition, partition_size, 1, clear)
 
 
 def _causal_conv(
     settings: Settings,
     rows: Rows,
-    stretch_size: Index,
+    partition_size: Index,
     inputs: tuple[Ref, ...],
     states: tuple[Ref | None, Ref | None],
     outputs: list[Ref],
@@ -124,9 +124,9 @@ def _causal_conv(
             if final_ref is not None:
                 pl.when(end == sequence.end)(lambda: save_state(sequence))
 
-        rows.fold_overlaps(place.row, place.stretch, stretch_size, walk, None)
-        walker.clear_padding(rows, place.stretch, stretch_size)
+        rows.fold_overlaps(place.row, place.partition, partition_size, walk, None)
+        walker.clear_padding(rows, place.partition, partition_size)
         if final_ref is not None:
-            rows.for_each_empty(place.row, place.stretch, place.stretches, save_state)
+            rows.for_each_empty(place.row, place.partition, place.partitions, save_state)
 
-    at_own_place(settings, ceil_div(rows.length, stretch_size), work)
+    at_own_place(settings, ceil_div(rows.length, partition_size), work)

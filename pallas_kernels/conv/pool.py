@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
 from pallas_kernels.common.slots import Slot, SlotIndices, Slots
-from pallas_kernels.common.stored import Stored
+from pallas_kernels.common.state_buffers import StateBuffers
 from pallas_kernels.common.tiles import ceil_div, load, pick, sync_threads
 from pallas_kernels.conv.forward import Walker
 from pallas_kernels.conv.walk import (
@@ -39,7 +39,7 @@ class PoolLayout:
     drafts: int  # The columns that follow the state's.
 
 
-class Stretches(NamedTuple):
+class Partitions(NamedTuple):
     size: Index
     count: Index  # In a row: one for each sequence's first segment, and then the others.
 
@@ -65,39 +65,41 @@ def forward_in_pool(
     `[P, W − 1, groups, size]`, of which x has a run of channels in each group, from `first` on.
     """
     (batch, length, channels), memory = x.shape, weight.shape[1] - 1
-    settings, stretch_size = choose_settings(parts, activation, x, card, backward=False)
+    settings, partition_size = choose_settings(parts, activation, x, card, backward=False)
     rows, columns = flat_rows(length, offsets), pool.shape[1 + channels_first]
     layout = StateLayout(memory, 1, columns) if channels_first else StateLayout(memory, channels)
     if pool.ndim == 4:
         groups, size = pool.shape[2:]
         layout = StateLayout(memory, groups * size, 1, first, channels // groups, size)
-    has_more = offsets is not None or length > stretch_size
-    stretches = Stretches(stretch_size, rows.count + has_more * ceil_div(length, stretch_size))
-    *_, stored, outputs = launch(
+    has_more = offsets is not None or length > partition_size
+    partitions = Partitions(
+        partition_size, rows.count + has_more * ceil_div(length, partition_size)
+    )
+    *_, buffers, outputs = launch(
         _causal_conv_in_pool,
         settings,
         PoolLayout(layout, columns - memory),
         rows,
-        stretches,
+        partitions,
         (*flatten(x), weight, bias),
         Slots.of(rows, indices, pool),
         *flatten(accepted),
-        Stored.of_pool(pool),
+        StateBuffers.of_pool(pool),
         [Output((batch * length, size), x.dtype) for size in parts],
-        programs=sum(settings.blocks) * stretches.count * batch,
+        programs=sum(settings.blocks) * partitions.count * batch,
     )
-    return *unflatten(batch, *outputs), stored.result(pool)
+    return *unflatten(batch, *outputs), buffers.result(pool)
 
 
 def _causal_conv_in_pool(
     settings: Settings,
     pool: PoolLayout,
     rows: Rows,
-    stretches: Stretches,
+    partitions: Partitions,
     inputs: tuple[Ref, ...],
     slots: Slots,
     accepted_ref: Ref | None,
-    stored: Stored,
+    buffers: StateBuffers,
     outputs: list[Ref],
 ) -> None:
     layout, memory = pool.state, pool.state.tokens
@@ -115,26 +117,28 @@ def _causal_conv_in_pool(
         walker, channels = Walker.of(settings, place, inputs, outputs), place.channels
 
         def first_segment() -> None:
-            sequence = rows.sequence(place.row, place.stretch)
+            sequence = rows.sequence(place.row, place.partition)
             slot, column = find(sequence)
-            past = layout.read(stored.final, slot.source, channels, slot.reads, column)
+            past = layout.read(buffers.final, slot.source, channels, slot.reads, column)
             slot = slots.unless_shared(slot)
-            end = jnp.minimum(sequence.start + stretches.size, sequence.end)
+            end = jnp.minimum(sequence.start + partitions.size, sequence.end)
             walker.walk(sequence.start, end, past, slot.output)
 
             def write(tokens: Index, index: Index) -> None:
                 position = sequence.start + tokens
                 window = history(walker.x_ref, held(past), sequence, position, channels, memory)
-                layout.write(stored.final, index, channels, window)
+                layout.write(buffers.final, index, channels, window)
 
             def write_drafts(length: Index, index: Index) -> None:
                 tokens = [
                     load(walker.x_ref, sequence.start + t, channels, where=t < length)
                     for t in range(pool.drafts + 1)
                 ]
-                layout.write(stored.final, index, channels, past[1:], length > 0)
+                layout.write(buffers.final, index, channels, past[1:], length > 0)
                 for t, token in enumerate(tokens):
-                    layout.write(stored.final, index, channels, [token], t < length, memory - 1 + t)
+                    layout.write(
+                        buffers.final, index, channels, [token], t < length, memory - 1 + t
+                    )
 
             sync_threads()
             length = sequence.end - sequence.start
@@ -143,14 +147,14 @@ def _causal_conv_in_pool(
         def later_segment(sequence: Sequence, start: Index) -> None:
             slot = slots.unless_shared(find(sequence)[0])
             before = history(walker.x_ref, None, sequence, start, channels, memory)
-            end = jnp.minimum(start + stretches.size, sequence.end)
+            end = jnp.minimum(start + partitions.size, sequence.end)
             walker.walk(start, end, before, slot.output)
 
         def later_segments() -> None:
-            stretch = place.stretch - rows.count
-            rows.with_cut(place.row, stretch, stretches.size, later_segment)
-            walker.clear_padding(rows, stretch, stretches.size)
+            partition = place.partition - rows.count
+            rows.visit_boundary(place.row, partition, partitions.size, later_segment)
+            walker.clear_padding(rows, partition, partitions.size)
 
-        lax.cond(place.stretch < rows.count, first_segment, later_segments)
+        lax.cond(place.partition < rows.count, first_segment, later_segments)
 
-    at_own_place(settings, stretches.count, work)
+    at_own_place(settings, partitions.count, work)

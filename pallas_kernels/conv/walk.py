@@ -41,28 +41,28 @@ class Settings:
 def choose_settings(
     parts: tuple[int, ...], activation: str | None, x: Array, card: Card, *, backward: bool
 ) -> tuple[Settings, int]:
-    """The settings, and the tokens in a program's stretch."""
+    """The settings, and the tokens in a program's partition."""
     batch, length, _ = x.shape
     unroll, longest = (4, 256) if backward else (8, 64)
     settings = Settings(parts, activation, 1 if length == 1 else unroll)
-    # Each stretch rereads its neighbours' edges, so use the longest that still fill the card.
-    stretches = ceil_div(8 * card.multiprocessors, batch * sum(settings.blocks))
-    return settings, min(max(ceil_div(length, stretches * unroll) * unroll, 16), longest)
+    # Each partition rereads its neighbours' edges, so use the longest that still fill the card.
+    partitions = ceil_div(8 * card.multiprocessors, batch * sum(settings.blocks))
+    return settings, min(max(ceil_div(length, partitions * unroll) * unroll, 16), longest)
 
 
 class ConvBlock(NamedTuple):
-    """A program's work: a stretch of a row, for a block of channels."""
+    """A program's work: a partition of a row, for a block of channels."""
 
     part: int
     channels: Span  # In x and the parameters.
     columns: Span  # In the part.
-    stretch: Index
-    stretches: Index
+    partition: Index
+    partitions: Index
     row: Index
 
 
-def at_own_place(settings: Settings, stretches: Index, work: Callable[[ConvBlock], None]) -> None:
-    number, stretch, row = program_index(sum(settings.blocks), stretches)
+def at_own_place(settings: Settings, partitions: Index, work: Callable[[ConvBlock], None]) -> None:
+    number, partition, row = program_index(sum(settings.blocks), partitions)
     first_blocks, first_channels = (
         list(accumulate(sizes, initial=0)) for sizes in (settings.blocks, settings.parts)
     )
@@ -72,7 +72,7 @@ def at_own_place(settings: Settings, stretches: Index, work: Callable[[ConvBlock
         def _() -> None:
             columns = block(number - first_blocks[part], settings.width, settings.parts[part])
             channels = columns._replace(start=first_channels[part] + columns.start)
-            work(ConvBlock(part, channels, columns, stretch, stretches, row))
+            work(ConvBlock(part, channels, columns, partition, partitions, row))
 
     for part in range(len(settings.parts)):
         work_on(part)
@@ -96,7 +96,7 @@ class Filter(NamedTuple):
 
 @dataclass(frozen=True)
 class StateLayout:
-    """Where the W − 1 tokens of a convolution's state lie in a row of `Stored`.
+    """Where the W − 1 tokens of a convolution's state lie in a row of `StateBuffers`.
 
     Channels come in groups of `group`, if the row also holds those of other convolutions.
     """

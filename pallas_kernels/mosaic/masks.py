@@ -1,5 +1,6 @@
 """Masks of a tile that take a few instructions, where comparing indices would take hundreds."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +10,21 @@ from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, vector
 
-from pallas_kernels.mosaic.tiles import MATRIX, SCALAR, TILE, constant, from_words, thread_number
+from pallas_kernels.mosaic.layouts import MATRIX, ROWS, SIDE, TILE
+from pallas_kernels.mosaic.registers import constant, from_words, thread_number
 from pallas_kernels.runtime.launch import Index
+from pallas_kernels.runtime.mosaic import SCALAR
 
 BAND = 2.0
 """What `band` holds. It is a single bit, and the same one in float16 and in bfloat16."""
 
 
-def band(ends: Callable[[Any, Any], tuple[Any, Any]], parameter: Index = 0) -> Array:
+BandEnds = Callable[[Any, Any], tuple[Any, Any]]
+
+
+def band(ends: BandEnds, parameter: Index = 0) -> Array:
     """A left factor that is `BAND` between two columns of each row, and else 0.
 
     `ends(row, parameter)` gives them in either order. The lower one is inside, and the upper not.
@@ -59,6 +65,37 @@ def where_blocks(shift: Index, value: int, inside: Array, outside: Array) -> Arr
         return mgpu.FragmentedArray(_registers=pairs, _layout=inside.layout, _is_signed=None)
 
     return select(jnp.int32(shift), inside, outside)
+
+
+def offset_is(compare: Callable[[Any, int], Any], depth: Index = 0) -> Array:
+    """Returns `compare(row − column, depth)`. It needs one register, where iotas need eighteen."""
+    result = plgpu.ShapeDtypeStruct(TILE, jnp.bool_, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
+    def mask(_: Any, depth: Any) -> Any:
+        thread, layout = thread_number(), MATRIX.to_mgpu()
+        own = (thread >> 1 & 48) + (thread >> 2 & 7) - 2 * (thread & 3) - depth
+        pairs = np.empty(layout.registers_shape(TILE), object)
+        for index in range(pairs.size):
+            shift = 8 * (index // 2 - index % 2)
+            two = [compare(own, shift + i).registers.item() for i in range(2)]
+            pairs.flat[index] = vector.from_elements(ir.Type.parse("vector<2xi1>"), two)
+        return mgpu.FragmentedArray(_registers=pairs, _layout=layout, _is_signed=False)
+
+    return mask(jnp.int32(depth))
+
+
+def lower_triangle(depth: Index = 0) -> Array:
+    """Keeps the elements that lie at least `depth` below the diagonal."""
+    return offset_is(operator.ge, depth)
+
+
+def indices(axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, TILE, axis, layout=MATRIX)
+
+
+def row_numbers() -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (SIDE,), 0, layout=ROWS)
 
 
 def _scalar(word: Any) -> Any:

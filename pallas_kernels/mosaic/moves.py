@@ -17,21 +17,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, memref, vector
 
 from pallas_kernels.common.tiles import pick
-from pallas_kernels.mosaic import compat
-from pallas_kernels.mosaic.tiles import (
-    MATRIX,
-    ROWS,
-    SCALAR,
-    SHARED_TILE,
-    SIDE,
-    TILE,
-    as_words,
-    from_words,
-    shared_address,
-    thread_number,
-)
+from pallas_kernels.mosaic.layouts import MATRIX, ROWS, SHARED_TILE, SIDE, TILE
+from pallas_kernels.mosaic.registers import as_words, from_words, shared_address, thread_number
 from pallas_kernels.mosaic.uncached import load_element
 from pallas_kernels.runtime.launch import Index, Ref
+from pallas_kernels.runtime.mosaic import SCALAR, inline_ref
 
 RUN = 8  # Elements.
 
@@ -273,7 +263,7 @@ class Window(NamedTuple):
 
     def _inline(self, function: Any, count: Index, array: Array, result: Any) -> Any:
         scalars = [jnp.int32(x) for x in (*self.corner, *(self.sizes or [count]))]
-        types = compat.inline_ref(written=result is None), [SCALAR] * len(scalars), self._layout
+        types = inline_ref(written=result is None), [SCALAR] * len(scalars), self._layout
         return plgpu.inline_mgpu(arg_types=types, return_type=result)(function)(
             self.ref, scalars, array
         )

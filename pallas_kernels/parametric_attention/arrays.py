@@ -44,21 +44,21 @@ class Results(NamedTuple):
     d_query: Any
 
 
-class Stretches(NamedTuple):
+class Partitions(NamedTuple):
     """Each program takes `size` rows, whatever sequences they belong to."""
 
     size: Index
     number: Index  # For each batch element.
 
-    def extent(self, rows: Rows, element: Index, stretch: Index) -> tuple[Index, Index]:
-        """The rows of a stretch that are not padding."""
+    def extent(self, rows: Rows, element: Index, partition: Index) -> tuple[Index, Index]:
+        """The rows of a partition that are not padding."""
         first, last = rows.extent(element)
-        low = first + stretch * self.size
+        low = first + partition * self.size
         return low, jnp.minimum(low + self.size, last)
 
 
 class Cuts(NamedTuple):
-    """For each stretch, an entry for the sequence that enters it and one for that which leaves."""
+    """For each partition, entries for the sequence that enters it and for the one that leaves."""
 
     heads: Any
     tails: Any
@@ -67,7 +67,7 @@ class Cuts(NamedTuple):
 class Summary(NamedTuple):
     """What `summarize` returns. Padding and the sequences in `owners` are still to be written."""
 
-    stretches: Stretches
+    partitions: Partitions
     sums: Sums
     terms: RowTerms | None
     owners: Cuts  # The sequences' numbers within their batch element, or −1.

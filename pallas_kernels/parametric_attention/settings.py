@@ -15,7 +15,7 @@ class Tiling:
 
     summary_height: int
     summary_warps: int
-    stretches: int  # The most programs of the summary, for each multiprocessor.
+    partitions: int  # The most programs of the summary, for each SM.
     spread_height: int
     spread_warps: int
 

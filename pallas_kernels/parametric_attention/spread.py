@@ -2,8 +2,8 @@
 
     w = exp(s − peak) / total          ds = w · (a − mean)
 
-`summary` spreads each sequence that lies within one stretch, while its rows are still in the cache.
-The kernel here takes what is left: the stretches' heads, tails and padding.
+`summary` spreads each sequence that lies within one partition, while its rows are in the cache.
+The kernel here takes what is left: the partitions' heads, tails and padding.
 """
 
 from dataclasses import dataclass
@@ -51,9 +51,9 @@ def finish(
 
 
 def _spread_cuts(settings: Settings, rows: Rows, inputs: AttentionInputs, summary: Any) -> None:
-    stretches, whole, terms, owners, out = summary
-    here, (stretch, element) = pl.program_id(0), program_index(stretches.number)
-    low, high = stretches.extent(rows, element, stretch)
+    partitions, whole, terms, owners, out = summary
+    here, (partition, element) = pl.program_id(0), program_index(partitions.number)
+    low, high = partitions.extent(rows, element, partition)
     head, tail = owners.heads[here], owners.tails[here]
 
     def take_cut(i: Array, d_query: Any) -> Any:
@@ -75,7 +75,7 @@ def _spread_cuts(settings: Settings, rows: Rows, inputs: AttentionInputs, summar
                 blank = rows.nan_if_refused(element, jnp.zeros((tile.size, columns.size)))
                 store(ref, tile, columns, value=blank)
 
-    rows.for_each_padding(element, stretch, stretches.size, settings.height, clear)
+    rows.for_each_padding(element, partition, partitions.size, settings.height, clear)
 
 
 def spread(

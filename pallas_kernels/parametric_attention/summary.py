@@ -2,10 +2,10 @@
 
     peak = max s          total = Σ exp(s − peak)          mean = Σ exp(s − peak) · value / total
 
-A program takes a stretch of rows, whatever sequences they belong to, so a long sequence is shared
+A program takes a partition of rows, whatever sequences they belong to, so a long sequence is shared
 among many programs and short ones share one. A tile never holds rows of two sequences, which keeps
-a NaN within its own. A sequence that crosses the end of a stretch leaves a *tail* there, and a
-*head* in each later stretch that it reaches. A second kernel adds those up in order. Any other
+a NaN within its own. A sequence that crosses the end of a partition leaves a *tail* there, and a
+*head* in each later partition that it reaches. A second kernel adds those up in order. Any other
 sequence is spread at once.
 """
 
@@ -35,9 +35,9 @@ from pallas_kernels.parametric_attention import spread
 from pallas_kernels.parametric_attention.arrays import (
     AttentionInputs,
     Cuts,
+    Partitions,
     Results,
     RowTerms,
-    Stretches,
     Summary,
     Sums,
 )
@@ -46,7 +46,7 @@ from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, InPlace, Output, Ref, launch
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # From −inf, a first logit of −inf would give NaN.
-_SHORTEST_STRETCH = 32
+_SHORTEST_PARTITION = 32
 _EMPTIES = 64  # The most sequences that one program looks through for empty ones.
 _JOIN_HEIGHT, _JOIN_WIDTH = 64, 32
 
@@ -78,10 +78,10 @@ def summarize(
     """Returns the pooled result if x is averaged, or else the sums that `spread.finish` needs."""
     tokens, width = inputs.x.shape
     batch, height = tokens // rows.length, tiling.summary_height
-    share = ceil_div(tokens, tiling.stretches * card.multiprocessors)
-    size = ceil_div(max(share, _SHORTEST_STRETCH), height) * height
+    share = ceil_div(tokens, tiling.partitions * card.multiprocessors)
+    size = ceil_div(max(share, _SHORTEST_PARTITION), height) * height
     number = max(ceil_div(rows.length, size), ceil_div(rows.count, _EMPTIES) * (value is Summed.X))
-    stretches, programs = Stretches(size, number), batch * number
+    partitions, programs = Partitions(size, number), batch * number
     width = {Summed.NOTHING: 0, Summed.X: width}.get(value, 1)
 
     def sums(count: int, dtype: Any = jnp.float32) -> Sums:
@@ -102,7 +102,7 @@ def summarize(
         inputs,
         Cuts(sums(programs), sums(programs)),
         Summary(
-            stretches,
+            partitions,
             sums(batch * rows.count, inputs.x.dtype if value is Summed.X else jnp.float32),
             None if value is Summed.X else RowTerms(floats, floats if width else None),
             Cuts(owners, owners),
@@ -112,9 +112,9 @@ def summarize(
         warps=tiling.summary_warps,
     )
     *_, whole = launch(
-        _join_stretches,
+        _join_partitions,
         rows,
-        stretches,
+        partitions,
         cuts,
         summary.owners.tails,
         jax.tree.map(InPlace, summary.sums),
@@ -127,9 +127,9 @@ def summarize(
 def _summarize(
     settings: _Settings, rows: Rows, inputs: AttentionInputs, cuts: Cuts, summary: Any
 ) -> None:
-    stretches, whole, terms, owners, out = summary
-    here, (stretch, element) = pl.program_id(0), program_index(stretches.number)
-    low, high = stretches.extent(rows, element, stretch)
+    partitions, whole, terms, owners, out = summary
+    here, (partition, element) = pl.program_id(0), program_index(partitions.number)
+    low, high = partitions.extent(rows, element, partition)
     columns = whole_row(1 if whole.values is None else whole.values.shape[1])
     query = load_float(inputs.query, inputs.key_columns)
 
@@ -187,8 +187,8 @@ def _summarize(
         blank = rows.nan_if_refused(element, jnp.zeros(columns.size))
         rows.for_each_empty(
             element,
-            stretch,
-            stretches.number,
+            partition,
+            partitions.number,
             lambda empty: store(whole.values, empty.number, columns, value=blank),
         )
 
@@ -215,11 +215,13 @@ def _read_rows(
     return logits, None if settings.value is Summed.NOTHING else values
 
 
-def _join_stretches(rows: Rows, stretches: Stretches, cuts: Cuts, owners: Ref, whole: Sums) -> None:
+def _join_partitions(
+    rows: Rows, partitions: Partitions, cuts: Cuts, owners: Ref, whole: Sums
+) -> None:
     width = 1 if whole.values is None else whole.values.shape[1]
-    part, stretch, element = program_index(ceil_div(width, _JOIN_WIDTH), stretches.number)
+    part, partition, element = program_index(ceil_div(width, _JOIN_WIDTH), partitions.number)
     columns = block(part, min(_JOIN_WIDTH, pl.next_power_of_2(width)), width)
-    here = element * stretches.number + stretch
+    here = element * partitions.number + partition
     owner = owners[here]
 
     def read(refs: Sums, index: Span | Index) -> Sums:
@@ -229,7 +231,7 @@ def _join_stretches(rows: Rows, stretches: Stretches, cuts: Cuts, owners: Ref, w
     @pl.when(owner >= 0)
     def _() -> None:
         sequence = rows.sequence(element, owner)
-        heads = div(sequence.end - 1 - element * rows.length, stretches.size) - stretch
+        heads = div(sequence.end - 1 - element * rows.length, partitions.size) - partition
 
         def take_heads(i: Array, sums: Sums) -> Sums:
             tile = Span(here + 1 + i * _JOIN_HEIGHT, _JOIN_HEIGHT, heads - i * _JOIN_HEIGHT)

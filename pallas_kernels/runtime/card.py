@@ -9,7 +9,7 @@ _SHARED_BYTES = {80: 163 * _KIB, 87: 163 * _KIB, 90: 227 * _KIB, 100: 227 * _KIB
 
 @dataclass(frozen=True)
 class Card:
-    """An NVIDIA GPU: its compute capability (90 for sm_90) and number of multiprocessors."""
+    """An NVIDIA GPU: its compute capability (90 for sm_90) and number of SMs."""
 
     capability: int
     multiprocessors: int

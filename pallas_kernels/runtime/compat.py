@@ -1,21 +1,10 @@
-"""The settings and private interfaces of JAX that tracing a kernel needs."""
+"""The settings of JAX that tracing a kernel needs."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-
-
-@functools.cache
-def kernel_effect() -> Any:
-    """An effect that keeps a store or a barrier from being dropped as unused."""
-    from jax._src import effects
-
-    kind = type("KernelEffect", (effects.Effect,), {})
-    effects.control_flow_allowed_effects.add_type(kind)
-    return kind()
 
 
 @contextlib.contextmanager

@@ -17,9 +17,9 @@ _is_target = ContextVar("is_target", default=False)
 
 
 @contextlib.contextmanager
-def target(is_interpreter: bool) -> Iterator[None]:
-    """Says what the kernels that are traced meanwhile will run on."""
-    token = _is_target.set(is_interpreter)
+def as_target() -> Iterator[None]:
+    """Says that the kernels that are traced meanwhile will be interpreted."""
+    token = _is_target.set(True)
     try:
         yield
     finally:

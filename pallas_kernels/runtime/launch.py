@@ -155,7 +155,7 @@ def _interpreted_call(
     kernel: Kernel, body: _Body, inputs: Sequence[jax.Array], outputs: _Specs, programs: int
 ) -> Sequence[jax.Array]:
     def on_refs(*refs: Ref) -> None:
-        with interpreter.target(True):
+        with interpreter.as_target():
             body(refs[: len(inputs)], refs[len(inputs) :])
 
     return pl.pallas_call(
@@ -193,7 +193,7 @@ def mosaic_call(
     def on_refs(*refs: Ref) -> None:
         body(refs[:read], refs[len(inputs) :] + refs[read : len(inputs)])
 
-    from pallas_kernels.mosaic import compat as mosaic
+    from pallas_kernels.runtime import mosaic
 
     call = mosaic.mosaic_call(
         on_refs, outputs[:fresh], name=kernel.name, programs=programs, warpgroups=kernel.warps // 4

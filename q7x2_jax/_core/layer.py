@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pallas_kernels.delta_rule.common.settings import FEW_TOKENS as FEW_TOKENS
+from pallas_kernels.delta_rule.common.arguments import FEW_TOKENS as FEW_TOKENS
 from pallas_kernels.mixer_step import suits_one_kernel as suits_one_kernel
 from q7x2_jax._core.checks import (
     check_choice,

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from q7x2_jax._core.checks import as_arrays, by_row
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.sharding import sharded_like, vary_alike
 from q7x2_jax._ops.delta_rule.chunked import chunk_rule
 from q7x2_jax._ops.delta_rule.shared import StateLayout, rescaled, split_scale
-from q7x2_jax._ops.delta_rule.summary import summarize_edge
-from q7x2_jax._ops.delta_rule.xla import log_decay, turned
+from q7x2_jax._ops.delta_rule.summary import summarize_shard
+from q7x2_jax._ops.delta_rule.xla import log_decay, swap_layout
 from q7x2_jax.parallel._part import Part, describe_part, where
 from q7x2_jax.parallel._peers import AxisName, Peers
 from q7x2_jax.parallel._relay import relay
@@ -78,9 +79,9 @@ def chunk_gated_delta_rule(
     rule = Rule(peers, implementation, static_scale, bool(normalize_qk), int(chunk_size))
     if a_log is not None:
         g = _activate(g, a_log, dt_bias, lower_bound)
-    given = turned(initial_state, state_layout == "vk")
+    given = swap_layout(initial_state, state_layout == "vk")
     out, state = run(rule, Tokens(q, k, v, g, beta), given, cu_seqlens, final is not None)
-    state = turned(state, state_layout == "vk")
+    state = swap_layout(state, state_layout == "vk")
     return rescaled(out, rescale), None if final is None else state.reshape(final.shape)
 
 
@@ -89,14 +90,6 @@ def _activate(g: Array, a_log: Array, dt_bias: Array | None, lower_bound: float 
     x = g.astype(jnp.float32)
     x += 0 if dt_bias is None else dt_bias
     return log_decay(x, a_log.astype(jnp.float32).reshape(-1, *[1] * (g.ndim - 3)), lower_bound)
-
-
-class Tokens(NamedTuple):
-    q: Array
-    k: Array
-    v: Array
-    g: Array
-    beta: Array
 
 
 class Rule(NamedTuple):
@@ -113,8 +106,8 @@ class Rule(NamedTuple):
         return {name: x for name, x in self._asdict().items() if name != "peers"}
 
     def local(self, tokens: Tokens, state: Any, offsets: Any, final_state: bool = True) -> Any:
-        own: Any = {"lower_bound": None, "values_first": False, "final_state": final_state}
-        return chunk_rule(*tokens, None, None, state, offsets, **self.options, **own)
+        call = Arguments(tokens, state, offsets)
+        return chunk_rule(call, final_state=final_state, **self.options)
 
 
 @partial(jax.jit, static_argnums=(0, 4), inline=True)
@@ -139,7 +132,8 @@ def _vary_alike(*trees: Any) -> Any:
 
 
 def _starts(rule: Rule, tokens: Tokens, given: Any, part: Part) -> Array:
-    summary = summarize_edge(*tokens, part.offsets, reverse=part.reverse, **rule.options)
+    call = Arguments(tokens, offsets=part.offsets)
+    summary = summarize_shard(call, reverse=part.reverse, **rule.options)
     return relay(rule.peers, part, given, *(x[:, None] for x in summary))
 
 

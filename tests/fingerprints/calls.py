@@ -9,10 +9,11 @@ from typing import NamedTuple
 import jax
 
 from pallas_kernels import mixer_step as step
+from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from pallas_kernels.runtime.card import H100
 from q7x2_jax._core.declaration import DECLARATIONS
 from q7x2_jax._ops.conv.op import conv_in_grouped_pool
-from q7x2_jax._ops.delta_rule.summary import summarize_edge
+from q7x2_jax._ops.delta_rule.summary import summarize_shard
 from q7x2_jax._ops.products import experts  # noqa: F401
 from q7x2_jax._ops.products.row import multiply_row
 
@@ -79,7 +80,8 @@ def chunked_rule(how, gate):
     def edge(reverse):
         def summarize(q, k, v, g, beta, offsets):
             options = {"scale": 0.1, "normalize": True, "chunk": 64, "reverse": reverse}
-            return summarize_edge(q, k, v, g, beta, offsets, implementation=how, **options)
+            call = Arguments(Tokens(q, k, v, g, beta), offsets=offsets)
+            return summarize_shard(call, implementation=how, **options)
 
         parallel = [f"tests/q7x2_jax/parallel/test_{x}.py" for x in ("summary", "parallel")]
         return Call(summarize, rule_tokens(gate=gate) | {"offsets": i32(1, 4)}, parallel)

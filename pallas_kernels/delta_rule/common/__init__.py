@@ -1,1 +1,1 @@
-"""What the Triton and the Hopper kernels share."""
+"""The rule's arguments, variants, gates and states, for both its chunked and recurrent form."""

@@ -9,7 +9,7 @@ small kernel runs first.
 
 import operator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +18,6 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.activations import Divide, sigmoid, softplus
 from pallas_kernels.common.row_tiles import RowTiles, own_rows, row_sums
 from pallas_kernels.common.tiles import Span, block, ceil_div, load_float, store
-from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -50,75 +49,77 @@ class Activation(NamedTuple):
         return dx, jnp.where(self.slope == 0, 0.0, d_rate)
 
 
-def read_gate(
-    tokens: Tokens, lower_bound: float | None, place: Any, head: Any, *channels: Span
-) -> Activation:
-    """Loads g at a token or a span of them, and activates it if it is raw."""
-    x = load_float(tokens.g, place, head, *channels)
-    if tokens.a_log is None:
-        return Activation(x, jnp.ones_like(x), jnp.zeros_like(x))
-    if tokens.dt_bias is not None:
-        x += jnp.broadcast_to(load_float(tokens.dt_bias, head, *channels), x.shape)
-    rate = jnp.broadcast_to(jnp.exp(load_float(tokens.a_log, head)), x.shape)
-    return Activation.at(x, rate, lower_bound)
+class Gates(NamedTuple):
+    """g for flat tokens, and its parameters if it is raw. Or the gradients of those."""
+
+    g: Ref  # [tokens, Hv] or [tokens, Hv, K]
+    a_log: Ref = None
+    dt_bias: Ref = None
+
+    @property
+    def has_channels(self) -> bool:
+        return len(self.g.shape) == 3
+
+    def read(
+        self,
+        bound: float | None,
+        tokens: Span | Index,
+        head: Span | Index,
+        keys: Span | None = None,
+    ) -> Activation:
+        """Loads g, for these key channels if it has any, and activates it if it is raw."""
+        place = (head, keys) if self.has_channels else (head,)
+        x = load_float(self.g, tokens, *place)
+        if self.a_log is None:
+            return Activation(x, jnp.ones_like(x), jnp.zeros_like(x))
+        if self.dt_bias is not None:
+            x += jnp.broadcast_to(load_float(self.dt_bias, *place), x.shape)
+        rate = jnp.broadcast_to(jnp.exp(load_float(self.a_log, head)), x.shape)
+        return Activation.at(x, rate, bound)
 
 
-def activated(tokens: Tokens, lower_bound: float | None) -> Tokens:
-    """Flat tokens whose gates for a head are no longer raw."""
-    if tokens.a_log is None or tokens.has_channel_gates:
-        return tokens
-    count, heads = tokens.g.shape
-    *_, g = launch(
-        _activate_gates,
-        *(_only_gates(tokens), lower_bound, count, Output((count, heads), jnp.float32)),
-        programs=ceil_div(count, _HEIGHT),
-    )
-    return tokens._replace(g=g, a_log=None, dt_bias=None)
+def activate_gates(raw: Gates, lower_bound: float | None) -> Gates:
+    """Activates one gate for each head."""
+    count, out = len(raw.g), Output(raw.g.shape, jnp.float32)
+    *_, g = launch(_activate_gates, raw, lower_bound, count, out, programs=ceil_div(count, _HEIGHT))
+    return Gates(g)
 
 
 def raw_gradients(
-    tokens: Tokens, lower_bound: float | None, dg: Array, batch: int, card: Card
-) -> tuple[Array, Array | None, Array | None]:
-    """From the gradient of `activated`'s g, those of the raw g and, by row, of its parameters."""
-    if tokens.a_log is None:
-        return dg, None, None
+    raw: Gates, lower_bound: float | None, dg: Array, batch: int, card: Card
+) -> Gates:
+    """The backward pass of `activate_gates`. The parameters' gradients are by row."""
     count, heads = dg.shape
     tiles = RowTiles.summing(batch, count // batch, _HEIGHT, card)
-    sums = Output((batch * tiles.programs, heads), jnp.float32)
-    *_, (dx, d_a_log, d_bias) = launch(
-        _activate_gates_backward,
-        *(_only_gates(tokens), lower_bound, tiles, dg, (Output.like(tokens.g), sums, sums)),
-        programs=batch * tiles.programs,
-    )
-    return dx, row_sums(d_a_log, batch), None if tokens.dt_bias is None else row_sums(d_bias, batch)
-
-
-def _only_gates(tokens: Tokens) -> Tokens:
-    return tokens._replace(q=None, k=None, v=None, beta=None)
+    sums = Output((programs := batch * tiles.programs, heads), jnp.float32)
+    out = Gates(Output.like(raw.g), sums, sums)
+    *_, out = launch(_activate_gates_backward, raw, lower_bound, tiles, dg, out, programs=programs)
+    d_a_log = row_sums(out.a_log, batch)
+    return Gates(out.g, d_a_log, None if raw.dt_bias is None else row_sums(out.dt_bias, batch))
 
 
 def _head_blocks(ref: Ref) -> list[Span]:
     return [block(i, _WIDTH, ref.shape[1]) for i in range(ceil_div(ref.shape[1], _WIDTH))]
 
 
-def _activate_gates(tokens: Tokens, lower_bound: float | None, count: Index, out: Ref) -> None:
+def _activate_gates(raw: Gates, lower_bound: float | None, count: Index, out: Ref) -> None:
     rows = own_rows(count, _HEIGHT)
     for heads in _head_blocks(out):
-        store(out, rows, heads, value=read_gate(tokens, lower_bound, rows, heads).value)
+        store(out, rows, heads, value=raw.read(lower_bound, rows, heads).value)
 
 
 def _activate_gates_backward(
-    tokens: Tokens, lower_bound: float | None, tiles: RowTiles, dg_ref: Ref, out: tuple[Ref, ...]
+    raw: Gates, lower_bound: float | None, tiles: RowTiles, dg_ref: Ref, out: Gates
 ) -> None:
-    (dx_ref, *sum_refs), zeros = out, jnp.zeros((_HEIGHT, _WIDTH))
+    zeros = jnp.zeros((_HEIGHT, _WIDTH))
 
     def step(heads: Span, rows: Span, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        gate = read_gate(tokens, lower_bound, rows, heads)
+        gate = raw.read(lower_bound, rows, heads)
         dx, d_rate = gate.pull_back(load_float(dg_ref, rows, heads))
-        store(dx_ref, rows, heads, value=dx)
+        store(out.g, rows, heads, value=dx)
         return sums[0] + d_rate, sums[1] + dx
 
     for heads in _head_blocks(dg_ref):
         found = tiles.fold(_HEIGHT, partial(step, heads), (zeros, zeros))
-        for ref, sums in zip(sum_refs, found, strict=True):
+        for ref, sums in zip((out.a_log, out.dt_bias), found, strict=True):
             store(ref, pl.program_id(0), heads, value=jnp.sum(sums, axis=0))

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from pallas_kernels.runtime import compat
-from pallas_kernels.runtime.lowering.memory import Pointer, addresses, tile_shape
+from pallas_kernels.runtime.lowering.memory import Pointer, addresses, kernel_effect, tile_shape
 from pallas_kernels.runtime.lowering.writer import IrValue, Writer, element_of, names, types
 
 _REGISTERS = {"f32": "f", "i32": "r", "bf16": "h", "f16": "h"}  # A pointer takes an "l".
@@ -21,7 +20,7 @@ def ptx(text: str, dtypes: Sequence[Any], *operands: Any) -> list[jax.Array]:
 
 def _results(*operands: Any, text: str, dtypes: Sequence[Any]) -> Any:
     shape = tile_shape(operands, ())
-    return [jax.core.ShapedArray(shape, x) for x in dtypes], {compat.kernel_effect()}
+    return [jax.core.ShapedArray(shape, x) for x in dtypes], {kernel_effect()}
 
 
 ptx_p = Primitive("q7x2_ptx")

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.runtime import interpreter
 from pallas_kernels.runtime.lowering.control import write_jaxpr
 from pallas_kernels.runtime.lowering.memory import (
     ALIGNMENT,
@@ -45,8 +44,7 @@ def triton_module(
 def _trace(body: Body, inputs: Sequence[Any], outputs: Sequence[Any], sizes: int) -> Any:
     def on_refs(*refs: Any) -> None:
         scalars = [size_p.bind(index=index) for index in range(sizes)]
-        with interpreter.target(False):
-            body(refs[: len(inputs)], refs[len(inputs) :], scalars)
+        body(refs[: len(inputs)], refs[len(inputs) :], scalars)
 
     def specs(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]

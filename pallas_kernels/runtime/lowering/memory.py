@@ -4,6 +4,7 @@ An index has an item for each axis of the array: the start of a run of `sizes[ax
 with a size of None either one position or a tile of them.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,13 +13,22 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from pallas_kernels.runtime import compat
 from pallas_kernels.runtime.lowering.elementwise import convert
 from pallas_kernels.runtime.lowering.writer import IrValue, Shape, Writer, element_of, names
 
 ALIGNMENT = 16  # Bytes. Each array must start at a multiple of this.
 
 _Sizes = tuple[int | None, ...]
+
+
+@functools.cache
+def kernel_effect() -> Any:
+    """An effect that keeps a store or a barrier from being dropped as unused."""
+    from jax._src import effects
+
+    kind = type("KernelEffect", (effects.Effect,), {})
+    effects.control_flow_allowed_effects.add_type(kind)
+    return kind()
 
 
 class Pointer(NamedTuple):
@@ -62,7 +72,7 @@ store_p = Primitive("q7x2_store")  # Takes a ref, the index, the value and perha
 barrier_p = Primitive("q7x2_barrier")
 for _primitive in store_p, barrier_p:
     _primitive.multiple_results = True
-    _primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.kernel_effect()}))
+    _primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {kernel_effect()}))
 
 
 def addresses(writer: Writer, ref: Pointer, index: Sequence[IrValue], sizes: _Sizes) -> IrValue:

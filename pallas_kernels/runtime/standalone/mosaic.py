@@ -16,11 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, memref
 
-from pallas_kernels.mosaic import compat
-from pallas_kernels.mosaic.tiles import SCALAR
 from pallas_kernels.runtime.compat import kernel_lowering
 from pallas_kernels.runtime.launch import Kernel, LeafKind, Ref, mosaic_call
 from pallas_kernels.runtime.lowering.memory import ALIGNMENT
+from pallas_kernels.runtime.mosaic import SCALAR, inline_ref, lower_to_mosaic, serialize_mosaic
 from pallas_kernels.runtime.standalone.operand import Operand
 
 _MOST_PROGRAMS = 2**31 - 1  # The compiler takes the grid's size for a bound.
@@ -60,7 +59,7 @@ def mosaic_module(
         return mosaic_call(plain, body, arrays, examples, _MOST_PROGRAMS)
 
     specs = [jax.ShapeDtypeStruct((1,), jnp.int32)] * count + [x.example() for x in inputs]
-    with kernel_lowering(), compat.lower_to_mosaic(call, specs) as module:
+    with kernel_lowering(), lower_to_mosaic(call, specs) as module:
         (function,) = (
             x
             for x in module.body.operations
@@ -74,9 +73,7 @@ def mosaic_module(
         tensor_maps = tuple(_tensor_maps(host, arrays[count:]))
         _take_arrays_first(launch, arrays, count)
         stream = io.BytesIO()
-        compat.serialize_mosaic(module, kernel.name).operation.write_bytecode(
-            stream, desired_version=0
-        )
+        serialize_mosaic(module, kernel.name).operation.write_bytecode(stream, desired_version=0)
         return MosaicModule(
             stream.getvalue(), _constant(launch.dynamicSharedMemorySize), tensor_maps
         )
@@ -85,7 +82,7 @@ def mosaic_module(
 def _pointer_as_size(ref: Ref) -> jax.Array:
     result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
 
-    @plgpu.inline_mgpu(arg_types=(compat.inline_ref(written=False),), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(inline_ref(written=False),), return_type=result)
     def convert(_: Any, ref: Any) -> Any:
         size = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))
         return mgpu.FragmentedArray.splat(size, (), is_signed=True)

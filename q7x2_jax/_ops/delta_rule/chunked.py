@@ -1,32 +1,23 @@
 """The gated delta rule over whole sequences."""
 
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.common.settings import MOSAIC_KEYS, MOSAIC_VALUES
-from pallas_kernels.delta_rule.triton import passes as triton
+from pallas_kernels.common.slots import SlotIndices
+from pallas_kernels.delta_rule import passes
+from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
+from pallas_kernels.delta_rule.common.variants import VARIANTS
 from q7x2_jax._core.checks import Sizes, Spec, check_choice
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
-from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.delta_rule import cost, xla
-from q7x2_jax._ops.delta_rule.shared import (
-    INPUTS,
-    ROLES,
-    StateLayout,
-    rule_results,
-    rule_specs,
-    run_rule,
-    state_axes,
-    triton_obstacle,
-)
+from q7x2_jax._ops.delta_rule.op import INPUTS, RuleOp, mosaic_obstacle, triton_obstacle
+from q7x2_jax._ops.delta_rule.shared import ROLES, StateLayout, rule_results, run_rule, state_axes
 
 
-def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
+def _results(sizes: Sizes, call: SimpleNamespace) -> tuple[Spec, Spec | None]:
     check_choice("chunk_size", call.chunk_size, (16, 32, 64))
     return rule_results(sizes, call)
 
@@ -36,7 +27,7 @@ def _results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
     ROLES | {Role.SNAPSHOT_AT: "snapshot_at", Role.SNAPSHOTS: "snapshot_indices"},
     state_axes=state_axes,
     cost=cost.chunked,
-    cost_variants=("float32", "other_heads", "channel_gates"),
+    cost_variants=("float32", "other_heads", *(x.cost_kind for x in VARIANTS if x.cost_kind)),
 )
 def chunk_gated_delta_rule(
     q: Float[Array, "B T Hk K"],
@@ -117,10 +108,12 @@ def chunk_gated_delta_rule(
         >>> o.shape, state.shape
         ((1, 100, 4, 64), (1, 4, 32, 64))
     """
+    indices = SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices)
     return run_rule(
-        (chunk_rule, chunk_rule_in_pool),
-        *(Tokens(q, k, v, g, beta, a_log, dt_bias), initial_state, (cu_seqlens, segment_ids)),
-        (state_indices, start_indices, snapshot_at, snapshot_indices),
+        chunk_rule,
+        _in_pool,
+        Arguments(Tokens(q, k, v, g, beta, a_log, dt_bias), initial_state, cu_seqlens, indices),
+        segment_ids=segment_ids,
         implementation=implementation,
         scale=scale,
         normalize_qk=normalize_qk,
@@ -131,36 +124,15 @@ def chunk_gated_delta_rule(
     )
 
 
-def on_hopper(name: str, *arrays: Any, **options: Any) -> Any:
-    from pallas_kernels.delta_rule.hopper import passes  # It uses private interfaces of JAX.
-
-    return getattr(passes, name)(*arrays, **options)
-
-
-def mosaic_obstacle(q: Any, k: Any, v: Any, g: Any, *_: Any, **__: Any) -> str | None:
-    keys, values = ((128,), (128,)) if g.ndim == 4 else (MOSAIC_KEYS, MOSAIC_VALUES)
-    if k.dtype == jnp.float32 or k.shape[3] not in keys or v.shape[3] not in values:
-        return (
-            f"the kernels take 16-bit heads with K in {list(keys)} and V in {list(values)}, got "
-            f"{k.dtype} with K={k.shape[3]} and V={v.shape[3]}"
-        )
-    return None
-
-
-_op = partial(
-    Op,
-    chunk_gated_delta_rule,
-    separable="h",
-    specs=rule_specs,
-    implementations={
-        "xla": Passes(xla.forward, xla.backward),
-        "triton": Passes(triton.forward, triton.backward, triton_obstacle),
-        "mosaic": Passes(
-            partial(on_hopper, "forward"), partial(on_hopper, "backward"), mosaic_obstacle
-        ),
-    },
-)
-chunk_rule = _op(INPUTS)
-chunk_rule_in_pool = _op(
-    f"{INPUTS} state_indices start_indices snapshot_at snapshot_indices", suffix="_in_pool"
-)
+_PASSES = {
+    "xla": Passes(xla.forward, xla.backward),
+    "triton": Passes(
+        partial(passes.forward, "triton"), partial(passes.backward, "triton"), triton_obstacle
+    ),
+    "mosaic": Passes(
+        partial(passes.forward, "hopper"), partial(passes.backward, "hopper"), mosaic_obstacle
+    ),
+}
+_POOL_INPUTS = f"{INPUTS} state_indices start_indices snapshot_at snapshot_indices"
+chunk_rule = RuleOp(chunk_gated_delta_rule, INPUTS, _PASSES)
+_in_pool = RuleOp(chunk_gated_delta_rule, _POOL_INPUTS, _PASSES, suffix="_in_pool")

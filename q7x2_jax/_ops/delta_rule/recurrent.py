@@ -1,26 +1,19 @@
 """The gated delta rule one token at a time."""
 
+from dataclasses import replace
 from functools import partial
 
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.triton import passes as triton_chunks
-from pallas_kernels.delta_rule.triton import recurrent as triton
+from pallas_kernels.common.slots import SlotIndices
+from pallas_kernels.delta_rule import passes
+from pallas_kernels.delta_rule.common.arguments import Arguments, Options, Tokens
+from pallas_kernels.delta_rule.recurrent import kernel
 from q7x2_jax._core.declaration import declare
 from q7x2_jax._core.dispatch import Implementation, Passes
-from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.delta_rule import cost, xla
-from q7x2_jax._ops.delta_rule.shared import (
-    INPUTS,
-    ROLES,
-    StateLayout,
-    rule_results,
-    rule_specs,
-    run_rule,
-    state_axes,
-    triton_obstacle,
-)
+from q7x2_jax._ops.delta_rule.op import INPUTS, RuleOp, triton_obstacle
+from q7x2_jax._ops.delta_rule.shared import ROLES, StateLayout, rule_results, run_rule, state_axes
 
 
 @declare(rule_results, ROLES, state_axes=state_axes, cost=cost.recurrent)
@@ -64,10 +57,12 @@ def recurrent_gated_delta_rule(
         >>> pool.any(axis=(1, 2, 3)).tolist()
         [False, False, False, True, False]
     """
+    indices = SlotIndices(state_indices, start_indices)
     return run_rule(
-        (recurrent_rule, recurrent_rule_in_pool),
-        *(Tokens(q, k, v, g, beta, a_log, dt_bias), initial_state, (cu_seqlens, segment_ids)),
-        (state_indices, start_indices),
+        _plain,
+        _in_pool,
+        Arguments(Tokens(q, k, v, g, beta, a_log, dt_bias), initial_state, cu_seqlens, indices),
+        segment_ids=segment_ids,
         implementation=implementation,
         scale=scale,
         normalize_qk=normalize_qk,
@@ -77,27 +72,20 @@ def recurrent_gated_delta_rule(
     )
 
 
-_op = partial(Op, recurrent_gated_delta_rule, separable="h", specs=rule_specs)
-_xla_forward = partial(xla.forward, chunk=1)
+def _in_xla(call: Arguments, options: Options) -> tuple[Array, Array | None]:
+    return xla.forward(call, replace(options, chunk=1))
+
 
 # Both forms are one function, so the chunked form's backward pass serves here too.
-recurrent_rule = _op(
+_TRITON = Passes(kernel.forward, partial(passes.backward, "triton"), triton_obstacle)
+_plain = RuleOp(
+    recurrent_gated_delta_rule,
     INPUTS,
-    implementations={
-        "xla": Passes(_xla_forward, partial(xla.backward, chunk=64)),
-        "triton": Passes(
-            triton.forward,
-            partial(triton_chunks.backward, chunk=64),
-            triton_obstacle,
-            recycles=("initial_state",),
-        ),
-    },
+    {"xla": Passes(_in_xla, xla.backward), "triton": replace(_TRITON, recycles=("initial_state",))},
 )
-recurrent_rule_in_pool = _op(
+_in_pool = RuleOp(
+    recurrent_gated_delta_rule,
     f"{INPUTS} state_indices start_indices",
+    {"xla": Passes(_in_xla), "triton": _TRITON},
     suffix="_in_pool",
-    implementations={
-        "xla": Passes(_xla_forward),
-        "triton": Passes(triton.forward, obstacle=triton_obstacle),
-    },
 )

@@ -2,13 +2,16 @@
 
 import math
 import numbers
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
+from pallas_kernels.common.slots import SlotIndices
+from pallas_kernels.delta_rule.common.arguments import Arguments
+from pallas_kernels.delta_rule.common.variants import variant_of
 from q7x2_jax._core.checks import (
     Sizes,
     Spec,
@@ -19,9 +22,9 @@ from q7x2_jax._core.checks import (
     check_segments_alone,
 )
 from q7x2_jax._core.declaration import Role
-from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.common.pool import pool_arguments
 from q7x2_jax._ops.common.segments import Segments
+from q7x2_jax._ops.delta_rule.op import RuleOp
 
 StateLayout = Literal["kv", "vk"]
 
@@ -34,15 +37,13 @@ ROLES = {
     Role.SLOTS: "state_indices",
     Role.STARTS: "start_indices",
 }
-INPUTS = "q k v g beta a_log dt_bias initial_state cu_seqlens"
-_LARGEST_KEY = 256
 
 
-def state_axes(call: Any) -> dict[str, str]:
+def state_axes(call: SimpleNamespace) -> dict[str, str]:
     return {"initial_state": "sequences Hv " + " ".join(call.state_layout.upper())}
 
 
-def rule_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
+def rule_results(sizes: Sizes, call: SimpleNamespace) -> tuple[Spec, Spec | None]:
     check_groups(sizes, "v")
     check_segments_alone(
         call.segment_ids, call.cu_seqlens, call.initial_state, call.output_final_state
@@ -56,77 +57,61 @@ def rule_results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
     out = Spec(call.v.shape, call.v.dtype)
     if call.state_indices is not None:
         return out, Spec(call.initial_state.shape, call.initial_state.dtype)
-    return out, Spec(
-        sizes.shape(state_axes(call)["initial_state"]), jnp.float32
-    ) if call.output_final_state else None
+    final = Spec(sizes.shape(state_axes(call)["initial_state"]), jnp.float32)
+    return out, final if call.output_final_state else None
 
 
-def _check_raw_gates(sizes: Sizes, call: Any) -> None:
+def _check_raw_gates(sizes: Sizes, call: SimpleNamespace) -> None:
     for name in ("dt_bias", "lower_bound"):
         if getattr(call, name) is not None and call.a_log is None:
             raise ValueError(f"{name} is for raw gates, and needs a_log too")
     if call.dt_bias is not None:
-        sizes.match("dt_bias", call.dt_bias, "Hv K" if len(call.g.shape) == 4 else "Hv")
+        sizes.match("dt_bias", call.dt_bias, variant_of(call.g, call.beta).gate_axes)
     check_lower_bound(call.lower_bound)
 
 
 def run_rule(
-    ops: tuple[Op, Op],
-    tokens: Tokens,
-    state: Any,
-    packing: tuple[Any, Any],
-    indices: tuple[Any, ...],
+    plain: RuleOp,
+    in_pool: RuleOp,
+    call: Arguments,
     *,
-    scale: Any,
+    segment_ids: Array | None,
+    scale: float | Array | None,
+    normalize_qk: bool,
+    lower_bound: float | None,
+    state_layout: StateLayout,
     final_state: bool,
     **options: Any,
-) -> tuple[Array, Any]:
-    """Binds the first of `ops`, or with a pool the second. `packing` is the offsets and the ids."""
-    segments, batch = Segments.of(packing[1], packing[0]), tokens.v.shape[0]
-    static_scale, rescale = split_scale(scale, tokens.k.shape[3])
-    options = rule_options(scale=static_scale, **options)
+) -> tuple[Array, Array | None]:
+    """Binds one of the primitives, to arrays as the public functions take them."""
+    tokens, indices, batch = call.tokens, call.indices, call.tokens.v.shape[0]
+    segments = Segments.of(segment_ids, call.offsets)
+    options["scale"], rescale = split_scale(scale, tokens.k.shape[3])
+    options |= {"normalize": bool(normalize_qk), "values_first": state_layout == "vk"}
+    options["lower_bound"] = None if lower_bound is None else float(lower_bound)
     # Padding runs as a sequence, whose NaN would reach the gradients of the gates' parameters.
-    clear = segments.clear_gradient if tokens.a_log is None else segments.clear
-    inputs = *map(clear, tokens[:5]), *tokens[5:]
-    if indices[0] is None:
-        offsets, state = by_row(batch, segments.offsets, state)
-        out, state = ops[0](*inputs, state, offsets, final_state=bool(final_state), **options)
+    tokens = tokens.map_tokens(segments.clear_gradient if tokens.a_log is None else segments.clear)
+    if indices is None or indices.state is None:
+        offsets, state = by_row(batch, segments.offsets, call.state)
+        out, state = plain(
+            Arguments(tokens, state, offsets), final_state=bool(final_state), **options
+        )
         state = by_sequence(state)
     else:
-        rest = pool_arguments(batch, segments.offsets, *indices)
-        out, state = ops[1](*inputs, state, *rest, final_state=True, **options)
+        offsets, *by_rows = pool_arguments(batch, segments.offsets, *indices)
+        call = Arguments(tokens, call.state, offsets, SlotIndices(*by_rows))
+        out, state = in_pool(call, final_state=True, **options)
     return rescaled(segments.clear(out), rescale), state
 
 
-def rule_options(
-    *, normalize_qk: bool, lower_bound: Any, state_layout: str, **options: Any
-) -> dict[str, Any]:
-    """A primitive's options, from the arguments of the public function."""
-    bound = None if lower_bound is None else float(lower_bound)
-    own = {"normalize": bool(normalize_qk), "values_first": state_layout == "vk"}
-    return options | own | {"lower_bound": bound}
-
-
-def rescaled(out: Any, factor: Any) -> Any:
+def rescaled(out: Array, factor: Array | None) -> Array:
     """Applies the traced factor from `split_scale`, if there is one."""
     return out if factor is None else (out.astype(jnp.float32) * factor).astype(out.dtype)
 
 
-def split_scale(scale: Any, key_size: int) -> tuple[float, Any]:
+def split_scale(scale: float | Array | None, key_size: int) -> tuple[float, Array | None]:
     """Splits `scale` into a constant for the kernel and, if it is traced, a later factor."""
     default = 1 / math.sqrt(key_size)
     if isinstance(scale, jax.core.Tracer):
         return default, jnp.asarray(scale, jnp.float32) / default
     return default if scale is None else float(scale), None
-
-
-def rule_specs(*arrays: Any, final_state: bool, values_first: bool, **_: Any) -> list[Spec | None]:
-    call = Arguments.of(*arrays)
-    final, v = call.final(values_first), call.tokens.v
-    return [Spec(v.shape, v.dtype), Spec(final.shape, final.dtype) if final_state else None]
-
-
-def triton_obstacle(q: Any, k: Any, v: Any, *rest: Any, **options: Any) -> str | None:
-    if k.shape[3] > _LARGEST_KEY:
-        return f"the kernels take keys of up to {_LARGEST_KEY} channels, got {k.shape[3]}"
-    return None

@@ -7,20 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.delta_rule.common.arguments import COUNT, Arguments, Tokens
+from pallas_kernels.delta_rule.common.arguments import Arguments, Options, Tokens
 from pallas_kernels.delta_rule.common.gates import Activation
-from pallas_kernels.delta_rule.common.settings import is_routed
 from q7x2_jax._ops.common.pool import PoolUse, lengths_of, read_slots, write_slots
 from q7x2_jax._ops.delta_rule.xla_walk import Walk
 
 
-def forward(
-    *arrays: Any, final_state: bool, values_first: bool, lower_bound: float | None, **options: Any
-) -> tuple[Array, Array | None]:
-    call = Arguments.of(*arrays)
-    (inputs, _), v = _inputs(call.tokens, lower_bound), call.tokens.v
-    walk = Walk(inputs, call.offsets, has_decode_steps=is_routed(call, final_state), **options)
-    out, state = walk.lay_out(jnp.zeros_like(v)), turned(call.state, values_first)
+def forward(call: Arguments, options: Options) -> tuple[Array, Array | None]:
+    (inputs, _), v = _inputs(call.tokens, options.lower_bound), call.tokens.v
+    values_first, final_state = options.values_first, options.final_state
+    walk = Walk(inputs, call.offsets, options, call.may_hold_decode_steps(options))
+    out, state = walk.lay_out(jnp.zeros_like(v)), swap_layout(call.state, values_first)
     if call.indices is not None:
         lengths = lengths_of(call.offsets, *v.shape[:2])
         use = PoolUse.of(call.indices, lengths, len(call.state))
@@ -30,9 +27,11 @@ def forward(
         return use.blank(out.reshape(v.shape), call.offsets), pool
     if call.offsets is None and state is not None and v.shape[1] == 1:  # A loop would copy it.
         state, out = walk.token_step(state[:, 0].astype(jnp.float32), inputs)
-        return out.astype(v.dtype), turned(state[:, None], values_first) if final_state else None
+        return out.astype(v.dtype), swap_layout(
+            state[:, None], values_first
+        ) if final_state else None
     out, final = walk.scan(walk.advance, state, out, keep_last=final_state)
-    return out.reshape(v.shape), turned(final, values_first)
+    return out.reshape(v.shape), swap_layout(final, values_first)
 
 
 def _copy_for_empty(call: Arguments, use: PoolUse, lengths: Array) -> Array:
@@ -47,13 +46,15 @@ def _copy_for_empty(call: Arguments, use: PoolUse, lengths: Array) -> Array:
 def _walk_pool(
     walk: Walk, use: PoolUse, lengths: Array, out: Array, pool: Array, values_first: bool
 ) -> tuple[Array, Array]:
-    sources, targets, after, lengths = map(walk.lay_out, (*use[:3], lengths))
+    sources, targets, after, lengths = map(
+        walk.lay_out, (use.sources, use.targets, use.after, lengths)
+    )
     chunks = walk.chunks
 
-    def first_state(pool: Array, number: Any) -> Array:
-        return turned(read_slots(pool, sources[:, number]), values_first)
+    def first_state(pool: Array, number: Array | int) -> Array:
+        return swap_layout(read_slots(pool, sources[:, number]), values_first)
 
-    def visit(index: Array, carry: Any) -> Any:
+    def visit(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         (state, out, pool), number = carry, chunks.numbers[index]
         if chunks.is_packed:
             state = jnp.where(chunks.is_edge(index, last=False), first_state(pool, number), state)
@@ -63,64 +64,60 @@ def _walk_pool(
         due = jnp.where(is_due, targets[:, number], len(pool))
         # Of the slots for each token, one is due. A snapshot may be due along with the last state.
         for slots in due.T if due.shape[1] <= 2 else [due.min(axis=1)]:
-            pool = write_slots(pool, slots, turned(state, values_first))
+            pool = write_slots(pool, slots, swap_layout(state, values_first))
         return state, out, pool
 
     return lax.fori_loop(0, chunks.steps, visit, (first_state(pool, 0), out, pool))[1:]
 
 
-def backward(
-    *arrays: Any, final_state: bool, values_first: bool, lower_bound: float | None, **options: Any
-) -> tuple[Array | None, ...]:
-    (tokens, state, offsets, _), (d_out, d_final) = Arguments.of(*arrays[:COUNT]), arrays[COUNT:]
-    inputs, activation = _inputs(tokens, lower_bound)
-    walk, state = Walk(inputs, offsets, **options), turned(state, values_first)
+def backward(call: Arguments, options: Options, d_out: Array, d_final: Array | None) -> Arguments:
+    tokens, values_first = call.tokens, options.values_first
+    inputs, activation = _inputs(tokens, options.lower_bound)
+    walk, state = Walk(inputs, call.offsets, options), swap_layout(call.state, values_first)
 
     def record(index: Array, state: Array, states: Array) -> tuple[Array, Array]:
         following, _ = walk.step(state, walk.read(walk.chunks.window(index)))
         return following, states.at[walk.chunks.slot(index)].set(state)
 
-    def retreat(index: Array, d_state: Array, gradients: Any) -> tuple[Array, Any]:
+    def backward_step(index: Array, d_state: Array, gradients: Tokens) -> tuple[Array, Tokens]:
         chunks, window = walk.chunks, walk.chunks.window(index)
         first = walk.state(state, chunks.numbers[index])
         entering = jnp.where(chunks.slot(index) == 0, first, states[chunks.slot(index)])
         _, pull_back = jax.vjp(walk.step, entering, walk.read(window))
         d_state, parts = pull_back((d_state, window.read(walk.lay_out(d_out))))
-        return d_state, list(map(window.write, gradients, parts))
+        return d_state, jax.tree.map(window.write, gradients, parts)
 
     slots = 0 if walk.is_empty else walk.chunks.slots
     states = jnp.zeros((slots, walk.rows, *walk.state_shape[2:]), jnp.float32)
     states, _ = walk.scan(record, state, states, keep_last=False)
-    gradients, d_state = walk.scan(
-        *(retreat, turned(d_final, values_first), [jnp.zeros_like(x) for x in walk.inputs]),
-        keep_last=state is not None,
-        reverse=True,
+    d_final, zeros = swap_layout(d_final, values_first), walk.inputs.map_tokens(jnp.zeros_like)
+    found, d_state = walk.scan(
+        backward_step, d_final, zeros, keep_last=state is not None, reverse=True
     )
-    dq, dk, dv, dg, d_beta = (dx.reshape(x.shape) for dx, x in zip(gradients, inputs, strict=True))
-    d_a_log = d_bias = None
+    found = jax.tree.map(lambda dx, x: dx.reshape(x.shape), found, inputs)
     if activation is not None:
-        dg, d_a_log = activation.pull_back(dg)
-        d_a_log = d_a_log.sum((1, 3))
+        dg, d_a_log = activation.pull_back(found.g)
+        found = found._replace(g=dg, a_log=d_a_log.sum((1, 3)))
         if tokens.dt_bias is not None:
-            d_bias = dg.sum(1).reshape(len(dg), *tokens.dt_bias.shape)
-    dg = dg.reshape(tokens.g.shape).astype(tokens.g.dtype)
+            found = found._replace(dt_bias=dg.sum(1).reshape(len(dg), *tokens.dt_bias.shape))
+    found = found._replace(g=found.g.reshape(tokens.g.shape).astype(tokens.g.dtype))
     if state is not None:
-        d_state = turned(d_state, values_first).astype(state.dtype)
-    return dq, dk, dv, dg, d_beta, d_a_log, d_bias, d_state
+        d_state = swap_layout(d_state, values_first).astype(state.dtype)
+    return Arguments(found, d_state)
 
 
-def _inputs(tokens: Tokens, lower_bound: float | None) -> tuple[list[Array], Activation | None]:
-    """What the steps take, and the activation of raw gates."""
-    q, k, v, g, beta, a_log, dt_bias = tokens
-    g, activation = g if tokens.has_channel_gates else g[..., None], None
-    if a_log is not None:
-        x = g.astype(jnp.float32) + (0 if dt_bias is None else dt_bias.reshape(g.shape[2:]))
+def _inputs(tokens: Tokens, lower_bound: float | None) -> tuple[Tokens, Activation | None]:
+    """The tokens with an activated g that has a channel axis, and the activation of raw gates."""
+    g, activation = jnp.expand_dims(tokens.g, range(tokens.g.ndim, 4)), None
+    if (a_log := tokens.a_log) is not None:
+        x = g.astype(jnp.float32)
+        x += 0 if tokens.dt_bias is None else tokens.dt_bias.reshape(g.shape[2:])
         activation = Activation.at(x, jnp.exp(a_log.astype(jnp.float32))[:, None], lower_bound)
         g = activation.value
-    return [q, k, v, g, beta], activation
+    return tokens._replace(g=g, a_log=None, dt_bias=None), activation
 
 
-def turned(states: Any, values_first: bool) -> Any:
+def swap_layout(states: Any, values_first: bool) -> Any:
     """Swaps the last two axes, between the caller's order and `[K, V]`."""
     return states.mT if values_first and states is not None else states
 

@@ -1,51 +1,50 @@
-"""One step of the gated delta rule in plain JAX; `pallas_kernels.delta_rule` has the formulas.
+"""One step of the gated delta rule in plain JAX; the kernels' folders have the formulas.
 
 Tokens come in float32 as `[rows, tokens, heads, ...]`. g has a last axis of K, or of 1.
 """
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.delta_rule.common.arguments import Options, Tokens
 from q7x2_jax._ops.delta_rule.xla_triangular import solve_unit_lower
 from q7x2_jax._ops.gating.xla import l2_normalize
 
 _LOWEST_GATE = -1e4  # exp() of it is 0, as of −inf, but it may be multiplied by 0.
 
 
-def token_step(
-    state: Array, token: Sequence[Array], *, scale: float, normalize: bool
-) -> tuple[Array, Array]:
-    """The state after a chunk of one token, and its output. The sums need no matrix product."""
-    q, k, v, g, beta = (x[:, 0].astype(jnp.float32) for x in token)
-    if normalize:
+def token_step(state: Array, token: Tokens, *, options: Options) -> tuple[Array, Array]:
+    """The state after a chunk of one token, and its output. The sums need no matmul."""
+    token = token.map_tokens(lambda x: x[:, 0].astype(jnp.float32))
+    q, k, v, g, beta = token.q, token.k, token.v, token.g, token.beta
+    if options.normalize:
         q, k = l2_normalize(q), l2_normalize(k)
     q, k = (jnp.repeat(x, v.shape[1] // x.shape[1], axis=1)[..., None] for x in (q, k))
     decay = jnp.exp(g)[..., None]
     error = beta[..., None] * (v - jnp.sum(decay * k * state, axis=2))
     out = jnp.sum(decay * q * state, axis=2) + jnp.sum(q * k, axis=2) * error
-    return decay * state + k * error[:, :, None], scale * out[:, None]
+    return decay * state + k * error[:, :, None], options.scale * out[:, None]
 
 
 def chunk_step(
-    state: Array, tokens: Sequence[Array], *, scale: float, normalize: bool, precision: Any
+    state: Array, tokens: Tokens, *, options: Options, precision: lax.Precision
 ) -> tuple[Array, Array]:
     """The state after a chunk, and the chunk's output. Axis r counts a key head's value heads."""
-    q, k, v, g, beta = (jnp.moveaxis(x, 1, 2) for x in tokens)
+    tokens = tokens.map_tokens(lambda x: jnp.moveaxis(x, 1, 2))
+    q, k, v, g, beta = tokens.q, tokens.k, tokens.v, tokens.g, tokens.beta
     (rows, key_heads, size, _), value_heads = k.shape, v.shape[1]
     state, v, g, beta = (
         x.reshape(rows, key_heads, value_heads // key_heads, *x.shape[2:])
         for x in (state, v, g, beta)
     )
     einsum = partial(jnp.einsum, precision=precision)
-    if normalize:
+    if options.normalize:
         q, k = l2_normalize(q), l2_normalize(k)
-    q *= scale
+    q *= options.scale
 
-    # Each stretch of gates is summed by itself. A difference of running sums would lose the small
+    # Each run of gates is summed by itself. A difference of running sums would lose the small
     # gates after a large one.
     g = jnp.where(g < _LOWEST_GATE, _LOWEST_GATE, g)
     lower = jnp.tri(size, dtype=jnp.float32)
@@ -57,7 +56,7 @@ def chunk_step(
     def with_keys(x: Array) -> Array:
         if g.shape[4] == 1:
             return einsum("bhik,bhjk->bhij", x, k)[:, :, None] * weights[..., 0]
-        # `tril` changes no value. It keeps XLA on a CPU from fusing the sum with the products
+        # `tril` changes no value. It keeps XLA on a CPU from fusing the sum with the matmuls
         # below, which then read unwritten memory if the state is a constant.
         return jnp.tril(jnp.sum(x[:, :, None, :, None] * k[:, :, None, None] * weights, axis=5))
 

@@ -4,13 +4,15 @@ A loop takes one chunk at a time and does all of its work there, so that on a CP
 stay in the cache.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.delta_rule.common.arguments import Options, Tokens
 from q7x2_jax._core.checks import sequences_in_row
 from q7x2_jax._ops.common.sequences import Chunks, TokenWindow
 from q7x2_jax._ops.delta_rule.xla_steps import chunk_step, token_step
@@ -23,52 +25,53 @@ class Walk:
 
     def __init__(
         self,
-        inputs: Sequence[Array],
+        inputs: Tokens,
         offsets: Array | None,
-        chunk: int,
+        options: Options,
         has_decode_steps: bool = False,
-        **options: Any,
     ) -> None:
-        k, v, g = inputs[1:4]
-        chunk = chunk if g.shape[3] == 1 else min(chunk, _CHANNEL_CHUNK)
+        k, v = inputs.k, inputs.v
+        chunk = options.chunk if inputs.g.shape[3] == 1 else min(options.chunk, _CHANNEL_CHUNK)
         batch, length = v.shape[:2]
         count = sequences_in_row(offsets)
         self.rows = batch if offsets is None else 1
         self.state_shape = (batch, count, v.shape[2], k.shape[3], v.shape[3])
-        self.inputs = [self.lay_out(x) for x in inputs]
-        self.is_empty = count == 0 or any(x.size == 0 for x in inputs)
+        self.inputs = inputs.map_tokens(self.lay_out)
+        self.is_empty = count == 0 or any(x.size == 0 for x in jax.tree.leaves(inputs))
         if not self.is_empty:
             self.chunks = Chunks.of(offsets, length, min(chunk, length))
         precision = lax.Precision.HIGHEST if v.dtype == jnp.float32 else lax.Precision.HIGH
-        self.token_step: Any = partial(token_step, **options)
-        self.step: Any = self.token_step
+        self.token_step = partial(token_step, options=options)
+        self.step = self.token_step
         if chunk > 1:
-            self.step = partial(chunk_step, precision=precision, **options)
+            self.step = partial(chunk_step, options=options, precision=precision)
         self.has_decode_steps = has_decode_steps and chunk > 1 and offsets is not None
 
     def lay_out(self, x: Array) -> Array:
         """Reshapes tokens or states so that the first axis counts the rows that run in parallel."""
         return x if self.rows == x.shape[0] else x.reshape(1, x.shape[0] * x.shape[1], *x.shape[2:])
 
-    def read(self, window: TokenWindow) -> list[Array]:
-        return [window.read(x) for x in self.inputs]
+    def read(self, window: TokenWindow) -> Tokens:
+        return self.inputs.map_tokens(window.read)
 
     def advance(self, index: Array, state: Array, out: Array) -> tuple[Array, Array]:
         """Takes a chunk's step, and writes its output."""
         window = self.chunks.window(index)
 
-        def one_token(state: Array, tokens: list[Array]) -> tuple[Array, Array]:
-            state, values = self.token_step(state, [x.sum(1, keepdims=True) for x in tokens])
+        def one_token(state: Array, tokens: Tokens) -> tuple[Array, Array]:
+            state, values = self.token_step(
+                state, tokens.map_tokens(lambda x: x.sum(1, keepdims=True))
+            )
             return state, jnp.repeat(values, self.chunks.size, axis=1)
 
-        step: Any = self.step
+        step = self.step
         if self.has_decode_steps:  # On a GPU the branch would make the host wait.
             on_cpu = partial(lax.cond, window.inside.sum() == 1, one_token, self.step)
             step = partial(lax.platform_dependent, cpu=on_cpu, default=self.step)
         state, values = step(state, self.read(window))
         return state, window.write(out, values)
 
-    def state(self, states: Array | None, number: Any) -> Array:
+    def state(self, states: Array | None, number: Array | int) -> Array:
         if states is None:
             return jnp.zeros((self.rows, *self.state_shape[2:]), jnp.float32)
         return self.lay_out(states)[:, number].astype(jnp.float32)

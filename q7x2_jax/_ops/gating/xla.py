@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.delta_rule.common.settings import NORM_EPSILON
+from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON
 
 
 def l2_normalize(x: Array) -> Array:

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from q7x2_jax import reference
-from q7x2_jax._ops.delta_rule.summary import summarize_edge
+from q7x2_jax._ops.delta_rule.summary import summarize_shard
 from tests.support import assert_close, exact_with_gradients, normal, tolerance
 from tests.support.rule import TOKENS, channel_inputs, rule_inputs, skip_unless_served, with_mosaic
 
@@ -41,9 +42,10 @@ def test_it_maps_a_state_and_its_gradient(implementation, make_inputs, sizes):
         (False, arrays["v"], arrays["initial_state"], final, [0, 3]),
         (True, d_out, d_final, gradients["initial_state"], [0, 2]),
     ):
-        run = partial(summarize_edge, implementation=implementation, reverse=reverse, **options)
-        tokens = (values if name == "v" else arrays[name] for name in TOKENS)
-        state, transition = map(np.asarray, jax.jit(run)(*tokens, arrays["cu_seqlens"]))
+        run = partial(summarize_shard, implementation=implementation, reverse=reverse, **options)
+        tokens = Tokens(**{name: arrays[name] for name in TOKENS})._replace(v=values)
+        call = Arguments(tokens, offsets=arrays["cu_seqlens"])
+        state, transition = map(np.asarray, jax.jit(run)(call))
         found = transition[:2] @ given[sequences] + state[:2]
         for head in range(2):
             bound = tolerance("bfloat16").outputs

@@ -51,13 +51,13 @@ def interpret(program, arguments):
     return jax.jit(run)(arguments)
 
 
-def test_the_starts_of_the_pieces_are_found_once():
+def test_the_starts_of_the_splits_are_found_once():
     forward, backward = programs(q7x2_jax.chunk_gated_delta_rule, *rule_call("meta"))
     keeping, taking = hand_over(forward, backward)
     assert keeping.steps == forward.steps
     assert len(keeping.results) == len(forward.results) + 1
     assert kernels(backward) - kernels(taking) == dict.fromkeys(
-        [f"delta_rule_{x}" for x in ("decays", "horizon", "fused_summary", "join")], 1
+        [f"delta_rule_{x}" for x in ("decays", "lookback", "fused_summary", "join")], 1
     )
 
 

@@ -1,0 +1,242 @@
+"""The arrays of `../triton/prepare.py`. Each warpgroup takes a partition of one value head."""
+
+import enum
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import ceil_div, program_index
+from pallas_kernels.delta_rule.channel_gate.buffers import ChannelPrepared, Rounded
+from pallas_kernels.delta_rule.channel_gate.hopper.channels import (
+    ChunkSource,
+    SharedChannels,
+    inverse_norms,
+)
+from pallas_kernels.delta_rule.channel_gate.hopper.staging import Staging
+from pallas_kernels.delta_rule.channel_gate.triton.steps import channel_operands
+from pallas_kernels.delta_rule.common.arguments import Tokens
+from pallas_kernels.delta_rule.scan.chunks import Chunk
+from pallas_kernels.delta_rule.scan.hopper.inverse import (
+    invert,
+    invert_compensated,
+    mark_if_ill_conditioned,
+)
+from pallas_kernels.delta_rule.scan.hopper.pipeline import HALVES
+from pallas_kernels.delta_rule.scan.schedule import choose_partition_size
+from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.triton.steps import Operands
+from pallas_kernels.mosaic.layouts import SIDE, tiles
+from pallas_kernels.mosaic.masks import lower_triangle, where_blocks
+from pallas_kernels.mosaic.moves import Window, copy_rows, store_tile, sync
+from pallas_kernels.mosaic.permuted import store_permuted
+from pallas_kernels.mosaic.registers import materialize, unhoisted, zero_from
+from pallas_kernels.mosaic.tiles import divide, remainder, to_bfloat16, zeros
+from pallas_kernels.mosaic.vectors import by_row, columns, zero_vector
+from pallas_kernels.mosaic.wgmma import Transposed, matmul
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index, Ref, launch
+
+_WARPGROUPS = 2  # They hide each other's waits. A third would leave too few registers.
+_Sums = tuple[Array, Array]  # ⟨Q, K⟩ and ⟨K, K⟩.
+
+
+class _Vector(enum.IntEnum):
+    WEIGHT = 0  # β, over the key's norm.
+    RETENTION = 1
+    ILL_CONDITIONED = 2  # In its first element.
+
+
+def prepare(settings: Settings, rows: Rows, card: Card, tokens: Tokens) -> Operands:
+    heads = settings.value_heads * rows.batch(tokens.v)
+    partition = choose_partition_size(heads, rows.length, _WARPGROUPS * card.multiprocessors)
+    jobs = heads * ceil_div(rows.length, partition)
+    *_, prepared = launch(
+        _kda_fused_prepare,
+        settings,
+        rows.for_mosaic(),
+        partition,
+        jobs,
+        tokens._replace(v=None),
+        ChannelPrepared.outputs(settings, rows, len(tokens.v)),
+        programs=ceil_div(jobs, _WARPGROUPS),
+        warps=4 * _WARPGROUPS,
+        mosaic=True,
+    )
+    return channel_operands(tokens.v, prepared)
+
+
+def _kda_fused_prepare(
+    settings: Settings, rows: Rows, size: Index, jobs: Index, tokens: Tokens, out: ChannelPrepared
+) -> None:
+    own = lax.axis_index("warpgroup")
+    job = lax.axis_index("program") * _WARPGROUPS + own
+    head, partition, row = program_index(
+        settings.value_heads, ceil_div(rows.length, size), program=job
+    )
+
+    def run(staging: Staging, *memory: Ref) -> None:
+        def walk() -> None:
+            def source(start: tuple[Sequence, Index]) -> ChunkSource:
+                return ChunkSource(tokens, Chunk(settings, *start), head)
+
+            def fetch(start: tuple[Sequence, Index]) -> None:
+                pl.when(start[1] < stop)(lambda: staging.of_warpgroup(own).fetch(source(start)))
+
+            def visit(start: tuple[Sequence, Index]) -> tuple[Sequence, Index]:
+                index = own + zero_from(start[1])  # Hoisted out of the loop, addresses would spill.
+                preparer = _ChunkPreparer(source(start), out, *(x.at[index] for x in memory))
+                factors = preparer.take(staging.of_warpgroup(index).take(source(start)))
+                fetch(following := rows.next_chunk(row, *start, SIDE, stop))
+                preparer.run(*factors)
+                return following
+
+            first, stop = rows.chunks_in(row, partition, size, SIDE)
+            fetch(first)
+            lax.while_loop(lambda start: start[1] < stop, visit, first)
+
+        pl.when(job < jobs)(walk)
+
+    pl.run_scoped(
+        run,
+        Staging.allocate(tokens, _WARPGROUPS),
+        tiles((_WARPGROUPS, 2, 2), tokens.k.dtype),
+        tiles((_WARPGROUPS, 3), jnp.bfloat16),
+        plgpu.SMEM((_WARPGROUPS, len(_Vector), SIDE), jnp.float32),
+        collective_axes="warpgroup",
+    )
+
+
+class _ChunkPreparer(NamedTuple):
+    source: ChunkSource
+    out: ChannelPrepared
+    keys: Ref  # q and k of each half. The inverse takes the place of q.
+    scratch: Ref  # The gates of each half, and a right operand.
+    vectors: Ref
+
+    def run(self, query: Array, key: Array, weights: Array) -> None:
+        def add_half(half: Index, sums: _Sums) -> _Sums:
+            at = self._channels(half)
+            start = at.from_start()
+            self._write(self.out.queries, half, at.q() * start * by_row(query))
+            decay = self._write_keys(self.out.rounded, half, start, key, weights, is_low=False)
+            corner = self.source.chunk.entry, self.source.head, half * SIDE
+            store_permuted(decay, self.out.decay, corner, 0, 1)
+
+            return at.fold(
+                lambda level, x, sums: self._add_pairs(at, level, 1, x, x, sums),
+                lambda level, x, sums: self._add_pairs(at, level, 0, x, divide(1, x), sums),
+                sums,
+            )
+
+        qk, kk = lax.fori_loop(0, len(HALVES), add_half, (zeros(), zeros()))
+
+        def weighted(pairs: Array, rows: Array, depth: int) -> Array:
+            pairs = pairs * columns(self._vector(_Vector.WEIGHT)) * by_row(rows)
+            return jnp.where(lower_triangle(depth), pairs, 0.0)
+
+        sync()  # All warps are done with the last right operand.
+        store_tile(self._factor, weighted(qk, query, 0).astype(jnp.bfloat16))
+        minus_a = weighted(kk, -key, 1)
+        rounded, flag = minus_a.astype(jnp.float16), self._vector(_Vector.ILL_CONDITIONED)
+        mark_if_ill_conditioned(rounded, flag)
+        sync()
+        self._copy(self._factor, self.out.scores)
+        self._note(self.out.ill_conditioned, zero_vector() + flag[0])
+        x_ref, a_ref = (self._channels(half).q_ref for half in HALVES)
+
+        def plain() -> None:
+            inverse = invert(rounded, x_ref, a_ref)
+            sync()
+            store_tile(x_ref, inverse.astype(jnp.float32).astype(jnp.bfloat16))
+
+        def compensated() -> None:
+            low = (minus_a - rounded.astype(jnp.float32)).astype(jnp.float16)
+            invert_compensated(rounded, low, x_ref, a_ref)
+            sync()
+            remainders = self.out.remainders
+            assert remainders is not None
+            self._copy(a_ref, remainders.inverse)
+
+            @pl.loop(0, len(HALVES))
+            def _(half: Index) -> None:
+                start = self._channels(half).from_start()
+                self._write_keys(remainders, half, start, key, weights, is_low=True)
+
+        lax.cond(flag[0] != 0, lambda: unhoisted(compensated), plain)
+        sync()
+        self._copy(x_ref, self.out.rounded.inverse)
+
+    def take(self, read: list[list[Array]]) -> tuple[Array, Array, Array]:
+        """Fills the shared memory. Returns the factors of q and of k, and the latter times β."""
+        source, chunk = self.source, self.source.chunk
+        sync()  # All warps are done with the chunk before.
+        beta = source.beta()
+        (q0, k0, g0), (q1, k1, g1) = (self._channels(i).take(source, i, *read[i]) for i in HALVES)
+        query, key = inverse_norms(chunk.settings, q0 + q1, k0 + k1)
+        weights = beta * key
+        # A token keeps no more than its slowest channel does, and stretches by |1 − β‖k‖²| at most.
+        growth = jnp.maximum(jnp.abs(1 - weights * key * (k0 + k1)), 1.0)
+        self._vector(_Vector.RETENTION)[...] = jnp.maximum(g0, g1) + jnp.log(growth)
+        self._vector(_Vector.WEIGHT)[...] = weights
+        self._vector(_Vector.ILL_CONDITIONED)[...] = zero_vector()
+        sync(fence=True)
+        self._note(self.out.retention, jnp.sum(columns(self._vector(_Vector.RETENTION)), axis=1))
+        return query * chunk.settings.scale, key, weights
+
+    def _write_keys(
+        self, refs: Rounded, half: Index, start: Array, key: Array, weights: Array, *, is_low: bool
+    ) -> Array:
+        """Writes Kr and Kw, or their remainders. Returns the chunk's decay in each row."""
+        at = self._channels(half)
+        end = at.to_end()
+        for ref, factors, rows in ((refs.read, start, key), (refs.written, end, weights)):
+            x = at.k() * factors * by_row(rows)
+            self._write(ref, half, remainder(x) if is_low else x)
+        return start * end
+
+    def _add_pairs(
+        self,
+        at: SharedChannels,
+        level: Index,
+        value: int,
+        later: Array,
+        earlier: Array,
+        sums: _Sums,
+    ) -> _Sums:
+        """Adds a level's pairs to the blocks that `where_blocks` takes for `level` and `value`."""
+        k = at.k()
+        store_tile(self._factor, to_bfloat16(k * earlier))
+        keys = materialize(to_bfloat16(k * later))
+        lefts = materialize(to_bfloat16(at.q() * later)), keys
+        sync(fence=True)
+        qk, kk = (
+            materialize(
+                where_blocks(level, value, total + matmul((x, Transposed(self._factor))), total)
+            )
+            for x, total in zip(lefts, sums, strict=True)
+        )
+        return qk, kk
+
+    def _channels(self, half: Index) -> SharedChannels:
+        return SharedChannels(self.keys.at[half, 0], self.keys.at[half, 1], self.scratch.at[half])
+
+    @property
+    def _factor(self) -> Ref:
+        return self.scratch.at[len(HALVES)]
+
+    def _vector(self, which: _Vector) -> Ref:
+        return self.vectors.at[int(which)]
+
+    def _write(self, ref: Ref, half: Index, tile: Array) -> None:
+        store_permuted(tile, ref, self.source.corner(half), 0, self.source.chunk.length)
+
+    def _copy(self, tile_ref: Ref, ref: Ref) -> None:
+        copy_rows(tile_ref, ref, self.source.corner(0), self.source.chunk.length)
+
+    def _note(self, ref: Ref, values: Array) -> None:
+        """Writes the first value to the chunk's entry."""
+        Window(ref, (self.source.chunk.entry, self.source.head), (0,)).write(values, 1)

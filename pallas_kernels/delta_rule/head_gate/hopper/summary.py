@@ -1,0 +1,144 @@
+"""The summaries of `scan/splits.py`, from the same pipeline as the scan."""
+
+import operator
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common.sequences import Rows, Sequence
+from pallas_kernels.common.tiles import pick, program_index
+from pallas_kernels.delta_rule.common.arguments import Tokens
+from pallas_kernels.delta_rule.common.states import NO_STATES, StateIO
+from pallas_kernels.delta_rule.head_gate.hopper.lookback import find_lookback
+from pallas_kernels.delta_rule.head_gate.hopper.prepare import prepare_range
+from pallas_kernels.delta_rule.head_gate.hopper.ring import HeadRing
+from pallas_kernels.delta_rule.head_gate.hopper.steps import recurrence
+from pallas_kernels.delta_rule.scan.hopper.consumer import Consumer
+from pallas_kernels.delta_rule.scan.hopper.pipeline import (
+    HALVES,
+    WARPS,
+    ChunkPlace,
+    TokenRange,
+    run_roles,
+)
+from pallas_kernels.delta_rule.scan.hopper.steps import State
+from pallas_kernels.delta_rule.scan.join import compose, for_joining, join
+from pallas_kernels.delta_rule.scan.schedule import Schedule
+from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.splits import SplitPoints, Starts, Summaries
+from pallas_kernels.mosaic.layouts import SIDE
+from pallas_kernels.mosaic.masks import offset_is
+from pallas_kernels.mosaic.tiles import zeros
+from pallas_kernels.runtime.launch import Index, Ref, launch
+
+
+def split_starts(
+    settings: Settings,
+    rows: Rows,
+    schedule: Schedule,
+    inputs: Tokens,
+    state_io: StateIO,
+    reverse: bool,
+) -> Starts | None:
+    if schedule.split_size >= rows.length:
+        return None
+    points = SplitPoints.of(rows, schedule.split_size, inputs.v, reverse=reverse, subdivide=True)
+    lookback, summaries = _summarize(settings, rows, points, inputs, state_io)
+    return join(settings, rows, points, lookback, summaries, state_io)
+
+
+def summarize_shard(
+    settings: Settings, rows: Rows, inputs: Tokens, reverse: bool
+) -> tuple[Array, Array]:
+    points = SplitPoints.of(rows, rows.length, inputs.v, reverse=reverse, subdivide=True)
+    lookback, summaries = _summarize(settings, rows, points, inputs, NO_STATES)
+    return compose(settings, points, lookback, summaries)
+
+
+def _summarize(
+    settings: Settings, rows: Rows, points: SplitPoints, inputs: Tokens, state_io: StateIO
+) -> tuple[Array, Summaries]:
+    lookback = find_lookback(settings, rows, points, inputs)
+    *_, summaries = launch(
+        _delta_rule_fused_summary,
+        settings,
+        rows.for_mosaic(),
+        points,
+        inputs if points.reverse else inputs._replace(q=None),
+        lookback,
+        state_io.for_reading(),
+        Summaries.outputs(settings, points, state_io),
+        programs=settings.value_heads
+        * points.total
+        * (settings.wide_blocks + 1)
+        * points.subsplits,
+        warps=WARPS,
+        mosaic=True,
+    )
+    return lookback, summaries
+
+
+def _delta_rule_fused_summary(
+    settings: Settings,
+    rows: Rows,
+    points: SplitPoints,
+    inputs: Tokens,
+    lookback_ref: Ref,
+    state_io: StateIO,
+    out: Summaries,
+) -> None:
+    """A program finds M or a block of S₀ of one subsplit. The nearest subsplits come first."""
+    grid = settings.value_heads, points.total, settings.wide_blocks + 1
+    head, index, kind, distance = program_index(*grid, program=lax.axis_index("program"))
+    finds_m, lookback = kind == settings.wide_blocks, lookback_ref[index, head]
+    near = distance * points.subsplit_size
+    far = jnp.minimum(jnp.minimum(lookback, points.split_size), near + points.subsplit_size)
+
+    def locate(sequence: Sequence, point: Index) -> tuple[Index, ...]:
+        """The subsplit's tokens, and the number of the sequence if they are its first, or −1."""
+        length, is_first = points.before(sequence, point)
+        bounds = (point + near, point + far) if points.reverse else (point - far, point - near)
+        return *bounds, pick(is_first & (far == length), sequence.number, -1)
+
+    nothing = jnp.int32(0), jnp.int32(0), jnp.int32(-1)
+    begin, stop, opened = lax.cond(
+        (near < far) & (~finds_m | points.links(lookback, distance)),
+        lambda: points.visit(rows, index, locate, nothing),
+        lambda: nothing,
+    )
+    tokens, subsplit = (
+        TokenRange(begin, stop, lambda _: stop, points.reverse),
+        (index + 1) * points.subsplits - 1,
+    )
+
+    def run(shared: HeadRing, half: Index) -> None:
+        tile = half if settings.wide_blocks == 1 else pick(finds_m, 0, 2 * kind) + half
+        own = recurrence(settings, inputs, shared, half)
+        consumer = Consumer(settings, own, tokens, head, half, tile, has_values=~finds_m)
+
+        def blank() -> State:
+            diagonal = (offset_is(operator.eq, (i - half) * SIDE) for i in HALVES)
+            return [jnp.where(x, finds_m.astype(jnp.float32), zeros()) for x in diagonal]
+
+        def enter(_: ChunkPlace) -> State:
+            if state_io.buffers.source is None:
+                return blank()
+            return lax.cond(opened >= 0, lambda: consumer.first_state(state_io, opened), blank)
+
+        def leave(_: ChunkPlace, state: State) -> None:
+            def write(ref: Ref, place: Index) -> None:
+                is_m = ref is out.transitions
+                tiles = [for_joining(settings, x) for x in state] if is_m else state
+                consumer.write(consumer.transposed(ref, place), tiles)
+
+            places = [(out.transitions, subsplit - distance), (out.states, index)]
+            places += [(out.others, subsplit - distance)] * points.has_subsplits
+            writes = [partial(write, *x) for x in places]
+            lax.switch(pick(finds_m, 0, pick(distance == 0, 1, 2)), writes)
+
+        consumer.run(enter, leave)
+
+    prepare = partial(prepare_range, settings, inputs, tokens, head, None)
+    pl.when(begin < stop)(lambda: run_roles(HeadRing.allocate(inputs), run, prepare))

@@ -1,0 +1,1 @@
+"""The Triton kernels, for any dtype and head size."""

@@ -1,0 +1,1 @@
+"""The rule one token at a time, or a few, for decoding."""

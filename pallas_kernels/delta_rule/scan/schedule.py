@@ -1,0 +1,82 @@
+"""How the scans divide rows among programs, so that they fill the card."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pallas_kernels.common.sequences import Rows
+from pallas_kernels.common.tiles import ceil_div
+from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import Index
+
+
+class Schedule(NamedTuple):
+    """A launch argument: how a scan divides a row of tokens."""
+
+    split_size: Index  # Tokens in a split; a sequence's splits are scanned in parallel.
+    partition_size: Index  # A program takes the splits that start in its partition.
+    partitions: Index
+    is_narrow: bool = False  # Whether a Mosaic program takes 64 columns of the state, and not 128.
+
+
+_SHORTEST_SPLIT = 16  # Chunks. Below that, joining costs more than it saves.
+_MOST_PROGRAMS = 16  # For each SM, since those that find no sequence are not free.
+_SHORT_CHAIN, _LONGEST_CHAIN = 6, 16  # Subsplits in a row.
+_FEW_SUBSPLITS = 96  # Of all heads. A trained model needs a third of them, each with two programs.
+_LONGEST_PARTITION = 8  # Chunks. Shorter ones even out the load, and longer ones start less often.
+
+
+def choose_schedule(settings: Settings, card: Card, rows: Rows, batch: int) -> Schedule:
+    """For a Triton scan."""
+    programs = batch * settings.value_heads * settings.value_blocks
+    chunks = ceil_div(rows.length, settings.chunk)
+    splits = min(2 * card.multiprocessors // programs, chunks // _SHORTEST_SPLIT)
+    # Summaries can more than double the work, and their K × K tile has to fit the registers.
+    if splits < 3 or settings.key_tile > 128:
+        splits = 1
+    wanted = min(2 * rows.count - 2, _MOST_PROGRAMS * card.multiprocessors // programs) + splits
+    return _divide(settings, rows, splits, wanted)
+
+
+def choose_mosaic_schedule(
+    settings: Settings,
+    card: Card,
+    rows: Rows,
+    batch: int,
+    limit: Callable[[int], int] = lambda n: n,
+) -> Schedule:
+    """For a Mosaic scan, whose programs each fill an SM and start slowly.
+
+    `limit` takes the number of splits that the card has room for, and returns the most that pay.
+    """
+    chunks = ceil_div(rows.length, settings.chunk)
+    room = max(card.multiprocessors // (batch * settings.value_heads * settings.wide_blocks), 1)
+    splits = max(min(limit(room), chunks // _SHORTEST_SPLIT), 1)
+    wanted = min(2 * rows.count - 2 + splits, max(chunks // _SHORTEST_SPLIT, room), 4 * room)
+    return _divide(settings, rows, splits, wanted)
+
+
+def _divide(settings: Settings, rows: Rows, splits: int, partitions_if_packed: int) -> Schedule:
+    chunks = ceil_div(rows.length, settings.chunk)
+    partitions = splits if rows.offsets is None else partitions_if_packed
+    split, partition = (ceil_div(chunks, count) * settings.chunk for count in (splits, partitions))
+    return Schedule(split, partition, ceil_div(rows.length, partition))
+
+
+def choose_partition_size(heads: int, length: int, at_once: int) -> int:
+    """The tokens of a program whose chunks are independent, for whole waves of `at_once`."""
+    chunks = ceil_div(length, 64)
+    waves = ceil_div(heads * chunks, at_once * _LONGEST_PARTITION)
+    return ceil_div(chunks, max(waves * at_once // heads, 1)) * 64
+
+
+def choose_subsplits(split: int, points: int, heads: int) -> int:
+    """How many subsplits Mosaic makes of a split, for a row's split points and all rows' heads.
+
+    Each lengthens the chain that joins them, so short ones pay only on a card that is idle.
+    """
+    long_ones = min(split // (_SHORTEST_SPLIT * 64), _LONGEST_CHAIN // points)
+    short_ones = min(
+        split // (_SHORTEST_SPLIT * 32), _SHORT_CHAIN // points, _FEW_SUBSPLITS // (heads * points)
+    )
+    return max(long_ones, short_ones, 1)
