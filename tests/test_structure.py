@@ -58,6 +58,7 @@ PRIVATE = {
         "torch.nn.modules.module:_global_forward_hooks",
         "torch.nn.modules.module:_global_forward_pre_hooks",
         "torch.library:Library._register_effectful_op",
+        "torch.utils._python_dispatch:_disable_current_modes",
     ],
 }
 

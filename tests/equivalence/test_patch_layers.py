@@ -315,6 +315,6 @@ def test_bad_packing_raises(options, message):
         layers()[0](hidden(batch=1), **options)
 
 
-def test_importing_the_bridge_does_not_import_transformers():
-    program = "import sys, torch_bridge; sys.exit('transformers' in sys.modules)"
+def test_importing_the_bridge_imports_neither_transformers_nor_fla():
+    program = "import sys, torch_bridge; sys.exit(bool({'transformers', 'fla'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -69,6 +69,11 @@ def has_own_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def without_modes() -> Any:
+    """A context in which no dispatch mode sees an op."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
 def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 

@@ -1,0 +1,55 @@
+"""Tells, before anything runs, whether one of this package's functions can serve a call."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_bridge._core.torch_internals import without_modes
+
+_UNREAD = "cu_seqlens_cpu", "chunk_indices"
+
+
+class _Like(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def obstacle(function: Callable[..., Any], call: dict[str, Any]) -> str | None:
+    """Why it cannot, if so."""
+    call = {name: x for name, x in call.items() if name not in _UNREAD}
+    devices = {x.device for x in call.values() if isinstance(x, Tensor)}
+    if len(devices) != 1 or not _is_served(*devices):
+        found = ", ".join(sorted(map(str, devices)))
+        return f"it needs one CPU or NVIDIA GPU of compute capability 8.0 or more, got {found}"
+    if call.get("cp_context") is not None:
+        return "q7x2 lacks flash-linear-attention's option cp_context"
+    kinds = [(k, _Like(x.shape, x.dtype) if isinstance(x, Tensor) else x) for k, x in call.items()]
+    try:
+        return _error_on_meta(function, tuple(kinds))
+    except TypeError as error:  # An argument has no hash.
+        return str(error)
+
+
+@lru_cache
+def _is_served(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return device.type == "cpu"
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@lru_cache(maxsize=256)
+def _error_on_meta(function: Callable[..., Any], kinds: tuple[tuple[str, Any], ...]) -> str | None:
+    """Makes the call on tensors without data, which runs all its checks and no kernel."""
+    with without_modes():  # Selective checkpointing counts ops, and would not see these again.
+        call = {
+            name: torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, _Like) else x
+            for name, x in kinds
+        }
+        try:
+            function(**call)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            return str(error)
+    return None
