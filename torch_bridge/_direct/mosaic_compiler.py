@@ -1,4 +1,4 @@
-"""Compiles Mosaic GPU modules with JAX's CUDA plugin, whose private interfaces stay in this module.
+"""Compiles Mosaic GPU modules with JAX's CUDA plugin, in a process that runs `mosaic_helper`.
 
 The plugin would launch a kernel for one shape only, and keeps nothing on disk. So its PTX is taken,
 and kept in `~/.cache/q7x2`, or under `XDG_CACHE_HOME`. The driver has a cache for the rest.
@@ -24,64 +24,12 @@ from pallas_kernels.runtime.launch import Kernel, LeafKind
 from pallas_kernels.runtime.standalone import Operand, TensorMap, mosaic_module
 from q7x2_jax._core.extras import command
 from torch_bridge._core.compile_cache import source_hash
+from torch_bridge._direct import mosaic_helper
 from torch_bridge._direct.binary import Binary
 
 _MOST_FILES = 256  # Of about half a megabyte.
 
 _PTX_VERSION = 9, 0  # What every driver for CUDA 13 reads.
-
-# The plugin gives PTX only by printing it, so it runs in a process of its own. CUDA starts there
-# while the kernel is being lowered.
-_START = """
-import ctypes, os, pickle, sys
-from concurrent.futures import ThreadPoolExecutor
-sys.path[:] = sys.argv[3:]
-cuda, context, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), int(sys.argv[2])
-started = ThreadPoolExecutor().submit(
-    lambda: cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
-)
-plugin = ctypes.CDLL(sys.argv[1])
-"""
-
-_READ = """
-given = pickle.load(sys.stdin.buffer)
-"""
-
-_LOWER = """
-from pallas_kernels.runtime.standalone import mosaic_module
-given = mosaic_module(*pickle.loads(given))
-"""
-
-# Without its runtime library, which importing Mosaic names, it does not load the kernel.
-_COMPILE = """
-import json
-module, *launch = given
-print("launch", json.dumps(launch), flush=True)
-for key in list(os.environ):
-    if key.startswith(("MOSAIC_GPU_DUMP", "MOSAIC_GPU_RUNTIME", "MOSAIC_GPU_NVSHMEM")):
-        del os.environ[key]
-os.environ["MOSAIC_GPU_DUMP_PTX"] = "1"
-if status := started.result():
-    sys.exit(f"CUDA failed to start, with error {status}")
-cuda.cuCtxSetCurrent(context)
-plugin.MosaicGpuCompile(module, len(module))
-"""
-
-# Before JAX 0.11.1, Mosaic looks for LLVM's GPU target before it has registered it. XLA registers
-# it when it compiles anything, for which a description of a GPU is enough.
-_REGISTER_TARGET = """
-import jax
-from jax._src import xla_bridge
-from jax._src.lib import xla_client
-from jax.experimental import topologies
-xla_bridge.discover_pjrt_plugins = lambda: None
-xla_bridge.register_plugin("cuda", library_path=sys.argv[1])
-xla_client.initialize_pjrt_plugin("cuda")
-card = 'gpu_device_info { cuda_compute_capability { major: 9 } } platform_name: "CUDA"'
-(gpu,) = topologies.get_topology_desc("", "cuda", target_config=card, topology="1x1x1").devices
-x = jax.ShapeDtypeStruct((), "int32", sharding=jax.sharding.SingleDeviceSharding(gpu))
-jax.jit(lambda x: x).lower(x).compile()
-"""
 
 
 @cache
@@ -101,8 +49,7 @@ class Source(NamedTuple):
 
 
 def compile_kernel(source: Source, device: int, *, lower_here: bool) -> Binary:
-    """Lowering takes seconds of Python. In the other process it runs beside that of other kernels,
-    but has to import JAX first."""
+    """Lowering takes seconds. The helper can do it in parallel, but has to import JAX first."""
     kernel, file = source.kernel, _file(source)
     text = _read(file)
     if text is None:
@@ -130,7 +77,7 @@ def _readable_version(found: re.Match[str]) -> str:
 
 
 def _file(source: Source) -> str:
-    """Its name needs no lowering."""
+    """The cache file's name, computed without lowering the kernel."""
     kernel, function = source.kernel, source.kernel.function
     code = jax.__version__, source_hash(pallas_kernels.__file__), function.__module__
     key = code, kernel.arguments, kernel.leaves, kernel.warps, source.inputs, source.outputs
@@ -139,10 +86,9 @@ def _file(source: Source) -> str:
 
 def _compile(source: Source, device: int, lower_here: bool) -> str:
     """A line of JSON with the shared memory's size and the tensor maps, and then the PTX."""
-    program = _START + _REGISTER_TARGET * (jax.__version_info__ < (0, 11, 1))
-    program += _READ + _LOWER * (not lower_here) + _COMPILE
+    arguments = plugin_path(), device, jax.__version_info__ < (0, 11, 1), *sys.path
     with subprocess.Popen(
-        [sys.executable, "-I", "-c", program, str(plugin_path()), str(device), *sys.path],
+        [sys.executable, "-I", mosaic_helper.__file__, *map(str, arguments)],
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
