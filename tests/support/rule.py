@@ -2,11 +2,13 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support import normal
+from q7x2_jax import reference
+from tests.support import as_numpy, float64, is_float, normal
 
 
 def rule_inputs(
@@ -90,3 +92,17 @@ def segments_of(ids):
     for row, values in enumerate(np.asarray(ids)):
         bounds = [0, *np.flatnonzero(np.diff(values)) + 1, len(values)]
         yield from ((row, slice(*x)) for x in itertools.pairwise(bounds) if values[x[0]])
+
+
+def assert_positive_gates_give_the_value_or_nan(run, arrays):
+    """`run` gives the output. The state grows, and then shrinks by more than kernels allow."""
+    arrays["g"][0, 15], arrays["g"][0, 17] = 40, -40
+    with float64():
+        wide = {name: as_numpy(x) if is_float(x) else x for name, x in arrays.items()}
+        wanted = jax.jit(lambda x: reference.chunk_gated_delta_rule(**x)[0])(wide)
+    errors, sizes = (
+        np.linalg.norm(as_numpy(x), axis=-1)
+        for x in (as_numpy(run(arrays)) - as_numpy(wanted), wanted)
+    )
+    assert not (errors > 2e-2 * sizes).any()
+    assert np.isfinite(errors[0, :3]).all()  # These tokens are in another sequence, or padding.

@@ -1,5 +1,8 @@
 """The thresholds that keep the kernels accurate."""
 
+import jax.numpy as jnp
+from jax import Array
+
 NORM_EPSILON = 1e-6
 
 ILL_CONDITIONED = 20.0
@@ -19,3 +22,11 @@ g is clamped here, since one huge gate would cost its running sum all precision.
 
 SMALL_BETA = 0.125
 """From this β on, dβ comes from `β ∘ dβ = row_sums(E ∘ dV)`, which cancels less."""
+
+
+def nan_if_growing(g: Array, x: Array) -> Array:
+    """x, with NaN where g is positive.
+
+    Clamping g, and dropping a state that has decayed, are exact only if the state never grew.
+    """
+    return jnp.where(g > 0, jnp.nan, x)

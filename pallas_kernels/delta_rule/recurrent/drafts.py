@@ -18,7 +18,7 @@ from jax import Array, lax
 from pallas_kernels.common import lanes
 from pallas_kernels.common.tiles import div, iota, load_float
 from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.common.numerics import MIN_LOG_DECAY, NORM_EPSILON
+from pallas_kernels.delta_rule.common.numerics import MIN_LOG_DECAY, NORM_EPSILON, nan_if_growing
 from pallas_kernels.delta_rule.common.states import StateOrder
 from pallas_kernels.runtime.launch import Index, Ref
 
@@ -199,7 +199,8 @@ def _substitute(
 
 def _running_sum(g: Array) -> Array:
     """Over the rows of a block."""
-    (row, pair, _), c = _thread(), jnp.where(g < MIN_LOG_DECAY, MIN_LOG_DECAY, g)
+    row, pair, _ = _thread()
+    c = nan_if_growing(g, jnp.where(g < MIN_LOG_DECAY, MIN_LOG_DECAY, g))
     for distance in (1, 2, 4):
         c += jnp.where(row >= distance, lanes.shuffle(c, 4 * (row - distance) + pair), 0.0)
     return c

@@ -64,7 +64,8 @@ def chunk_gated_delta_rule(
         k: Keys. Hv is a multiple of Hk, and value head h reads key head `h // (Hv // Hk)`.
         v: Values.
         g: The log of the decay: at most 0, and −inf forgets everything. It has one number for a
-            head, or one for each of its key channels, as in Kimi delta attention.
+            head, or one for each of its key channels, as in Kimi delta attention. A positive one
+            gives NaN in the kernels that take several tokens at a time.
         beta: The strength of the write, from 0 to 2.
         scale: The factor of the output; `K ** -0.5` by default.
         initial_state: The state of each sequence, in any float dtype; 0 by default.

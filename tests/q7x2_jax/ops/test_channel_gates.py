@@ -17,7 +17,14 @@ from tests.support import (
     tolerance,
     with_gradients,
 )
-from tests.support.rule import TOKENS, channel_inputs, raw_inputs, skip_unless_served, with_mosaic
+from tests.support.rule import (
+    TOKENS,
+    assert_positive_gates_give_the_value_or_nan,
+    channel_inputs,
+    raw_inputs,
+    skip_unless_served,
+    with_mosaic,
+)
 
 CHUNKED, RECURRENT = "chunk_gated_delta_rule", "recurrent_gated_delta_rule"
 PACK = [3, 78, 78, 142, 290]
@@ -224,3 +231,15 @@ def test_bad_gates_are_named(name, change, message):
     change = {key: normal(rng, *x) if isinstance(x, tuple) else x for key, x in change.items()}
     with pytest.raises(ValueError, match=message):
         getattr(q7x2_jax, name)(**raw_inputs(1, 9, (1, 2), (4, 4)) | change)
+
+
+@with_mosaic
+def test_positive_gates(implementation):
+    def run(arrays):
+        rule, options = q7x2_jax.chunk_gated_delta_rule, {"output_final_state": True}
+        cotangents = cotangents_for(rule, arrays, **options)
+        return with_gradients(rule, arrays, cotangents, implementation=implementation, **options)[
+            0
+        ][0]
+
+    assert_positive_gates_give_the_value_or_nan(run, packed("bfloat16"))

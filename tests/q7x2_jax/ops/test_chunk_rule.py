@@ -19,7 +19,14 @@ from tests.support import (
     tolerance,
     with_gradients,
 )
-from tests.support.rule import IMPLEMENTATIONS, TOKENS, rule_inputs, skip_unless_served, unit
+from tests.support.rule import (
+    IMPLEMENTATIONS,
+    TOKENS,
+    assert_positive_gates_give_the_value_or_nan,
+    rule_inputs,
+    skip_unless_served,
+    unit,
+)
 
 PACK = [3, 78, 78, 142, 290]  # Padding at both ends, a ragged, an empty and a one-chunk sequence.
 LONG = 4200  # Enough for the kernels to cut a sequence into pieces.
@@ -166,6 +173,22 @@ def test_keys_that_are_nearly_alike(implementation, dtype):
     arrays["beta"] = 1 - 0.01 * arrays["beta"]
     arrays["g"] *= 0
     check(arrays, implementation, None if dtype == "float32" else Tolerance(3e-2, 3e-2, 3e-2))
+
+
+def test_keys_that_a_silu_has_made_alike(implementation):
+    arrays, rng = packed("bfloat16"), np.random.default_rng(2)
+    for name in "qkv":
+        arrays[name] = unit(jax.nn.silu(normal(rng, *arrays[name].shape) + 1), "bfloat16")
+    arrays["beta"] *= 2
+    arrays["g"] *= 0
+    check(arrays, implementation, Tolerance(1e-2, 2e-2, 2e-2))
+
+
+@wide_and_narrow
+def test_positive_gates(implementation, dtype):
+    assert_positive_gates_give_the_value_or_nan(
+        lambda x: run(x, implementation)[0][0], packed(dtype)
+    )
 
 
 def test_a_float16_state_above_its_range(implementation):

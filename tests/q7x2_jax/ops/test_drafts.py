@@ -10,7 +10,12 @@ import pytest
 from q7x2_jax import recurrent_gated_delta_rule, reference
 from tests.support import as_numpy, assert_close, float64, is_float, lower_for_cuda
 from tests.support.pools import DRAFT_FAULTS, DRAFTS, RULES, check_call, in_jax, tokens_and_pool
-from tests.support.rule import TOKENS, raw_inputs, rule_inputs
+from tests.support.rule import (
+    TOKENS,
+    assert_positive_gates_give_the_value_or_nan,
+    raw_inputs,
+    rule_inputs,
+)
 
 SIZES = 32, 128
 OFFSETS = [2, 5, 5, 6, 14, 35]  # Padding, and sequences of 3, 0, 1, 8 and 21 tokens.
@@ -89,3 +94,9 @@ def test_a_replay_writes_a_16_bit_pool_now_and_then(turn):
     indices = {"state_indices": slots, "start_indices": [0, 3]}
     call, pool = caller(state_layout="vk" if turn else "kv"), pool.astype(jnp.float16)
     check_call(call, RULES[1], tokens, {}, pool, indices, bound=2.5e-3, turn=turn)
+
+
+def test_positive_gates():
+    assert_positive_gates_give_the_value_or_nan(
+        lambda x: caller(output_final_state=True)(x)[0], packed()
+    )

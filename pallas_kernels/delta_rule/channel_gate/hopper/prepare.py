@@ -19,6 +19,7 @@ from pallas_kernels.delta_rule.channel_gate.hopper.channels import (
 from pallas_kernels.delta_rule.channel_gate.hopper.staging import Staging
 from pallas_kernels.delta_rule.channel_gate.triton.steps import channel_operands
 from pallas_kernels.delta_rule.common.arguments import Tokens
+from pallas_kernels.delta_rule.common.numerics import nan_if_growing
 from pallas_kernels.delta_rule.scan.chunks import Chunk
 from pallas_kernels.delta_rule.scan.hopper.inverse import (
     invert,
@@ -177,10 +178,11 @@ class _ChunkPreparer(NamedTuple):
         beta = source.beta()
         (q0, k0, g0), (q1, k1, g1) = (self._channels(i).take(source, i, *read[i]) for i in HALVES)
         query, key = inverse_norms(chunk.settings, q0 + q1, k0 + k1)
-        weights = beta * key
+        slowest = jnp.maximum(g0, g1)
+        weights = nan_if_growing(slowest, beta * key)
         # A token keeps no more than its slowest channel does, and stretches by |1 − β‖k‖²| at most.
         growth = jnp.maximum(jnp.abs(1 - weights * key * (k0 + k1)), 1.0)
-        self._vector(_Vector.RETENTION)[...] = jnp.maximum(g0, g1) + jnp.log(growth)
+        self._vector(_Vector.RETENTION)[...] = slowest + jnp.log(growth)
         self._vector(_Vector.WEIGHT)[...] = weights
         self._vector(_Vector.ILL_CONDITIONED)[...] = zero_vector()
         sync(fence=True)

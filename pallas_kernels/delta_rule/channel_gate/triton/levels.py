@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.tiles import Product, Span, iota, load, load_float, pick, store
 from pallas_kernels.delta_rule.channel_gate.levels import LOWEST_GATE, RANGE, SHIFT
 from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON
+from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON, nan_if_growing
 from pallas_kernels.delta_rule.scan.chunks import Chunk
 from pallas_kernels.delta_rule.scan.settings import Settings
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
@@ -46,7 +46,7 @@ class Decay(NamedTuple):
     def of(cls, g: Array, chunk: Chunk, masks: Ref) -> "Decay":
         dot = _gate_product(chunk.settings)
         g = jnp.where(g < LOWEST_GATE, LOWEST_GATE, g)  # Unlike `maximum`, this keeps a NaN.
-        g = jnp.where(chunk.tokens.exists()[:, None], g, 0.0)
+        g = jnp.where(chunk.tokens.exists()[:, None], nan_if_growing(g, g), 0.0)
         return cls((g * math.log2(math.e)).astype(dot.dtype), dot, masks)
 
     def from_start(self) -> Array:

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON
+from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON, nan_if_growing
 from pallas_kernels.delta_rule.head_gate.hopper.decay import log2_gates, running_sums, weigh
 from pallas_kernels.delta_rule.head_gate.hopper.ring import MATRIX_STAGES, HeadRing, Vector
 from pallas_kernels.delta_rule.scan.hopper.inverse import invert, mark_if_ill_conditioned
@@ -99,7 +99,7 @@ def _prepare_chunk(
         return weigh(gram, lower_triangle(depth), rows, *vectors, **options)
 
     def share_gates() -> None:
-        shared.vector(step, Vector.GATE)[...] = log2_gates(g)
+        shared.vector(step, Vector.GATE)[...] = nan_if_growing(g, log2_gates(g))
         sync()
 
     plgpu.barrier_wait(barrier(shared.keys_arrived, step))

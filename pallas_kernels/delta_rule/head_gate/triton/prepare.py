@@ -12,7 +12,12 @@ from jax import lax
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import Product, ceil_div, iota, load_float, program_index, store
 from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.common.numerics import ILL_CONDITIONED, MIN_LOG_DECAY, NORM_EPSILON
+from pallas_kernels.delta_rule.common.numerics import (
+    ILL_CONDITIONED,
+    MIN_LOG_DECAY,
+    NORM_EPSILON,
+    nan_if_growing,
+)
 from pallas_kernels.delta_rule.head_gate.triton.prepared import Factor, Prepared, decay_matrix
 from pallas_kernels.delta_rule.head_gate.triton.steps import HeadStep
 from pallas_kernels.delta_rule.scan.chunks import Chunk
@@ -44,7 +49,8 @@ def _delta_rule_prepare(settings: Settings, rows: Rows, tokens: Tokens, out: Pre
         q, k = chunk.keys(tokens.q, key_head), chunk.keys(tokens.k, key_head)
         beta = load_float(tokens.beta, chunk.tokens, head)
         g = load_float(tokens.g, chunk.tokens, head)
-        g = jnp.where(g < MIN_LOG_DECAY, MIN_LOG_DECAY, g)  # Unlike `maximum`, this keeps a NaN.
+        # Unlike `maximum`, a selection keeps a NaN.
+        g = nan_if_growing(g, jnp.where(g < MIN_LOG_DECAY, MIN_LOG_DECAY, g))
         # A sum in another order would round differently, and the last token's decay must be 1.
         c, token, last = jnp.cumsum(g), iota((size,), 0), chunk.length - 1
         c_last = jnp.sum(jnp.where(token == last, c, 0.0))
