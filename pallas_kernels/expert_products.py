@@ -3,7 +3,7 @@
 For the rows of expert e:      y = x W[e]          dx = dy W[e]ᵀ          dW[e] = xᵀ dy
 
 An expert's rows are a packed sequence, so programs find them as the other kernels do. Arrays come
-as `[B, rows, ...]`, and offsets as `[B, E + 1]`.
+as `[B, rows, ...]`, the matrices as `[B, E, D, N]`, and offsets as `[B, E + 1]`.
 """
 
 from dataclasses import dataclass
@@ -55,13 +55,12 @@ def forward(x: Array, weight: Array, offsets: Array, *, card: Card) -> tuple[Arr
 def backward(
     x: Array, weight: Array, offsets: Array, dy: Array, *, card: Card
 ) -> tuple[Array, Array]:
-    """The matrices' gradient is by row of the batch."""
-    rows, (experts, depth, width) = flat_rows(x.shape[1], offsets), weight.shape
+    rows, (_, experts, depth, width) = flat_rows(x.shape[1], offsets), weight.shape
     settings = _Settings.of(x.dtype, max(depth, 32))
     tiles = ceil_div(depth, settings.height) * ceil_div(width, settings.width)
     *_, d_weight = launch(
         _expert_weight_gradients,
-        *(settings, rows, *flatten(x, dy), Output((len(x) * experts, depth, width), jnp.float32)),
+        *(settings, rows, *flatten(x, dy), Output((len(x) * experts, depth, width), x.dtype)),
         programs=tiles * experts * len(x),
         warps=settings.warps,
         stages=_STAGES,
@@ -70,13 +69,13 @@ def backward(
 
 
 def _multiply(x: Array, weight: Array, rows: Rows, *, transposed: bool) -> Array:
-    (batch, length, _), width = x.shape, weight.shape[2 - transposed]
+    (batch, length, _), width = x.shape, weight.shape[3 - transposed]
     settings = _Settings.of(x.dtype, ceil_div(length, rows.count))
     # A partition's experts are taken in turn, so it should hold about one tile's start.
     partition = min(settings.height, ceil_div(length, rows.count))
     *_, y = launch(
         _expert_products,
-        *(settings, transposed, rows, partition, *flatten(x), weight),
+        *(settings, transposed, rows, partition, *flatten(x, weight)),
         Output((batch * length, width), x.dtype),
         programs=ceil_div(width, settings.width) * ceil_div(length, partition) * batch,
         warps=settings.warps,
@@ -101,7 +100,7 @@ def _expert_products(
     columns = block(number, settings.width, width)
 
     def visit(sequence: Sequence, position: Index) -> None:
-        own, expert = sequence.tokens(position, settings.height), sequence.number - row * rows.count
+        own, expert = sequence.tokens(position, settings.height), sequence.number
 
         def add(i: Array, total: Array) -> Array:
             terms = block(i, settings.depth, depth)

@@ -74,11 +74,31 @@ def run_experts(
     order = jnp.argsort(chosen.ravel())
     sizes = jnp.zeros(count + 1, jnp.int32).at[chosen + 1].add(1, wrap_negative_indices=False)
     multiply = partial(expert_products, offsets=sizes.cumsum()[None], implementation=implementation)
-    rows = rows_at(x.reshape(-1, hidden), lax.div(order, active))
-    rows = multiply(rows[None], up.reshape(count, hidden, 2 * width))
-    (rows,) = multiply(_swiglu(rows.reshape(1, -1, 2, width)), down)
-    rows = rows_at(rows, jnp.argsort(order)).reshape(*chosen.shape, hidden)
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+    rows = _repeat_rows(active, x.reshape(-1, hidden), order, places)
+    rows = multiply(rows[None], up.reshape(1, count, hidden, 2 * width))
+    (rows,) = multiply(_swiglu(rows.reshape(1, -1, 2, width)), down[None])
+    rows = _repeat_rows(1, rows, places, order).reshape(*chosen.shape, hidden)
     return (rows * shares[..., None]).sum(axis=2)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _repeat_rows(times: int, x: Array, order: Array, inverse: Array) -> Array:
+    """`repeat(x, times)[order]` for a permutation, whose gradient is a gather too.
+
+    JAX's own gradient is a scatter that adds atomically, which is several times slower.
+    """
+    return rows_at(x, lax.div(order, times))
+
+
+def _repeat_rows_backward(times: int, inverse: Array, cotangent: Array) -> tuple[Array, None, None]:
+    return rows_at(cotangent, inverse.reshape(-1, times)).sum(axis=1), None, None
+
+
+_repeat_rows.defvjp(
+    lambda times, x, order, inverse: (_repeat_rows(times, x, order, inverse), inverse),
+    _repeat_rows_backward,
+)
 
 
 def mixture(

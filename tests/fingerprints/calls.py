@@ -12,6 +12,7 @@ from pallas_kernels import mixer_step as step
 from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from pallas_kernels.runtime.card import H100
 from q7x2_jax._core.declaration import DECLARATIONS
+from q7x2_jax._ops.attention.op import causal_attention  # noqa: F401
 from q7x2_jax._ops.conv.op import conv_in_grouped_pool
 from q7x2_jax._ops.delta_rule.summary import summarize_shard
 from q7x2_jax._ops.products import experts  # noqa: F401
@@ -181,6 +182,10 @@ def convolution():
         call("causal_conv1d_update", x=bf16(3, 1, 384), state=pool, state_indices=i32(3)),
     )
 
+    drafts = {"state_layout": "cw", "num_drafts": 2, "num_accepted_tokens": i32(3)}
+    drafts |= {"x": bf16(3, 2, 384), "state": bf16(20, 384, 5), "state_indices": i32(3)}
+    yield "drafts", op("causal_conv1d_update", [f"{OPS}conv_pools.py"], **weights, **drafts)
+
     def grouped(x, weight, pool, slots):
         options = {"activation": "silu", "parts": (384,), "first": 128, "implementation": None}
         return conv_in_grouped_pool(x, weight, None, pool, None, slots, *[None] * 3, **options)
@@ -244,12 +249,23 @@ def patch_embed():
 def products():
     tests = [f"{OPS}products.py"]
     for name, dtype, rows in (("bfloat16", bf16, 4096), ("float32", f32, 8)):
-        arrays = {"x": dtype(1, rows, 512), "weight": dtype(8, 512, 200), "offsets": i32(1, 9)}
+        arrays = {"x": dtype(1, rows, 512), "weight": dtype(1, 8, 512, 200), "offsets": i32(1, 9)}
         yield f"experts, {name}", op("expert_products", tests, **arrays)
     row = {"x": bf16(1, 1, 5000), "w0": bf16(512, 5000), "w1": bf16(24, 5000)}
     yield "one row, transposed", op("row_products", tests, **row)
     row = {"x": bf16(1, 1, 1024), "weight": bf16(1024, 512)}
     yield "one row", Call(lambda x, weight: multiply_row(x, [weight], False, None), row, tests)
+
+
+def attention():
+    def call(dtype, length, keys, sizes=(256, 256), **mask):
+        arrays = {"q": dtype(2, length, 2, 3, sizes[0]), "k": dtype(2, keys, 2, sizes[0])}
+        tests = [f"{OPS}attention.py"]
+        return op("causal_attention", tests, **arrays, v=dtype(2, keys, 2, sizes[1]), **mask)
+
+    yield "causal", call(f32, 900, 900)
+    yield "packed", call(bf16, 4096, 4096, ends=i32(2, 4096))
+    yield "cache", call(f16, 1, 900, (192, 128), last=i32(2, 1))
 
 
 def calls():
@@ -260,7 +276,7 @@ def calls():
     }
     for group in (
         *(recurrent_rule, mixer_step, convolution, gating, norm, padding_mask, rope),
-        *(parametric_attention, patch_embed, products),
+        *(parametric_attention, patch_embed, products, attention),
     ):
         groups[group.__name__.replace("_", " ")] = group()
     return {f"{group}, {name}": call for group, own in groups.items() for name, call in own}

@@ -13,6 +13,7 @@ from pallas_kernels.runtime.card import H100, Card
 from pallas_kernels.runtime.launch import launch_p
 from pallas_kernels.runtime.standalone import Operand, triton_ir
 from q7x2_jax._core.declaration import DECLARATIONS
+from q7x2_jax._ops.attention.op import causal_attention  # noqa: F401
 from tests.fingerprints import record
 from tests.support.jobs import program_for
 from tests.support.samples import sample_ids, samples, tensors_of
@@ -41,7 +42,8 @@ def lowered(name, args, kwargs, card):
     kwargs = kwargs | {"implementation": "triton"}
     programs = (program_for(FUNCTIONS[name], args, kwargs, card, backward=x) for x in passes)
     steps = [step for program in programs for step in program.steps]
-    assert {step.primitive.name for step in steps} - set(_SMALL_OPS) == {launch_p.name}
+    if DECLARATIONS[name.lstrip("_")].in_torch:
+        assert {step.primitive.name for step in steps} - set(_SMALL_OPS) == {launch_p.name}
     launches = {step.params["kernel"]: step for step in steps if step.primitive is launch_p}
     return {
         kernel: triton_ir(kernel, *(list(map(Operand.of, x)) for x in (step.inputs, step.outputs)))
@@ -169,7 +171,15 @@ def wide_rows(size):
     return (empty(900, size), empty(size), empty(9, dtype=torch.int32)), {}
 
 
+def softmax_attention(dtype, size):
+    q, k = empty(1, 8192, 2, 4, size, dtype=dtype), empty(1, 8192, 2, size, dtype=dtype)
+    return (q, k, k), {"ends": empty(1, 8192, dtype=torch.int32)}
+
+
 LARGEST_TILES = {
+    "softmax": ("_causal_attention", *softmax_attention(torch.bfloat16, 256)),
+    "softmax, 128": ("_causal_attention", *softmax_attention(torch.bfloat16, 128)),
+    "softmax, float32": ("_causal_attention", *softmax_attention(torch.float32, 256)),
     "rule": ("chunk_gated_delta_rule", *rule(torch.bfloat16, 128)),
     "rule, 256": ("chunk_gated_delta_rule", *rule(torch.bfloat16, 256)),
     "rule, float16": ("chunk_gated_delta_rule", *rule(torch.float16, 128)),

@@ -20,7 +20,7 @@ from q7x2_jax._core.primitive import Op
 
 
 def _specs(x: Any, weight: Any, *_: Any) -> list[Spec]:
-    return [Spec((*x.shape[:2], weight.shape[2]), x.dtype)]
+    return [Spec((*x.shape[:2], weight.shape[3]), x.dtype)]
 
 
 def _results(sizes: Sizes, call: Any) -> Spec:
@@ -31,7 +31,7 @@ def _results(sizes: Sizes, call: Any) -> Spec:
 
 def _cost(use: Use) -> Work:
     x, weight = use.arrays["x"], use.arrays["weight"]
-    rows, (experts, depth, width) = size(x) // x.shape[-1], weight.shape
+    rows, (experts, depth, width) = size(x) // x.shape[-1], weight.shape[-3:]
     moved = nbytes(x) * (depth + width) // depth + used_groups(nbytes(weight), experts, rows)
     passes, unit = 1 + use.backward, product_unit(x.dtype, tf32=True)
     return matmul(passes * rows * width, depth, passes * moved, unit)
@@ -46,12 +46,16 @@ def _cost(use: Use) -> Work:
 )
 def expert_products(
     x: Float[Array, "B T D"],
-    weight: Float[Array, "E D N"],
+    weight: Float[Array, "B E D N"],
     offsets: Int[Array, "B offsets"],
     *,
     implementation: Implementation | None = None,
 ) -> Float[Array, "B T N"]:
-    """`offsets` bound each expert's rows. Private."""
+    """`offsets` bound each expert's rows. Private.
+
+    The matrices have a batch axis, so that their gradient is written in their own dtype, and not in
+    float32 for a sum over the batch.
+    """
     return _op(x, weight, as_int32(offsets), implementation=implementation)[0]
 
 
@@ -61,15 +65,11 @@ def _one_row(x: Array, weight: Array, offsets: Array) -> Array:
 
 
 def _xla_forward(x: Array, weight: Array, offsets: Array) -> tuple[Array]:
-    return (lax.map(lambda row: _one_row(row[0], weight, row[1]), (x, offsets)),)
+    return (lax.map(lambda row: _one_row(*row), (x, weight, offsets)),)
 
 
 def _xla_backward(x: Array, weight: Array, offsets: Array, dy: Array) -> tuple[Array, Array]:
-    def pull_back(row: Any) -> tuple[Array, Array]:
-        dx, d_weight = jax.vjp(partial(_one_row, offsets=row[1]), row[0], weight)[1](row[2])
-        return dx, d_weight.astype(jnp.float32)
-
-    return lax.map(pull_back, (x, offsets, dy))
+    return jax.vjp(partial(_xla_forward, offsets=offsets), x, weight)[1]((dy,))
 
 
 _op = Op(

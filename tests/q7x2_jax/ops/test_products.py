@@ -46,7 +46,7 @@ def test_experts(implementation, dtype, offsets):
     @jax.jit
     def run(x, weight, offsets, dy):
         multiply = partial(expert_products, offsets=offsets, implementation=implementation)
-        y, pull_back = jax.vjp(multiply, x, weight)
+        y, pull_back = jax.vjp(lambda x, weight: multiply(x, weight[None]), x, weight)
         return y, *pull_back(dy)
 
     with jax.default_matmul_precision("highest"):
