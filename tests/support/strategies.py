@@ -28,7 +28,8 @@ def examples(count, *, shrink=True):
     return (lambda test: pytest.mark.timeout(0)(chosen(test))) if SEARCHING else chosen
 
 
-seeds = st.integers(0, 2**32 - 1)
+# Hypothesis first tries the smallest of everything, which would waste one of a test's few examples.
+seeds = st.integers(0, 2**32 - 1).filter(bool)
 
 
 def positions(length):

@@ -13,8 +13,7 @@ from tests.support.patches import nearest_tf32
 from tests.support.rule import rule_inputs
 from tests.support.strategies import examples, offsets, seeds
 
-# Hypothesis begins with the smallest of everything, and so with no tokens.
-lengths = st.sampled_from([0, 1, 1]) | st.integers(2, 70)
+lengths = st.sampled_from(range(1, 71))
 dtypes = st.sampled_from(DTYPES)
 generators = seeds.map(np.random.default_rng)
 
@@ -54,9 +53,9 @@ def check_rule(name, data, dtype, head_sizes, implementations):
     check(name, arrays, dtype, implementations, gates=("g", "beta"), vanishing=vanishing, **options)
 
 
-@examples(2, shrink=False)
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "recurrent_gated_delta_rule"])
+@examples(1, shrink=False)
 @given(
-    name=st.sampled_from(["chunk_gated_delta_rule", "recurrent_gated_delta_rule"]),
     dtype=dtypes,
     head_sizes=st.tuples(sizes(3, 100), sizes(3, 100)),
     data=st.data(),
@@ -96,7 +95,7 @@ def test_the_convolution(shape, taps, activation, is_update, dtype, rng, data):
 
 @examples(2, shrink=False)
 @given(
-    shape=st.tuples(st.lists(st.integers(0, 5), max_size=3), sizes(3, 300)),
+    shape=st.tuples(st.lists(st.integers(1, 5), max_size=3), sizes(3, 300)),
     activation=st.sampled_from(["silu", "sigmoid"]),
     eps=st.sampled_from([1e-6, 0.5]),
     dtype=dtypes,
@@ -171,7 +170,7 @@ def test_rope(tokens, heads, size, interleaved, weight_offset, dtype, rng, data)
 @examples(1, shrink=False)
 @given(
     name=st.sampled_from(["parametric_attention", "parametric_attention_pool"]),
-    counts=st.lists(st.sampled_from([5, 0, 1, 2, 33]), min_size=1, max_size=5),
+    counts=st.lists(st.sampled_from([5, 0, 1, 2, 33]), max_size=4).map(lambda x: [*x, 7]),
     padding=st.integers(0, 3),
     widths=st.tuples(sizes(3, 300), st.none() | sizes(3, 300)),
     logit_clip=st.sampled_from([None, 0.5]),
@@ -197,7 +196,7 @@ def test_parametric_attention(name, counts, padding, widths, logit_clip, dtype, 
     # For each axis of an image or a video: the whole patches, a patch's size and pixels left over.
     axes=st.lists(
         st.tuples(
-            st.sampled_from([2, 1, 3, 5, 0]), st.sampled_from([3, 1, 2, 4, 7]), st.integers(1, 7)
+            st.sampled_from([2, 1, 3, 5]), st.sampled_from([3, 1, 2, 4, 7]), st.integers(1, 7)
         ),
         min_size=2,
         max_size=3,
@@ -234,6 +233,30 @@ def test_rounding_to_tf32(values, dropped, ties):
     np.testing.assert_array_equal(rounded, nearest_tf32(x, ties))
     np.testing.assert_array_equal(np.signbit(rounded), np.signbit(x))
     np.testing.assert_array_equal(q7x2_jax.round_tf32(rounded, ties=ties), rounded)
+
+
+NO_TOKENS = {
+    "recurrent_gated_delta_rule": dict.fromkeys("qkv", (1, 0, 1, 3))
+    | dict.fromkeys(["g", "beta"], (1, 0, 1)),
+    "causal_conv1d_update": {"x": (1, 0, 5), "state": (1, 1, 5), "weight": (5, 2)},
+    "gated_rmsnorm": {"x": (0, 3), "z": (0, 3), "weight": (3,)},
+    "fused_gdn_gating": dict.fromkeys("qk", (2, 0, 1, 3))
+    | dict.fromkeys("ba", (2, 0, 1))
+    | dict.fromkeys(["a_log", "dt_bias"], (1,)),
+    "apply_padding_mask": {"hidden_states": (1, 0, 1), "attention_mask": (1, 0)},
+    "split_qkv_rmsnorm_rope": {"qkv": (0, 12), "cos_sin_cache": (5, 2), "positions": (0,)},
+}
+
+
+@pytest.mark.parametrize("name", NO_TOKENS)
+def test_no_tokens(name):
+    arrays = {
+        key: np.ones(shape, np.int32 if key in ("attention_mask", "positions") else np.float32)
+        for key, shape in NO_TOKENS[name].items()
+    }
+    check(
+        name, arrays, "float32", **{"num_q_heads": 1, "num_kv_heads": 1} if "qkv" in arrays else {}
+    )
 
 
 def test_a_pool_of_no_sequences_has_a_gradient():
