@@ -10,5 +10,7 @@ with needs("huggingface_hub", "q7x2_jax.models"):
     import huggingface_hub  # noqa: F401
 
 from q7x2_jax.models._causal_lm import CausalLM, CausalLMCache
+from q7x2_jax.models._modules import Mixer, Options
+from q7x2_jax.models._tokens import Tokens
 
-__all__ = ["CausalLM", "CausalLMCache"]
+__all__ = ["CausalLM", "CausalLMCache", "Mixer", "Options", "Tokens"]

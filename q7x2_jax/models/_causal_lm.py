@@ -20,13 +20,14 @@ from q7x2_jax._core.dispatch import Implementation, check_implementation
 from q7x2_jax._core.refusals import nan_where
 from q7x2_jax.models import _loading, _saving
 from q7x2_jax.models._embedding import embed
-from q7x2_jax.models._layers import DecoderLayer, KeyValueCache, Options
+from q7x2_jax.models._layers import MIXERS, DecoderLayer, read_layers
 from q7x2_jax.models._loss import mean_cross_entropy
+from q7x2_jax.models._modules import Mixer, Options
 from q7x2_jax.models._placement import Placement, on_automatic_axes, rows_like
 from q7x2_jax.models._precision import without_16bit_gradients
 from q7x2_jax.models._sampling import Sampler, decode, round_up
 from q7x2_jax.models._scan import call_layer, run_layers
-from q7x2_jax.models._settings import read_settings, token_ids
+from q7x2_jax.models._settings import token_ids
 from q7x2_jax.models._tokens import Batch, Tokens
 from q7x2_jax.nn._parameters import MeshAxes, check_sharding, float_dtype
 
@@ -35,8 +36,7 @@ class CausalLMCache(NamedTuple):
     """What a `CausalLM` carries from one call to the next.
 
     Attributes:
-        layers: A `GatedDeltaNetCache` for each linear-attention layer, and keys and values for each
-            of the others.
+        layers: Each mixer's own: a `GatedDeltaNetCache`, or full attention's keys and values.
         lengths: How many real tokens each row has seen.
     """
 
@@ -46,7 +46,7 @@ class CausalLMCache(NamedTuple):
     @property
     def max_length(self) -> int | None:
         """None if the model has no full attention, and so no limit."""
-        return next((x.keys.shape[1] for x in self.layers if isinstance(x, KeyValueCache)), None)
+        return next((x.max_length for x in self.layers if hasattr(x, "max_length")), None)
 
 
 class CausalLM(nnx.Module):
@@ -62,6 +62,7 @@ class CausalLM(nnx.Module):
         implementation: As for `GatedDeltaNet`. `"xla"` also keeps attention off cuDNN.
         allow_16bit_gradients: Differentiating 16-bit parameters raises, since updates would be lost
             in them. This permits it, for an optimizer that keeps float32 copies of its own.
+        mixers: Subclasses of `Mixer`, which the config's `layer_types` may name.
         rngs: The source of the first values.
     """
 
@@ -75,6 +76,7 @@ class CausalLM(nnx.Module):
         remat: bool = False,
         implementation: Implementation | None = None,
         allow_16bit_gradients: bool = False,
+        mixers: Sequence[type[Mixer]] = (),
         rngs: nnx.Rngs,
     ) -> None:
         check_sharding(sharding)
@@ -84,7 +86,7 @@ class CausalLM(nnx.Module):
         self.allow_16bit_gradients = bool(allow_16bit_gradients)
         param_dtype = float_dtype("param_dtype", param_dtype)
         dtype = param_dtype if dtype is None else float_dtype("dtype", dtype)
-        settings, placement = read_settings(config), Placement.of(sharding)
+        (settings, classes), placement = read_layers(config, mixers), Placement.of(sharding)
         self.options = options = Options(
             settings, placement, dtype, param_dtype, bool(remat), implementation
         )
@@ -92,7 +94,8 @@ class CausalLM(nnx.Module):
         stack = settings.stack
         table = Axis(stack.vocabulary, "heads"), Axis(stack.hidden, "embed")
         self.embedding = options.parameter(table, rngs)
-        self.layers = nnx.List([DecoderLayer(options, kind, rngs) for kind in stack.layers])
+        layers = zip(stack.layers, classes, strict=True)
+        self.layers = nnx.List([DecoderLayer(options, kind, mixer, rngs) for kind, mixer in layers])
         self.norm = options.parameter((stack.hidden,), rngs)
         self.head = None if stack.tied_embeddings else options.parameter(table, rngs)
 
@@ -112,15 +115,20 @@ class CausalLM(nnx.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a checkpoint that transformers loads. An older one stays until this is whole."""
-        fresh = nnx.eval_shape(lambda: CausalLM(self.config, rngs=nnx.Rngs(0)))
+        mixers = [*{type(x.mixer) for x in self.layers}]
+        fresh = nnx.eval_shape(lambda: CausalLM(self.config, mixers=mixers, rngs=nnx.Rngs(0)))
         _saving.save(self, folder, fresh)
 
     @property
     def config(self) -> dict[str, Any]:
-        """The text model's `config.json`. It follows changes to the embedding and the head."""
+        """The text model's `config.json`. It follows changes to the embedding, head and mixers."""
+        stack, names = self.options.settings.stack, [x.mixer.layer_type for x in self.layers]
         config = self.options.config | {"vocab_size": self._vocabulary}
-        if (self.head is None) != self.options.settings.stack.tied_embeddings:
+        if (self.head is None) != stack.tied_embeddings:
             config["tie_word_embeddings"] = self.head is None
+        built = [MIXERS[x.mixer].layer_type for x in stack.layers]
+        if names != built and len(names) == len(built):
+            config["layer_types"] = names
         return config
 
     @property
@@ -263,7 +271,8 @@ class CausalLM(nnx.Module):
 
     def _cache_specs(self, rows: int) -> Any:
         lengths: Any = P(self.options.placement.axes("rows", rows))
-        return CausalLMCache(tuple(x.mixer.cache_specs(rows) for x in self.layers), lengths)
+        layers = tuple(x.mixer.cache_specs(self.options, rows) for x in self.layers)
+        return CausalLMCache(layers, lengths)
 
     def _check_cache(self, cache: Any, batch: Batch) -> None:
         if not isinstance(cache, CausalLMCache):

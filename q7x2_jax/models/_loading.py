@@ -59,8 +59,8 @@ def load(cls: Any, name_or_folder: Any, revision: str | None, options: dict[str,
         matched = _match(source.folder, model, stored)
         for part, pieces in zip(with_progress("Loading", parts(model)), matched, strict=True):
             arrays = part.read({name: read(*own) for name, own in pieces.items()})
-            for name, value in arrays.items():
-                _assign(getattr(part.module, name), value if dtype is None else value.astype(dtype))
+            for name, parameter in part.parameters.items():
+                _assign(parameter, arrays[name] if dtype is None else arrays[name].astype(dtype))
     return model
 
 

@@ -5,15 +5,17 @@ so also says which arrays a checkpoint must have. `read` takes NumPy arrays of t
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from huggingface_hub.utils import tqdm
 
-Arrays = dict[str, Any]
+Arrays = Mapping[str, Any]
 
 
 class Part(NamedTuple):
@@ -29,8 +31,15 @@ class Part(NamedTuple):
     write: Callable[[Arrays], Arrays]
 
     @property
+    def parameters(self) -> dict[str, nnx.Variable]:
+        found = {name: reduce(_child, name.split("."), self.module) for name in self.names}
+        if plain := [name for name in self.names if not isinstance(found[name], nnx.Variable)]:
+            raise TypeError(f"{self.prefix}{plain[0]} must be an nnx.Param to be saved or loaded")
+        return {name: found[name] for name in self.names}
+
+    @property
     def values(self) -> Arrays:
-        return {name: getattr(self.module, name).get_value() for name in self.names}
+        return {name: x.get_value() for name, x in self.parameters.items()}
 
 
 def parts(model: Any) -> Iterator[Part]:
@@ -38,7 +47,9 @@ def parts(model: Any) -> Iterator[Part]:
     for index, layer in enumerate(model.layers):
         prefix, mixer, mlp = f"model.layers.{index}.", layer.mixer, layer.mlp
         yield _plain(f"{prefix}input_layernorm.", layer, "mixer_norm")
-        yield Part(prefix + mixer.prefix, mixer, mixer.names, mixer.read, mixer.write)
+        yield Part(
+            prefix + mixer.prefix, mixer, tuple(named_arrays(mixer)), mixer.read, mixer.write
+        )
         yield _plain(f"{prefix}post_attention_layernorm.", layer, "mlp_norm")
         if "up_kernel" in mlp.names:
             own = f"{prefix}mlp.{'shared_expert.' * ('router_kernel' in mlp.names)}"
@@ -59,6 +70,10 @@ def named_arrays(module: Any) -> Arrays:
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): x
         for path, x in jax.tree.leaves_with_path(module)
     }
+
+
+def _child(module: Any, key: str) -> Any:
+    return module[int(key)] if key.isdigit() else getattr(module, key)
 
 
 def with_progress(title: str, parts: Iterable[Part]) -> Iterator[Part]:

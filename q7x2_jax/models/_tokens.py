@@ -100,15 +100,15 @@ def _check_range(name: str, values: np.ndarray | None, low: int, end: int) -> No
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Tokens:
-    """Where the sequences lie after the move. A field that is None has the plainest meaning.
+    """Where a call's sequences lie, once masked tokens have been moved to the end of their row.
 
     Attributes:
         positions: Each token's place in its sequence, cached tokens included. 0 for padding.
         real: The tokens that are not padding.
         refused: The rows whose mask has no meaning.
-        order: The caller's place of each token.
-        first: The place at which each token's segment starts.
-        offsets: The sequences' bounds, as `cu_seqlens`.
+        order: The caller's place of each token, or None without a mask.
+        first: The place at which each token's segment starts, or None without segments.
+        offsets: The sequences' bounds, as `cu_seqlens`, or None if each row is one whole sequence.
         is_first: No token comes before these, so a cache need not be read.
         in_place: A cache may be taken as a pool, which spares a loop's step a copy of it.
     """

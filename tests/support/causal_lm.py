@@ -3,7 +3,9 @@
 import functools
 import json
 import os
+import re
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -114,3 +116,8 @@ def states_during(save, folder, copies, monkeypatch):
         save(folder)
     copy()
     return states
+
+
+def manuals_code(title):
+    manual = (Path(__file__).parents[2] / "docs" / "model.md").read_text(encoding="utf-8")
+    return re.search(rf"## {title}\n.*?```python\n(.*?)```", manual, re.DOTALL)[1]

@@ -1,8 +1,5 @@
 """No documented way to train loses updates."""
 
-import re
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,23 +16,22 @@ from tests.support.causal_lm import (
     abstract_model,
     loss_and_gradients,
     make_model,
+    manuals_code,
     with_layers,
 )
 
 SMALL = with_layers(DENSE, FULL)
-MANUAL = (Path(__file__).parents[3] / "docs" / "model.md").read_text(encoding="utf-8")
 
 
 def test_the_manuals_step_trains_a_bfloat16_checkpoint_as_far_as_a_float32_one(
     tmp_path, monkeypatch
 ):
-    code = re.search(r"## Training.*?```python\n(.*?)```", MANUAL, re.DOTALL)[1]
     monkeypatch.chdir(tmp_path)
     falls = []
     for dtype in ("float32", "bfloat16"):
         make_model(SMALL, param_dtype=dtype).save_pretrained("Qwen/Qwen3.5-0.8B")
         names = {"jax": jax, "CausalLM": CausalLM, "ids": IDS, "mask": MASK}
-        exec(code, names)
+        exec(manuals_code("Training"), names)
         before, after = (
             CausalLM.from_pretrained(x, param_dtype="float32").loss(IDS, attention_mask=MASK)
             for x in ("Qwen/Qwen3.5-0.8B", "my-model")

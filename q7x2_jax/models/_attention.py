@@ -1,0 +1,115 @@
+"""The mixer of a full-attention layer: gated grouped-query attention, with RoPE."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import P
+from jaxtyping import Array, Float
+
+from q7x2_jax._blocks import attention
+from q7x2_jax._blocks.common import Arrays
+from q7x2_jax._core.configs.stack import Attention as Heads
+from q7x2_jax._ops.rope.op import rope_cache
+from q7x2_jax.models._attend import attend
+from q7x2_jax.models._modules import Block, Mixer, Options
+from q7x2_jax.models._placement import on_each_device
+from q7x2_jax.models._tokens import Tokens
+
+
+class KeyValueCache(NamedTuple):
+    """An attention layer's cache. Each row's tokens are at its front."""
+
+    keys: Float[Array, "B max_length Hkv size"]
+    values: Float[Array, "B max_length Hkv size"]
+
+    @property
+    def max_length(self) -> int:
+        return self.keys.shape[1]
+
+
+class Attention(Block, Mixer):
+    layer_type = "full_attention"
+    prefix = "self_attn."
+
+    def __init__(self, options: Options, rngs: nnx.Rngs) -> None:
+        stack = options.settings.stack
+        assert isinstance(stack.attention, Heads)
+        super().__init__(options, attention.attention_shapes(stack, stack.attention), rngs)
+        self.heads = stack.attention
+
+    def mix(self, x: Array, tokens: Tokens, cache: KeyValueCache | None) -> tuple[Array, Any]:
+        weights, spec = self.weights, self.cache_specs(self.options, len(x))
+        span = x.shape[1] if cache is None else cache.max_length
+        angles = rope_cache(span, self.heads.rotary_dim, base=self.options.settings.rope_base)
+        mix = on_each_device(
+            partial(_mix, self.options), (P(spec[0]), P(), P(), spec, spec), (spec, spec)
+        )
+        mix = partial(mix, tokens, angles, (weights["q_norm"], weights["k_norm"]), cache)
+        return attention.attention(weights, x, mix, self.options.others)
+
+    def empty_cache(self, rows: int, max_length: int) -> KeyValueCache:
+        shape = rows, max_length, self.heads.kv_heads, self.heads.head_dim
+        return KeyValueCache._make(jnp.zeros(shape, self.options.dtype) for _ in "kv")
+
+    def cache_specs(self, options: Options, rows: int) -> P:
+        """Also of other arrays whose third axis counts heads."""
+        axes = options.placement.axes
+        return P(axes("rows", rows), None, axes("heads", self.heads.kv_heads))
+
+    def read(self, arrays: Arrays) -> Arrays:
+        """Each query head's rows of `q_proj` are followed by its gate's."""
+        groups, size = self.heads.kv_heads, self.heads.head_dim
+        width = arrays["q_proj.weight"].shape[1]
+        q, gate = np.moveaxis(arrays["q_proj.weight"].reshape(groups, -1, 2, size, width), 2, 0)
+        k, v = (arrays[f"{x}_proj.weight"].reshape(groups, 1, size, width) for x in "kv")
+        return {
+            "qkv_kernel": np.moveaxis(np.concatenate([q, k, v], axis=1), 3, 0),
+            "gate_kernel": np.moveaxis(gate, 3, 0),
+            "q_norm": arrays["q_norm.weight"],
+            "k_norm": arrays["k_norm.weight"],
+            "out_kernel": arrays["o_proj.weight"].T,
+        }
+
+    def write(self, values: Arrays) -> Arrays:
+        qkv, hidden = values["qkv_kernel"], len(values["qkv_kernel"])
+        gated = jnp.stack([qkv[:, :, :-2], values["gate_kernel"]], axis=3)
+        kernels = {"q": gated, "k": qkv[:, :, -2], "v": qkv[:, :, -1]}
+        return {
+            **{f"{name}_proj.weight": x.reshape(hidden, -1).T for name, x in kernels.items()},
+            "q_norm.weight": values["q_norm"],
+            "k_norm.weight": values["k_norm"],
+            "o_proj.weight": values["out_kernel"].reshape(-1, hidden).T,
+        }
+
+
+def _mix(
+    options: Options, tokens: Tokens, angles: Array, norms: Any, cache: Any, qkv: Array
+) -> tuple[Array, KeyValueCache | None]:
+    """From the projection to the attention's output, for one device's rows and heads."""
+    implementation = options.others
+    q, k, v = attention.split_heads(
+        qkv,
+        angles,
+        tokens.positions,
+        *norms,
+        eps=options.settings.eps,
+        implementation=implementation,
+    )
+    if cache is not None:
+        rows = jnp.arange(len(q))[:, None]
+        past_end = cache.keys.shape[1]  # What is written there is dropped.
+        places = jnp.where(tokens.real, tokens.positions, past_end)
+        cache = KeyValueCache(
+            *(
+                old.at[rows, places].set(new, mode="drop")
+                for old, new in zip(cache, (k, v), strict=True)
+            )
+        )
+    run = partial(attend, may_use_cudnn=implementation != "xla")
+    if tokens.is_first:
+        return run(q, k, v, first=tokens.first), cache
+    last = jnp.minimum(tokens.positions, cache.keys.shape[1] - 1)
+    return run(q, cache.keys, cache.values, last=last), cache

@@ -1,0 +1,60 @@
+"""The mixer of a linear-attention layer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import P
+from jaxtyping import Array
+
+from q7x2_jax._blocks.common import Arrays
+from q7x2_jax._blocks.linear_attention import GatedDeltaNetCache
+from q7x2_jax._core.configs.families import FAMILIES
+from q7x2_jax.models._modules import Mixer, Options
+from q7x2_jax.models._placement import Placement
+from q7x2_jax.models._tokens import Tokens
+from q7x2_jax.nn import GatedDeltaNet
+from q7x2_jax.nn._config import layer_arguments
+from q7x2_jax.nn._transformers import read_weights, write_weights
+
+
+class LinearAttention(GatedDeltaNet, Mixer):
+    layer_type = "linear_attention"
+    prefix = "linear_attn."
+
+    def __init__(self, options: Options, rngs: nnx.Rngs) -> None:
+        stack, sharding = options.settings.stack, None
+        assert stack.linear is not None
+        if options.placement != Placement():
+            sizes = {"embed": stack.hidden, "heads": stack.linear.k_heads}
+            sharding = {role: options.placement.axes(role, size) for role, size in sizes.items()}
+        super().__init__(
+            **layer_arguments(stack.hidden, stack.linear),
+            dtype=options.dtype,
+            param_dtype=options.param_dtype,
+            kernel_init=jax.nn.initializers.normal(options.settings.initial_deviation),
+            sharding=sharding,
+            implementation=options.implementation,
+            rngs=rngs,
+        )
+        self.layout = FAMILIES[options.config["model_type"].removesuffix("_text")].layout
+
+    def mix(self, x: Array, tokens: Tokens, cache: GatedDeltaNetCache | None) -> tuple[Array, Any]:
+        slots = jnp.arange(len(x)) if tokens.in_place else None
+        return self(x, cu_seqlens=tokens.offsets, cache=cache, state_indices=slots)
+
+    def empty_cache(self, rows: int, max_length: int) -> GatedDeltaNetCache:
+        conv, state = self._dims.cache_shapes(rows)
+        return GatedDeltaNetCache(jnp.zeros(conv, self.dtype), jnp.zeros(state, jnp.float32))
+
+    def cache_specs(self, options: Options, rows: int) -> Any:
+        axes = options.placement.axes
+        cut_rows, cut_heads = axes("rows", rows), axes("heads", self.num_k_heads)
+        return GatedDeltaNetCache._make([P(cut_rows, None, cut_heads), P(cut_rows, cut_heads)])
+
+    def read(self, arrays: Arrays) -> Arrays:
+        return read_weights(self.layout, arrays, self._dims)
+
+    def write(self, values: Arrays) -> Arrays:
+        return write_weights(self.layout, values, self._dims)
