@@ -9,7 +9,8 @@ with needs("safetensors", "q7x2_jax.models"):
 with needs("huggingface_hub", "q7x2_jax.models"):
     import huggingface_hub  # noqa: F401
 
-from q7x2_jax.models._causal_lm import CausalLM, CausalLMCache
+from q7x2_jax.models._cache import CausalLMCache
+from q7x2_jax.models._causal_lm import CausalLM
 from q7x2_jax.models._modules import Mixer, Options
 from q7x2_jax.models._tokens import Tokens
 

@@ -1,5 +1,6 @@
 """The mixer of a full-attention layer: gated grouped-query attention, with RoPE."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ class Attention(Block, Mixer):
         axes = options.placement.axes
         return P(axes("rows", rows), None, axes("heads", self.heads.kv_heads))
 
-    def read(self, arrays: Arrays) -> Arrays:
+    def read(self, arrays: Mapping[str, Any]) -> Arrays:
         """Each query head's rows of `q_proj` are followed by its gate's."""
         groups, size = self.heads.kv_heads, self.heads.head_dim
         width = arrays["q_proj.weight"].shape[1]

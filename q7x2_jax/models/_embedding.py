@@ -1,4 +1,4 @@
-"""The embedding's lookup, with a gradient that is accurate and repeatable.
+"""The embedding: resizing it, and a lookup whose gradient is accurate and repeatable.
 
 JAX's own gradient adds each token's cotangent to its row of the table: in the table's dtype, and on
 a GPU in any order. In bfloat16, the sum for a frequent token soon stops growing. Here each device
@@ -9,11 +9,31 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import P, lax
 from jaxtyping import Array, Float, Int
 
-from q7x2_jax._blocks.common import rows_at
-from q7x2_jax.models._placement import Placement, on_each_device
+from q7x2_jax._blocks.common import Axis, Shape, rows_at
+from q7x2_jax.models._modules import Options
+from q7x2_jax.models._placement import Placement, on_automatic_axes, on_each_device
+
+
+def table_shape(vocabulary: int, width: int) -> Shape:
+    return Axis(vocabulary, "heads"), Axis(width, "embed")
+
+
+def resized(options: Options, table: nnx.Param, size: int, key: Array) -> nnx.Param:
+    """New rows lie close to the mean of the old ones, so that no new token starts out likely."""
+    shape = table_shape(size, table.shape[1])
+
+    def resize(old: Array, key: Array) -> Array:
+        wide = old.astype(jnp.float32)
+        noise = jax.random.normal(key, (max(size - len(old), 0), old.shape[1]))
+        new = wide.mean(axis=0) + 0.01 * wide.std(axis=0) * noise
+        return jnp.concatenate([old[:size], new.astype(old.dtype)])
+
+    value = jax.jit(on_automatic_axes(resize, P(*options.spec(shape))))(table.get_value(), key)
+    return options.placed(value, shape)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,12 +1,50 @@
 """The second half of a layer: an MLP, or a mixture of experts with its router."""
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import P, lax
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
 from q7x2_jax._blocks import feed_forward
+from q7x2_jax._blocks.common import project
+from q7x2_jax._core.configs.config import Config
 from q7x2_jax.models._modules import Block, Options
 from q7x2_jax.models._placement import on_each_device
+
+
+class Loads(NamedTuple):
+    """For each expert: the real tokens that chose it, and the sum of their probabilities for it."""
+
+    counts: Float[Array, "*layers E"]
+    probabilities: Float[Array, "*layers E"]
+
+    def balance_loss(self, active: int, per_layer: bool) -> Float[Array, ""]:
+        """The Switch Transformer's: the mean of each layer's, or that of all layers' tokens pooled.
+
+        transformers pools them, which lets one layer starve an expert that another overloads.
+        """
+        counts, probabilities = (x if per_layer else x.sum(axis=0, keepdims=True) for x in self)
+        tokens = jnp.maximum(counts.sum(axis=1, keepdims=True) / active, 1)
+        return counts.shape[1] * jnp.sum(counts / tokens * (probabilities / tokens), axis=1).mean()
+
+
+class Balance(NamedTuple):
+    """What a config asks of the router's balance loss."""
+
+    weight: float
+    per_layer: bool
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Balance | None":
+        config = Config("config", values)
+        if not config.get("output_router_logits") or config.get("router_aux_loss_coef") == 0:
+            return None
+        weight = config.positive("router_aux_loss_coef", 0.001)
+        return cls(weight, config.flag("router_aux_loss_per_layer"))
 
 
 class MLP(Block):
@@ -16,6 +54,9 @@ class MLP(Block):
 
     def __call__(self, x: Array) -> Array:
         return feed_forward.mlp(self.weights, x, self.options.others)
+
+    def loads(self, x: Array, real: Array) -> None:
+        """It has no experts."""
 
 
 class Mixture(Block):
@@ -37,3 +78,12 @@ class Mixture(Block):
         specs = rows, rows, rows, P(None, None, None, cut), P(None, cut)
         everywhere = on_each_device(run, specs, rows)
         return feed_forward.mixture(self.weights, x, self.experts, everywhere, self.options.others)
+
+    def loads(self, x: Float[Array, "B T D"], real: Bool[Array, "B T"]) -> Loads:
+        """It repeats the router's steps, which XLA merges with those of the call."""
+        scores = project("btd,de->bte", x, self.weights["router_kernel"], self.options.others)
+        probabilities = jax.nn.softmax(scores.astype(jnp.float32))
+        _, chosen = lax.top_k(probabilities, self.experts.active)
+        is_chosen = (chosen[..., None] == jnp.arange(self.experts.count)).any(axis=2)
+        counts = jnp.where(jnp.isnan(probabilities), jnp.nan, is_chosen)
+        return Loads(*(x.sum(axis=(0, 1), where=real[..., None]) for x in (counts, probabilities)))

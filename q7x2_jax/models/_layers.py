@@ -8,14 +8,14 @@ from jaxtyping import Array
 
 from q7x2_jax._core.configs.stack import DENSE, FULL, LINEAR, SPARSE, Layer
 from q7x2_jax.models._attention import Attention
-from q7x2_jax.models._feed_forward import MLP, Mixture
+from q7x2_jax.models._feed_forward import MLP, Loads, Mixture
 from q7x2_jax.models._linear_attention import LinearAttention
 from q7x2_jax.models._modules import Mixer, Options
 from q7x2_jax.models._settings import Settings, read_settings
 from q7x2_jax.models._tokens import Tokens
 
 MIXERS: dict[str, type[Mixer]] = {LINEAR: LinearAttention, FULL: Attention}
-_FEED_FORWARDS = {DENSE: MLP, SPARSE: Mixture}
+_FEED_FORWARDS: dict[str, type[MLP | Mixture]] = {DENSE: MLP, SPARSE: Mixture}
 
 
 def read_layers(
@@ -57,9 +57,13 @@ class DecoderLayer(nnx.Module):
         self.mlp_norm = options.parameter(width, rngs)
         self.mlp = _FEED_FORWARDS[kind.feed_forward](options, rngs)
 
-    def __call__(self, x: Array, tokens: Tokens, cache: Any = None) -> tuple[Array, Any]:
+    def __call__(
+        self, x: Array, tokens: Tokens, cache: Any = None
+    ) -> tuple[Array, Any, Loads | None]:
         norm, eps = self.options.norm, self.options.settings.eps
         by_rows = self.options.placement.by_rows
         y, cache = self.mixer.mix(by_rows(norm(x, self.mixer_norm[...], eps)), tokens, cache)
         x = by_rows(x + y.astype(x.dtype))
-        return by_rows(x + self.mlp(by_rows(norm(x, self.mlp_norm[...], eps)))), cache
+        y = by_rows(norm(x, self.mlp_norm[...], eps))
+        loads = self.mlp.loads(y, tokens.real) if tokens.counts_loads else None
+        return by_rows(x + self.mlp(y)), cache, loads

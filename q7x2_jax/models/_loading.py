@@ -1,6 +1,6 @@
 """Loads a model from a checkpoint in transformers' format."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +26,15 @@ Pieces = dict[str, tuple[list[Stored], tuple[int, ...]]]
 """By its name within a part, the stored arrays that make an array up, and its shape."""
 
 
-def load(cls: Any, name_or_folder: Any, revision: str | None, options: dict[str, Any]) -> Any:
+def load(
+    cls: Any,
+    name_or_folder: Any,
+    revision: str | None,
+    overrides: Mapping[str, Any] | None,
+    options: dict[str, Any],
+) -> Any:
+    if not isinstance(overrides, Mapping | None):
+        raise TypeError(f"overrides must be a dict of the config's settings, got {overrides!r}")
     source = Source.find(name_or_folder, revision, CONFIG, GENERATION_CONFIG)
     dtype = options.pop("param_dtype", None)
 
@@ -35,7 +43,9 @@ def load(cls: Any, name_or_folder: Any, revision: str | None, options: dict[str,
         return nnx.eval_shape(lambda: cls(config, **options, param_dtype=chosen, rngs=nnx.Rngs(0)))
 
     with locked(source.folder), ExitStack() as stack:
-        config = with_implied_sizes(source.json(CONFIG))
+        config = with_implied_sizes(source.json(CONFIG)) | dict(overrides or {})
+        if isinstance(text := config.get("text_config"), dict):
+            config["text_config"] = text | dict(overrides or {})
         is_tied = build(config).head is None  # It checks the config before the weights are fetched.
         source.download("*.safetensors", "*.safetensors.index.json")
         paths = source.weight_files(config)
@@ -105,7 +115,7 @@ def _match(folder: Path, model: Any, stored: dict[str, Stored]) -> list[Pieces]:
     return matched
 
 
-def _assign(parameter: nnx.Param, value: np.ndarray) -> None:
+def _assign(parameter: nnx.Variable, value: np.ndarray) -> None:
     """Each device gets only its own shard, and the host waits, so that it can free the array."""
     spec = nnx.get_partition_spec(parameter).get_value()
     target = None if jax.sharding.get_abstract_mesh().empty else spec

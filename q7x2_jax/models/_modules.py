@@ -48,12 +48,17 @@ class Options:
         else:
             draw = jax.nn.initializers.normal(self.settings.initial_deviation)
             value = draw(rngs.params(), sizes(shape), self.param_dtype)
+        return self.placed(value, shape)
+
+    def placed(self, value: Array, shape: Shape) -> nnx.Param:
+        """A parameter that is sharded by the roles of its axes."""
         if self.placement == Placement():
             return nnx.Param(value)
-        spec = tuple(
-            self.placement.axes(x.role, x.size) if isinstance(x, Axis) else None for x in shape
-        )
-        return sharded_param(value, spec)
+        return sharded_param(value, self.spec(shape))
+
+    def spec(self, shape: Shape) -> tuple[Any, ...]:
+        axes = self.placement.axes
+        return tuple(axes(x.role, x.size) if isinstance(x, Axis) else None for x in shape)
 
 
 class Block(nnx.Module):

@@ -73,6 +73,8 @@ def named_arrays(module: Any) -> Arrays:
 
 
 def _child(module: Any, key: str) -> Any:
+    if isinstance(module, Mapping):
+        return module[key]
     return module[int(key)] if key.isdigit() else getattr(module, key)
 
 

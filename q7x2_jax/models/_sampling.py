@@ -25,6 +25,7 @@ class Sampler:
     temperature: Any = None
     top_p: Any = None
     top_k: int | None = field(default=None, metadata={"static": True})
+    with_log_probs: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def checked(cls, key: Any, temperature: Any, top_k: Any, top_p: Any) -> "Sampler":
@@ -59,6 +60,15 @@ class Sampler:
         is_broken = jnp.isnan(logits).any(axis=1) | jnp.isinf(best[:, 0])
         return jnp.where(is_broken, FAILED, tokens).astype(jnp.int32)
 
+    def log_probs(self, logits: Float[Array, "B V"], tokens: Array) -> Float[Array, " B"] | None:
+        """At the temperature, and before `top_k` and `top_p`."""
+        if not self.with_log_probs:
+            return None
+        logits = logits.astype(jnp.float32)
+        logits -= logits.max(axis=1, keepdims=True)
+        scores = jax.nn.log_softmax(logits if self.key is None else logits / self.temperature)
+        return jnp.take_along_axis(scores, tokens[:, None], axis=1)[:, 0]
+
     def _draw(self, logits: Array, step: Any) -> Array:
         key, vocabulary = jax.random.fold_in(self.key, step), logits.shape[1]
         if self.top_k is None and self.top_p is None:
@@ -79,8 +89,11 @@ def decode(
     end_ids: Int[Array, " ends"],
     limit: Int[Array, ""],
     room: int,
-) -> Int[Array, "B room"]:
-    """Up to `limit` tokens, of which `logits` give the first. `advance` gives the next logits."""
+) -> tuple[Int[Array, "B room"], Float[Array, "B room"] | None]:
+    """Up to `limit` tokens, and their log-probabilities if the sampler gives them.
+
+    `logits` give the first token, and `advance` gives the next logits.
+    """
 
     def has_ended(tokens: Array) -> Array:
         return (tokens[:, None] == end_ids).any(axis=1) | (tokens == FAILED)
@@ -90,15 +103,21 @@ def decode(
         return (step < limit) & ~has_ended(tokens).all()
 
     def take_step(state: Any) -> Any:
-        step, tokens, out, cache = state
-        logits, cache = advance(tokens, cache)
-        tokens = jnp.where(has_ended(tokens), tokens, sampler.pick(logits, step))
-        return step + 1, tokens, out.at[:, step].set(tokens), cache
+        step, last, out, scores, cache = state
+        logits, cache = advance(last, cache)
+        tokens = jnp.where(has_ended(last), last, sampler.pick(logits, step))
+        if (own := sampler.log_probs(logits, tokens)) is not None:
+            scores = scores.at[:, step].set(jnp.where(has_ended(last), 0, own))
+        return step + 1, tokens, out.at[:, step].set(tokens), scores, cache
 
     tokens = sampler.pick(logits, 0)
     out = jnp.broadcast_to(tokens[:, None], (len(tokens), room))
-    steps, tokens, out, _ = lax.while_loop(goes_on, take_step, (jnp.int32(1), tokens, out, cache))
-    return jnp.where(jnp.arange(room) < steps, out, tokens[:, None])
+    if (scores := sampler.log_probs(logits, tokens)) is not None:
+        scores = jnp.pad(scores[:, None], ((0, 0), (0, room - 1)))
+    first = jnp.int32(1), tokens, out, scores, cache
+    steps, tokens, out, scores, _ = lax.while_loop(goes_on, take_step, first)
+    out = jnp.where(jnp.arange(room) < steps, out, tokens[:, None])
+    return out, None if scores is None else jnp.where(out == FAILED, jnp.nan, scores)
 
 
 def round_up(length: int, smallest: int) -> int:

@@ -4,14 +4,16 @@ Under differentiation, layers that repeat are stacked and scanned, so that the p
 with the model's depth. Stacking copies their weights, so a plain call takes the layers one by one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from q7x2_jax.models._feed_forward import Loads
 from q7x2_jax.models._layers import DecoderLayer
 from q7x2_jax.models._tokens import Tokens
 
@@ -23,29 +25,34 @@ call_layer = jax.jit(DecoderLayer.__call__)
 
 
 @jax.custom_vjp
-def run_layers(layers: list[DecoderLayer], x: Array, tokens: Tokens) -> Array:
+def run_layers(layers: list[DecoderLayer], x: Array, tokens: Tokens) -> tuple[Array, list[Loads]]:
+    """Also the loads of each layer that reports them."""
+    return _in_turn(call_layer, tokens, x, layers)
+
+
+def _in_turn(
+    call: Callable[..., Any], tokens: Tokens, x: Array, layers: Sequence[DecoderLayer]
+) -> tuple[Array, list[Loads]]:
+    loads = []
     for layer in layers:
-        x, _ = call_layer(layer, x, tokens)
-    return x
+        x, _, own = call(layer, x, tokens)
+        loads += [] if own is None else [own]
+    return x, loads
 
 
-def _scan_layers(tokens: Tokens, layers: list[DecoderLayer], x: Array) -> Array:
-    remat = layers[0].options.remat
-
-    def run(x: Array, group: Sequence[DecoderLayer], *, in_scan: bool) -> tuple[Array, None]:
-        policy = None if remat else _is_costly
-        call = jax.checkpoint(call_layer, policy=policy, prevent_cse=remat or not in_scan)
-        for layer in group:
-            x, _ = call(layer, x, tokens)
-        return x, None
-
+def _scan_layers(tokens: Tokens, layers: list[DecoderLayer], x: Array) -> tuple[Array, list[Loads]]:
+    remat, loads = layers[0].options.remat, []
     for groups in _repeats(layers):
+        policy, prevent_cse = None if remat else _is_costly, remat or len(groups) == 1
+        call = jax.checkpoint(call_layer, policy=policy, prevent_cse=prevent_cse)
         if len(groups) == 1:
-            x, _ = run(x, groups[0], in_scan=False)
+            x, own = _in_turn(call, tokens, x, groups[0])
+            loads += own
         else:
             stacked = jax.tree.map_with_path(partial(_stack, x.dtype), *groups)
-            x, _ = lax.scan(partial(run, in_scan=True), x, stacked)
-    return x
+            x, own = lax.scan(partial(_in_turn, call, tokens), x, stacked)
+            loads += [jax.tree.map(itemgetter(i), y) for i in range(len(groups)) for y in own]
+    return x, loads
 
 
 run_layers.defvjp(

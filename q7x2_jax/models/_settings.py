@@ -17,7 +17,7 @@ _FIXED = {
     "kv_lora_rank": 0,
     "is_causal": True,
 }
-_FIXED_IN_TRAINING = {"attention_dropout": 0, "output_router_logits": False}
+_FIXED_IN_TRAINING = {"attention_dropout": 0}
 
 
 @dataclass(frozen=True)

@@ -22,25 +22,37 @@ IGNORED = -100
 
 
 class Batch(NamedTuple):
-    """A call's `[B, T]` arrays."""
+    """A call's `[B, T]` arrays. `embeds` are `[B, T, D]`, and stand in for `ids`."""
 
     ids: Any
     mask: Any = None
     segment_ids: Any = None
     labels: Any = None
+    weights: Any = None
+    embeds: Any = None
 
-    @classmethod
-    def checked(cls, vocabulary: int, *arrays: Any) -> "Batch":
+    @property
+    def inputs(self) -> Array:
+        return self.ids if self.embeds is None else self.embeds
+
+    def checked(self, vocabulary: int, width: int) -> "Batch":
         """Values on the host that have no meaning raise. Others will give NaN."""
-        batch = cls(*(np.asarray(x) if isinstance(x, list | tuple) else x for x in arrays))
-        sizes, real = Sizes(), np.True_
-        sizes.integers("input_ids", batch.ids, "B T")
-        if 0 in batch.ids.shape:
-            raise ValueError(f"input_ids must hold a token, got shape {list(batch.ids.shape)}")
+        batch = Batch(*(np.asarray(x) if isinstance(x, list | tuple) else x for x in self))
+        sizes = Sizes(D=width)
+        real: Any = np.True_
+        name = "input_ids" if batch.embeds is None else "inputs_embeds"
+        if batch.embeds is None:
+            sizes.integers(name, batch.ids, "B T")
+        elif batch.ids is None:
+            sizes.floats(name, batch.embeds, "B T D")
+        else:
+            raise ValueError("input_ids and inputs_embeds cannot both be given")
+        if 0 in batch.inputs.shape:
+            raise ValueError(f"{name} must hold a token, got shape {list(batch.inputs.shape)}")
         if batch.mask is not None:
             dtype_of("attention_mask", batch.mask)
             sizes.match("attention_mask", batch.mask, "B T")
-            check_mask(batch.mask, *batch.ids.shape)
+            check_mask(batch.mask, *batch.inputs.shape[:2])
             real = real & _where_set(batch.mask)
         if batch.segment_ids is not None:
             sizes.integers("segment_ids", batch.segment_ids, "B T")
@@ -50,17 +62,20 @@ class Batch(NamedTuple):
             _check_range("input_ids", np.where(real, ids, 0), 0, vocabulary)
         if batch.labels is not None:
             sizes.integers("labels", batch.labels, "B T")
-            if (labels := host_values(batch.labels)) is not None:
-                counted = np.where(real & (labels != IGNORED), labels, 0)
-                _check_range(f"labels other than {IGNORED}", counted, 0, vocabulary)
-        return batch._replace(
-            ids=as_int32(batch.ids), labels=None if batch.labels is None else as_int32(batch.labels)
-        )
+            labels = host_values(batch.labels)
+            real = real & (False if labels is None else labels != IGNORED)
+            if labels is not None:
+                _check_range(
+                    f"labels other than {IGNORED}", np.where(real, labels, 0), 0, vocabulary
+                )
+        if batch.weights is not None:
+            _check_weights(sizes, batch.weights, real)
+        ids, labels = (None if x is None else as_int32(x) for x in (batch.ids, batch.labels))
+        return batch._replace(ids=ids, labels=labels)
 
-    @classmethod
-    def prompts(cls, vocabulary: int, ids: Any, mask: Any) -> "Batch":
+    def as_prompts(self, vocabulary: int, width: int) -> "Batch":
         """Like `checked`, but waits for a GPU's values: generating will wait for it anyway."""
-        batch = cls.checked(vocabulary, *map(_on_host, (ids, mask)))
+        batch = Batch(*map(_on_host, self)).checked(vocabulary, width)
         if batch.mask is None:
             return batch._replace(mask=np.ones(batch.ids.shape, bool))
         if not isinstance(batch.mask, np.ndarray):
@@ -92,6 +107,19 @@ def _where_set(flags: Any) -> Any:
     return np.False_ if values is None else values != 0
 
 
+def _check_weights(sizes: Sizes, weights: Any, counted: Any) -> None:
+    if jnp.issubdtype(dtype_of("weights", weights), jnp.complexfloating):
+        raise TypeError(f"weights must be real numbers, got {weights.dtype}")
+    sizes.match("weights", weights, "B T")
+    if (values := host_values(weights)) is None:
+        return
+    if (bad := values[counted & ~(np.isfinite(values) & (values >= 0))]).size:
+        raise ValueError(
+            f"weights must be finite and not negative, got {bad[0]}: the loss divides by their "
+            "sum. For advantages, multiply them with log_probs"
+        )
+
+
 def _check_range(name: str, values: np.ndarray | None, low: int, end: int) -> None:
     if values is not None and (bad := values[(values < low) | (values >= end)]).size:
         raise ValueError(f"{name} must be from {low} to {end - 1}, got {bad[0]}")
@@ -111,6 +139,7 @@ class Tokens:
         offsets: The sequences' bounds, as `cu_seqlens`, or None if each row is one whole sequence.
         is_first: No token comes before these, so a cache need not be read.
         in_place: A cache may be taken as a pool, which spares a loop's step a copy of it.
+        counts_loads: Layers with experts report how they route the real tokens.
     """
 
     positions: Int[Array, "B T"]
@@ -121,10 +150,11 @@ class Tokens:
     offsets: Int[Array, "B offsets"] | None
     is_first: bool = field(default=True, metadata={"static": True})
     in_place: bool = field(default=False, metadata={"static": True})
+    counts_loads: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, batch: Batch, cached: Int[Array, " B"] | None) -> "Tokens":
-        rows, length = shape = batch.ids.shape
+        rows, length = shape = batch.inputs.shape[:2]
         places = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), shape)
         tokens = cls(places, jnp.ones(shape, bool), jnp.zeros(rows, bool), None, None, None)
         if batch.mask is not None:
@@ -143,17 +173,19 @@ class Tokens:
         return replace(tokens, positions=jnp.where(tokens.real, places, 0))
 
     def moved(self, x: Array) -> Array:
-        """`[B, T]` values, from the caller's order to the layers'."""
-        return x if self.order is None else jnp.take_along_axis(x, self.order, axis=1)
+        """`[B, T, ...]` values, from the caller's order to the layers'."""
+        return x if self.order is None else _permuted(x, self.order)
 
     def restored(self, x: Array) -> Array:
-        """`[B, T, D]` values in the caller's order."""
-        if self.order is None:
-            return x
-        return jnp.take_along_axis(x, jnp.argsort(self.order, axis=1)[..., None], axis=1)
+        """`[B, T, ...]` values in the caller's order."""
+        return x if self.order is None else _permuted(x, jnp.argsort(self.order, axis=1))
 
-    def targets(self, labels: Array) -> Int[Array, "B T"]:
-        """What each token predicts: the label of the next one in its sequence, or `IGNORED`."""
+    def following(self, x: Array, fill: int) -> Array:
+        """For each token, the caller's `x` of the next one in its sequence, or else `fill`."""
         goes_on = self.real & (self.positions > 0)
-        following = jnp.where(goes_on, self.moved(labels), IGNORED)[:, 1:]
-        return jnp.pad(following, ((0, 0), (0, 1)), constant_values=IGNORED)
+        later = jnp.where(goes_on, self.moved(x), fill)[:, 1:]
+        return jnp.pad(later, ((0, 0), (0, 1)), constant_values=fill)
+
+
+def _permuted(x: Array, order: Int[Array, "B T"]) -> Array:
+    return jnp.take_along_axis(x, jnp.expand_dims(order, range(2, x.ndim)), axis=1)

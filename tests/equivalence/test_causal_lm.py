@@ -111,6 +111,38 @@ def test_the_loss_and_its_gradients(both, tmp_path):
         assert_close(found[key], gradient, GRADIENTS, key)
 
 
+def test_hidden_states_log_probs_and_the_routers_loss(tmp_path):
+    """Its layers repeat, so that the loads pass through a scan."""
+    config = with_layers(DENSE | EXPERTS, FULL, FULL, FULL) | {"model_type": "qwen3_5_moe_text"}
+    theirs = read_back(make_model(config), tmp_path / "model")
+    theirs.router_aux_loss_coef = 0.5
+    overrides = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    ours = CausalLM.from_pretrained(tmp_path / "model", overrides=overrides)
+    mask = np.arange(IDS.shape[1]) < np.array([[24], [17], [9], [2]])
+    ids, real = torch.tensor(IDS).long(), torch.tensor(mask)
+    wanted = theirs(
+        ids,
+        attention_mask=real.long(),
+        labels=ids.where(real, -100),
+        output_router_logits=True,
+        output_hidden_states=True,
+    )
+    hidden, _ = ours.hidden_states(IDS, attention_mask=mask)
+    assert_close(hidden[mask], wanted.hidden_states[-1][real], OUTPUTS)
+    scores = wanted.logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0] * real[:, 1:]
+    assert_close(ours.log_probs(IDS, attention_mask=mask)[:, 1:], scores, OUTPUTS)
+    chosen = [x[real.flatten()].topk(2).indices.flatten() for x in wanted.router_logits]
+    loads = [x.bincount(minlength=4).tolist() for x in chosen]
+    assert ours.expert_loads(IDS, attention_mask=mask).tolist() == loads
+
+    loss, gradients = loss_and_gradients(ours, IDS, attention_mask=mask)
+    assert_close(loss, wanted.loss, 1e-5)
+    wanted.loss.backward()
+    found = dict(read_back(gradients, tmp_path / "gradients").named_parameters())
+    for key, x in theirs.named_parameters():
+        assert_close(found[key], x.grad, GRADIENTS, key)
+
+
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_greedy_tokens_after_left_padding(both):
     (ours, theirs), mask = both, np.arange(IDS.shape[1]) >= np.array([[0], [7], [13], [22]])

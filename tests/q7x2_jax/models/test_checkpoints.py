@@ -62,10 +62,15 @@ def test_a_setting_that_cannot_be_honoured_is_named(changes, message):
         )
 
 
-@pytest.mark.parametrize("changes", [{"attention_dropout": 0.1}, {"output_router_logits": True}])
-def test_a_setting_for_training_stops_only_the_loss(changes):
-    with pytest.raises(ValueError, match=f"{min(changes)} must be .* for loss"):
-        abstract_model(MIXED | changes).loss(IDS)
+def test_a_setting_for_training_stops_only_the_loss_and_can_be_overridden(folder):
+    text = json.loads((folder / "config.json").read_text()) | {"attention_dropout": 0.1}
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "qwen3_next", "text_config": text})
+    )
+    with pytest.raises(ValueError, match=r"attention_dropout must be .* for loss"):
+        CausalLM.from_pretrained(folder).loss(IDS)
+    model = CausalLM.from_pretrained(folder, overrides={"attention_dropout": 0})
+    assert model.config["attention_dropout"] == 0 and jax.eval_shape(model.loss, IDS).shape == ()
 
 
 def test_the_base_of_rope_is_found_where_older_configs_have_it():

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from q7x2_jax.models import _causal_lm
+from q7x2_jax.models import _programs
 from q7x2_jax.models._sampling import Sampler, decode
 from tests.support.causal_lm import IDS, MASK, MIXED, make_model
 
@@ -54,7 +54,7 @@ def test_the_loop_stops_when_every_row_has_ended():
         return jax.nn.one_hot(tokens + 1, 9), cache
 
     first = jax.nn.one_hot(jnp.array([0, 2]), 9)
-    tokens = decode(advance, first, (), Sampler(), jnp.array([3]), jnp.int32(6), room=8)
+    tokens, _ = decode(advance, first, (), Sampler(), jnp.array([3]), jnp.int32(6), room=8)
     assert tokens[:, :6].tolist() == [[0, 1, 2, 3, 3, 3], [2, 3, 3, 3, 3, 3]]
     jax.effects_barrier()
     assert len(steps) == 3
@@ -69,13 +69,41 @@ def test_new_lengths_and_numbers_reuse_a_program(monkeypatch):
     assert (first != generate()).any()
     np.testing.assert_array_equal(generate(top_p=0.9, **options), first)
     np.testing.assert_array_equal(generate(temperature=0, top_p=0.9, **options), generate())
-    monkeypatch.setattr(_causal_lm, "decode", None)  # Another trace would fail.
+    monkeypatch.setattr(_programs, "decode", None)  # Another trace would fail.
     for length in (1, 7, 24):
         ids = jnp.asarray(IDS[:, :length])
         tokens = make_model().generate(
             ids, max_new_tokens=length, temperature=0.5, top_p=0.5, **options
         )
         assert tokens.shape == (4, length)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 0.7, "top_k": 3, "key": jax.random.key(0)}],
+    ids=["greedy", "top_k"],
+)
+def test_several_samples_with_their_log_probs(options):
+    model, ends = make_model(), [3, 14, 25, 36]
+    tokens, scores = model.generate(
+        IDS,
+        attention_mask=MASK,
+        max_new_tokens=STEPS,
+        num_samples=3,
+        return_log_probs=True,
+        eos_token_id=ends,
+        **options,
+    )
+    is_end = np.isin(tokens, ends)
+    is_answer = is_end.cumsum(axis=1) - is_end == 0
+    assert is_answer[:, -1].any() and not is_answer.all()
+    assert (tokens[::3] == tokens[1::3]).all() == (not options)
+    wanted = model.log_probs(
+        np.hstack([IDS.repeat(3, axis=0), tokens]),
+        attention_mask=np.hstack([MASK.repeat(3, axis=0), is_answer]),
+        temperature=options.get("temperature", 1),
+    )
+    np.testing.assert_allclose(scores, wanted[:, -STEPS:], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +147,7 @@ def test_under_jit_a_row_without_a_meaning_gives_minus_one():
         ({"temperature": 0.7, "key": 0}, "needs a key"),
         ({"top_p": 0.9}, "needs a key"),
         ({"temperature": -1}, "temperature must not be negative"),
+        ({"num_samples": 0}, "num_samples must be at least 1"),
         ({"top_k": 0}, "top_k must be at least 1"),
         ({"top_p": 90}, "top_p must be above 0 and at most 1"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be a token id or a list"),

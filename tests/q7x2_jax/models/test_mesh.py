@@ -67,6 +67,26 @@ def test_caches_and_generation(kind, tmp_path):
         assert after.sharding.is_equivalent_to(before.sharding, after.ndim)
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_the_calls_for_post_training(kind, tmp_path):
+    def results(model, ids):
+        model.resize_embeddings(44, rngs=nnx.Rngs(0))
+        hidden, _ = model.hidden_states(ids)
+        samples = model.generate(ids, max_new_tokens=3, num_samples=2, return_log_probs=True)
+        scores, pull_back = jax.vjp(lambda x: x.log_probs(ids), model)
+        head = pull_back(scores)[0].head[...]
+        return model.logits(hidden), model.expert_loads(ids), *samples, scores, head
+
+    config = with_layers(MIXED, FULL) | {"mlp_only_layers": []}
+    wanted = results(load(config, tmp_path), IDS)
+    with jax.set_mesh(make_mesh(kind, data=2, model=2)):
+        model = load(config, tmp_path, sharding=BOTH)
+        found = results(model, jax.device_put(IDS, P("data")))
+    assert model.embedding.get_value().addressable_shards[0].data.shape == (22, 16)
+    for x, exact in zip(found, wanted, strict=True):
+        assert_close(x, exact, 1e-4)
+
+
 def test_loading_shards_as_the_constructor_does_and_saving_gathers(tmp_path):
     with jax.set_mesh(make_mesh("Explicit", data=4, model=2)):
         loaded = load(MIXED, tmp_path, sharding=BOTH)

@@ -20,7 +20,7 @@ from tests.support.causal_lm import (
     with_layers,
 )
 
-exec(manuals_code("A mixer of your own").partition("\nconfig = ")[0], names := {"nnx": nnx})
+exec(manuals_code("A mixer of your own").partition("\nconfig ")[0], names := {"nnx": nnx})
 Shift = names["Shift"]
 
 

@@ -69,6 +69,15 @@ def with_cudnn(monkeypatch):
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
 
 
+def test_log_probs_neither_keep_nor_make_all_logits():
+    length = 16385
+    model = abstract_model(with_layers(DENSE, FULL) | {"vocab_size": length})
+    step = jax.grad(lambda model, ids: model.log_probs(ids).sum())
+    text = jax.jit(step).lower(model, jax.ShapeDtypeStruct((1, length), jnp.int32)).as_text()
+    shapes = re.findall(r"tensor<([\dx]+)x[a-z]", text)
+    assert max(math.prod(map(int, x.split("x"))) for x in shapes) < length**2 / 7
+
+
 def test_the_results_that_are_kept_still_go_by_their_primitives_names(with_cudnn):
     """One name is private to JAX. If it changed, attention would silently be computed twice."""
     model, ids = abstract_model(dtype="bfloat16"), np.tile(IDS, 8)

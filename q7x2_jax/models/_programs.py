@@ -1,0 +1,173 @@
+"""The compiled program behind each of the model's calls. Their arguments have been checked."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import P, lax
+from jaxtyping import Array, Float
+
+from q7x2_jax._blocks.common import project
+from q7x2_jax._core.refusals import nan_where
+from q7x2_jax.models._cache import CausalLMCache, cache_specs, empty_cache, placed
+from q7x2_jax.models._embedding import embed
+from q7x2_jax.models._feed_forward import Balance, Loads
+from q7x2_jax.models._loss import mean_cross_entropy, target_log_probs
+from q7x2_jax.models._placement import on_automatic_axes, rows_like
+from q7x2_jax.models._precision import without_16bit_gradients
+from q7x2_jax.models._sampling import Sampler, decode
+from q7x2_jax.models._scan import call_layer, run_layers
+from q7x2_jax.models._tokens import IGNORED, Batch, Tokens
+
+if TYPE_CHECKING:
+    from q7x2_jax.models._causal_lm import CausalLM
+
+
+@partial(jax.jit, static_argnames="as_logits")
+def outputs(
+    model: "CausalLM", batch: Batch, cache: CausalLMCache | None, *, as_logits: bool
+) -> tuple[Array, CausalLMCache | None]:
+    def run(model: "CausalLM", batch: Batch, cache: CausalLMCache | None) -> Any:
+        out = _forward(model, batch, cache, is_first=cache is None)
+        hidden = out.tokens.restored(out.hidden)
+        return _project_to_logits(model, hidden) if as_logits else hidden, out.cache
+
+    specs = rows_like(batch.inputs), cache and cache_specs(model, len(batch.inputs))
+    return on_automatic_axes(run, specs)(_guarded(model), batch, cache)
+
+
+@jax.jit
+def logits(model: "CausalLM", hidden: Array) -> Array:
+    hidden = hidden.astype(model.options.dtype)
+    spec = rows_like(hidden) if hidden.ndim > 1 else P()
+    return on_automatic_axes(_project_to_logits, spec)(_guarded(model), hidden)
+
+
+@jax.jit
+def log_probs(model: "CausalLM", batch: Batch, temperature: Array) -> Array:
+    def run(model: "CausalLM", batch: Batch, temperature: Array) -> Array:
+        out = _forward(model, batch)
+        targets = out.tokens.following(batch.ids, IGNORED)
+        scores = target_log_probs(out.hidden, _head(model), targets, temperature)
+        # A real token that is no id at all must not pass for an ignored label.
+        is_broken = out.tokens.real & (out.tokens.moved(batch.ids) == IGNORED)
+        return out.tokens.restored(nan_where(is_broken, jnp.roll(scores, 1, axis=1)))
+
+    return on_automatic_axes(run, rows_like(batch.ids))(_guarded(model), batch, temperature)
+
+
+@partial(jax.jit, static_argnums=2)
+def loss(model: "CausalLM", batch: Batch, balance: Balance | None) -> Array:
+    def run(model: "CausalLM", batch: Batch) -> Array:
+        out = _forward(model, batch, counts_loads=balance is not None)
+        following = out.tokens.following
+        targets = following(batch.ids if batch.labels is None else batch.labels, IGNORED)
+        weights = 1.0 if batch.weights is None else following(batch.weights, 0)
+        total = mean_cross_entropy(out.hidden, _head(model), targets, weights)
+        experts = model.options.settings.stack.experts
+        if balance is None or experts is None or out.loads is None:
+            return total
+        return total + balance.weight * out.loads.balance_loss(experts.active, balance.per_layer)
+
+    return on_automatic_axes(run, P())(_guarded(model), batch)
+
+
+@jax.jit
+def expert_loads(model: "CausalLM", batch: Batch) -> Array:
+    def run(model: "CausalLM", batch: Batch) -> Array:
+        loads = _forward(model, batch, counts_loads=True).loads
+        return jnp.zeros((0, 0), jnp.float32) if loads is None else loads.counts
+
+    return on_automatic_axes(run, P())(lax.stop_gradient(model), batch)
+
+
+@partial(jax.jit, static_argnames=("room", "samples"))
+def generate(
+    model: "CausalLM",
+    batch: Batch,
+    sampler: Sampler,
+    end_ids: Array,
+    limit: Array,
+    *,
+    room: int,
+    samples: int,
+) -> tuple[Array, Array | None]:
+    def run(model: "CausalLM", batch: Batch, sampler: Sampler, end_ids: Array, limit: Array) -> Any:
+        def advance(tokens: Array, cache: CausalLMCache) -> tuple[Array, Any]:
+            # A pool's rows would all have to be on one device.
+            in_place = jax.sharding.get_abstract_mesh().empty
+            out = _forward(model, Batch(tokens[:, None]), cache, is_first=False, in_place=in_place)
+            return _project_to_logits(model, out.hidden[:, 0]), out.cache
+
+        rows, length = batch.ids.shape
+        hidden, _, cache, _ = _forward(model, batch, empty_cache(model, rows, length + room))
+        assert cache is not None
+        last = nan_where(cache.lengths == 0, hidden[jnp.arange(rows), cache.lengths - 1])
+        first = _project_to_logits(model, last)
+        if samples > 1:
+            first, cache = jax.tree.map(
+                partial(jnp.repeat, repeats=samples, axis=0), (first, cache)
+            )
+            cache = placed(model, cache)
+        return decode(advance, first, cache, sampler, end_ids, limit, room)
+
+    return on_automatic_axes(run, rows_like(batch.ids))(model, batch, sampler, end_ids, limit)
+
+
+class _Output(NamedTuple):
+    """`hidden` is the last norm's output, in the order of `tokens` and with 0 for padding."""
+
+    hidden: Float[Array, "B T D"]
+    tokens: Tokens
+    cache: CausalLMCache | None
+    loads: Loads | None
+
+
+def _forward(
+    model: "CausalLM", batch: Batch, cache: CausalLMCache | None = None, **flags: bool
+) -> _Output:
+    """`flags` are those of `Tokens`."""
+    options = model.options
+    loads: list[Loads] = []
+    tokens = replace(Tokens.of(batch, cache and cache.lengths), **flags)  # type: ignore[arg-type]
+    x = nan_where(tokens.refused, _embeddings(model, batch, tokens))
+    if cache is None:
+        x, loads = run_layers(list(model.layers), x, tokens)
+    else:
+        if cache.max_length is not None:
+            x = nan_where(tokens.positions >= cache.max_length, x)
+        caches = list(cache.layers)
+        for i, layer in enumerate(model.layers):
+            x, caches[i], _ = call_layer(layer, x, tokens, caches[i])
+        lengths = cache.lengths + jnp.sum(tokens.real, axis=1, dtype=jnp.int32)
+        cache = CausalLMCache(tuple(caches), lengths)
+    x = jnp.where(tokens.real[..., None], options.norm(x, model.norm[...], options.settings.eps), 0)
+    stacked = jax.tree.map(lambda *rows: jnp.stack(rows), *loads) if loads else None
+    return _Output(options.placement.by_rows(x), tokens, cache, stacked)
+
+
+def _embeddings(model: "CausalLM", batch: Batch, tokens: Tokens) -> Array:
+    options = model.options
+    if batch.embeds is not None:
+        x = jnp.where(tokens.real[..., None], tokens.moved(batch.embeds), 0)
+    else:
+        ids = jnp.where(tokens.real, tokens.moved(batch.ids), 0)
+        x = embed(options.placement, model.embedding[...], ids)
+        if (pad_id := options.settings.pad_id) is not None:  # transformers never trains it.
+            x = jnp.where(ids[..., None] == pad_id, lax.stop_gradient(x), x)
+    return options.placement.by_rows(x.astype(options.dtype))
+
+
+def _head(model: "CausalLM") -> Array:
+    return (model.embedding if model.head is None else model.head)[...]
+
+
+def _project_to_logits(model: "CausalLM", hidden: Array) -> Array:
+    rows = "abcefgh"[: hidden.ndim - 1]
+    return project(f"{rows}d,vd->{rows}v", hidden, _head(model), model.options.others)
+
+
+def _guarded(model: "CausalLM") -> "CausalLM":
+    return model if model.allow_16bit_gradients else without_16bit_gradients(model)
