@@ -1,8 +1,4 @@
-"""The padding of a layer's call, from a mask, offsets or segment ids, with no wait for a GPU.
-
-The ops skip padding only around their sequences. So a mask's real tokens are moved to the end of
-their row, which closes its holes, and the results are moved back.
-"""
+"""The padding of a layer's call, from a mask, offsets or segment ids, with no wait for a GPU."""
 
 from typing import NamedTuple
 
@@ -11,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from q7x2_jax._core.checks import check_mask, check_mask_shape
+from q7x2_jax._core.padding import compact, within_offsets
 from q7x2_jax._core.refusals import refused_by_mask, refused_by_offsets
 
 
@@ -43,12 +40,11 @@ class Padding(NamedTuple):
             else:
                 refused = refused_by_mask(mask)[:, None]
                 real, refused = real | refused, refused[..., None]
-        hidden = (~real).cumsum(1, dtype=torch.int32)
-        start = hidden[:, -1:] if length else mask.new_zeros((batch, 1), dtype=torch.int32)
-        places = None
         if length > 1:
-            moved = torch.arange(length, device=x.device) + (start - hidden)
-            places = torch.where(real, moved, hidden - 1)[..., None]
+            places, start = compact(torch, real, torch.arange(length, device=x.device))
+            places = places[..., None]
+        else:
+            places, start = None, (~real).sum(1, keepdim=True, dtype=torch.int32)
         return cls(real[..., None], functional.pad(start, (0, 1), value=length), places, refused)
 
     @classmethod
@@ -57,9 +53,7 @@ class Padding(NamedTuple):
         check_offsets(cu_seqlens, x)
         length, offsets = x.shape[1], cu_seqlens.view(x.shape[0], cu_seqlens.shape[-1])
         positions = torch.arange(length, device=x.device)
-        within = (offsets[:, :1] <= positions) & (positions < offsets[:, -1:])
-        # The ops give NaN for refused offsets, which must not be cleared as padding.
-        return cls((within | refused_by_offsets(offsets, length)[:, None])[..., None], cu_seqlens)
+        return cls(within_offsets(offsets, positions, length)[..., None], cu_seqlens)
 
     @classmethod
     def of_segments(cls, segment_ids: Tensor, x: Tensor) -> "Padding":

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from q7x2_jax._core.layer import is_decode_step, suits_one_kernel, unless_mosaic
-from q7x2_jax._core.pool_checks import SlotIndices, by_name
+from q7x2_jax._core import layer
+from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.layer import Ops, RuleTokens, by_head, suits_one_kernel, unless_mosaic
 from torch_bridge import _ops as ops
 from torch_bridge._core.torch_internals import has_hooks
+
+Cache = Sequence[Tensor]
+"""The convolution's state and the rule's."""
 
 _PLAIN = Tensor, nn.Parameter
 
@@ -27,114 +31,68 @@ class Projected(NamedTuple):
     a: Tensor
 
 
-class Mixer(NamedTuple):
-    """A layer's sizes and gates. `dt_bias` is `[Hv]`, or `[Hv, K]` for a decay per channel."""
+class Mixer(layer.Mixer[Tensor]):
+    def ops(self) -> Ops:
+        return Ops(ops.gdn_gates, ops.chunk_gated_delta_rule, ops.recurrent_gated_delta_rule)
 
-    key_size: int
-    value_size: int
-    a_log: Tensor
-    dt_bias: Tensor
-    implementation: Any
-    beta_scale: float = 1.0
-    lower_bound: float | None = None
+    def float_sigmoid(self, x: Tensor) -> Tensor:
+        return x.float().sigmoid()
 
-    def rule_inputs(
-        self,
-        qkv: Sequence[Tensor],
-        b: Tensor,
-        a: Tensor,
-        starts: Tensor | None = None,
-        is_raw: bool = True,
-    ) -> tuple[list[Tensor], dict[str, Any]]:
-        """q, k, v, g and beta, and the keywords for raw gates. The state forgets at `starts`.
+    def forgetting(
+        self, tokens: RuleTokens[Tensor], starts: Tensor
+    ) -> tuple["Mixer", RuleTokens[Tensor]]:
+        """The mixer and the tokens with which the state is forgotten at the `[B, T]` `starts`."""
+        mixer, g = self, tokens.g
+        if self.has_channel_gates and self.a_log is not None and self.dt_bias is not None:
+            g = channel_decay(g, self.a_log, self.dt_bias, self.lower_bound)
+            mixer = Mixer(self.key_size, self.value_size, None, None, self.implementation)
+        g = g.masked_fill(starts[(..., *[None] * (g.ndim - 2))], -torch.inf)
+        return mixer, tokens._replace(g=g)
 
-        With a decay for each channel, `a` is the decay's log itself unless it `is_raw`.
-        """
-        raw: dict[str, Any] = {}
-        if self.dt_bias.ndim == 1:  # One launch serves both.
-            beta, g = ops.gdn_gates(
-                *(b, a, self.a_log, self.dt_bias),
-                beta_scale=self.beta_scale,
-                implementation=unless_mosaic(self.implementation),
-            )
-        else:
-            beta, g = self.beta_scale * b.float().sigmoid(), heads(a, self.key_size)
-            raw = {"a_log": self.a_log, "dt_bias": self.dt_bias, "lower_bound": self.lower_bound}
-            raw = raw if is_raw else {}
-        if starts is not None:
-            g, raw = self._activate(g) if raw else g, {}
-            g = g.masked_fill(starts[(..., *[None] * (g.ndim - 2))], -torch.inf)
-        return [*map(heads, qkv, (self.key_size, self.key_size, self.value_size)), g, beta], raw
-
-    def rule(
-        self,
-        tokens: Sequence[Tensor],
-        raw: dict[str, Any],
-        state: Tensor | None,
-        offsets: Tensor | None,
-        *,
-        keep_state: bool,
-        indices: SlotIndices | None = None,
-    ) -> Any:
-        """The output and the last state or None, by the form of the rule that suits the call."""
-        (q, k, v, g, beta), implementation = tokens, self.implementation
-        rule: Any = ops.chunk_gated_delta_rule
-        if is_decode_step(v.shape[1], indices):
-            rule, implementation = ops.recurrent_gated_delta_rule, unless_mosaic(implementation)
-        return rule(
-            *(q, k, v),
-            g=g,
-            beta=beta,
-            initial_state=state,
-            output_final_state=keep_state,
-            cu_seqlens=offsets,
-            normalize_qk=True,
-            implementation=implementation,
-            **raw | by_name(indices),
-        )
-
-    def can_step(self, x: Tensor, sequences: int, conv: Any, norm: Any) -> bool:
+    def can_step(self, x: Tensor, sequences: int, conv: nn.Module, norm: nn.Module) -> bool:
         """Whether `step` can stand in for the ops. It has no gradient, and calls no module."""
         return (
             wants_kernels(x, self.implementation)
+            and self.a_log is not None
             and suits_one_kernel(sequences * len(self.a_log), self.key_size, self.value_size)
             and type(conv.weight) in _PLAIN
             and not (has_hooks(conv) or has_hooks(norm))
         )
 
     def step(
-        self, projected: Projected, conv: Tensor, norm: Tensor, states: Any, **options: Any
+        self, projected: Projected, conv: Tensor, norm: Tensor, states: Cache, **options: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
         """A few tokens in one kernel, with the weights of the convolution and the norm."""
-        qkv, z, b, a = projected
-        y, *states = ops.mixer_step(
-            *(joined(qkv), heads(z, self.value_size), b),
-            a if self.dt_bias.ndim == 1 else heads(a, self.key_size),
-            *(conv.squeeze(1), self.a_log, self.dt_bias, norm, *states),
-            beta_scale=self.beta_scale,
-            lower_bound=self.lower_bound,
-            implementation=unless_mosaic(self.implementation),
-            **options,
+        (past, state), b, a = states, projected.b, projected.a
+        assert self.a_log is not None and self.dt_bias is not None
+        qkv, z = joined(projected.qkv), by_head(projected.z, self.value_size)
+        g = by_head(a, self.key_size) if self.has_channel_gates else a
+        options.update(beta_scale=self.beta_scale, lower_bound=self.lower_bound)
+        options["implementation"] = unless_mosaic(self.implementation)
+        y, past, state = ops.mixer_step(
+            qkv, z, b, g, conv.squeeze(1), self.a_log, self.dt_bias, norm, past, state, **options
         )
-        return y.flatten(2), states[0], states[1]
-
-    def _activate(self, g: Tensor) -> Tensor:
-        x, rate = g.float() + self.dt_bias, self.a_log.float().exp()[:, None]
-        if self.lower_bound is None:
-            return -rate * functional.softplus(x)
-        return self.lower_bound * (rate * x).sigmoid()
+        return y.flatten(2), past, state
 
 
-def wants_kernels(x: Tensor, implementation: Any) -> bool:
+def channel_decay(g: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
+    """Activates `[B, T, H, K]` raw gates as the rule's kernels would."""
+    x, rate = g.float() + dt_bias, a_log.float().exp()[:, None]
+    return lower_bound * (rate * x).sigmoid() if lower_bound else -rate * functional.softplus(x)
+
+
+def wants_kernels(x: Tensor, implementation: Implementation | None) -> bool:
     """Whether the ops without a gradient are of use."""
     has_kernels = implementation == "triton" or (implementation != "xla" and not x.is_cpu)
     return has_kernels and type(x) is Tensor and not torch.is_grad_enabled()
 
 
-def project_each(x: Tensor, linears: Sequence[Any], implementation: Any) -> Sequence[Tensor]:
+def project_each(
+    x: Tensor, linears: Sequence[nn.Module], implementation: Implementation | None
+) -> Sequence[Tensor]:
     """Calls up to six projections. For one token, plain ones share a launch instead."""
     if x.numel() == x.shape[2] and wants_kernels(x, implementation):
-        weights = [m.weight for m in linears if type(m) is nn.Linear and m.bias is None]
+        weights: list[Any] = [m.weight for m in linears if type(m) is nn.Linear and m.bias is None]
         is_plain = len(weights) == len(linears) and not any(map(has_hooks, linears))
         if is_plain and all([type(w) in _PLAIN and w.dtype == x.dtype for w in weights]):
             found: Any = ops.row_products(x, *weights, implementation=unless_mosaic(implementation))
@@ -149,13 +107,8 @@ def convolve_apart(
     parts = [x.shape[2] for x in qkv]
     biases = [None] * 3 if bias is None else bias.split(parts)
     inputs = zip(qkv, weight.split(parts), biases, strict=True)
-    return [ops.causal_conv1d(*each, **options)[0] for each in inputs]
+    return [ops.causal_conv1d(x, taps, own, **options)[0] for x, taps, own in inputs]
 
 
 def joined(qkv: list[Tensor]) -> Tensor:
     return qkv[0] if len(qkv) == 1 else torch.cat(qkv, dim=2)
-
-
-def heads(x: Tensor, size: int) -> Tensor:
-    """`[B, T, H·size]` as `[B, T, H, size]`."""
-    return x.view(x.shape[0], x.shape[1], x.shape[2] // size, size)

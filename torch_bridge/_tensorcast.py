@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from q7x2_jax._core.layer import check_kernel_size
+from q7x2_jax._core.layer_checks import check_kernel_size
 from torch_bridge import _ops as ops
 from torch_bridge._core.signature import Signature
 from torch_bridge._snapshot import snapshot

@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._ops.products.row import is_one_row, multiply_row
 
 Arrays = Mapping[str, Array]
@@ -34,13 +35,15 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     return (wide * (1 + weight.astype(jnp.float32))).astype(x.dtype)
 
 
-def project(formula: str, x: Array, kernel: Array, implementation: Any = None) -> Array:
+def project(
+    formula: str, x: Array, kernel: Array, implementation: Implementation | None = None
+) -> Array:
     """An einsum over x's last axes, and the kernel's first ones or its last."""
     return project_each(formula, x, [kernel], implementation)[0]
 
 
 def project_each(
-    formula: str, x: Array, kernels: Sequence[Array], implementation: Any = None
+    formula: str, x: Array, kernels: Sequence[Array], implementation: Implementation | None = None
 ) -> list[Array]:
     left, right, _ = re.split(",|->", formula)
     summed, transposed = len(set(left) & set(right)), right[0] not in left

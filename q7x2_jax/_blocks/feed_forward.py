@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from q7x2_jax._blocks.common import Arrays, Axis, Shape, project, rows_at
 from q7x2_jax._core.configs.stack import Experts
+from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._ops.products.experts import expert_products
 
 
@@ -20,7 +20,7 @@ def mlp_shapes(hidden: int, width: int) -> dict[str, Shape]:
 
 
 def mlp(
-    weights: Arrays, x: Float[Array, "B T D"], implementation: Any = None
+    weights: Arrays, x: Float[Array, "B T D"], implementation: Implementation | None = None
 ) -> Float[Array, "B T D"]:
     inner = _swiglu(project("btd,dni->btni", x, weights["up_kernel"], implementation))
     return project("bti,id->btd", inner, weights["down_kernel"], implementation)
@@ -47,7 +47,7 @@ _swiglu.defvjp(lambda both: (_swiglu(both), both), _swiglu_backward)
 def mixture_shapes(hidden: int, experts: Experts) -> dict[str, Shape]:
     """The shared expert's weights are named as an MLP's."""
     outer, each = Axis(hidden, "embed"), mlp_shapes(experts.latent or hidden, experts.width)
-    latent = {
+    latent: dict[str, Shape] = {
         "latent_down_kernel": (outer, experts.latent),
         "latent_up_kernel": (experts.latent, outer),
     }
@@ -67,7 +67,7 @@ def run_experts(
     up: Float[Array, "E D 2 I"],
     down: Float[Array, "E I D"],
     *,
-    implementation: Any = None,
+    implementation: Implementation | None = None,
 ) -> Float[Array, "B T D"]:
     """Sorts the tokens by expert, so that each expert multiplies only its own rows."""
     (count, width, hidden), active = down.shape, chosen.shape[2]
@@ -106,7 +106,7 @@ def mixture(
     x: Float[Array, "B T D"],
     experts: Experts,
     run: Callable[..., Array] = run_experts,
-    implementation: Any = None,
+    implementation: Implementation | None = None,
 ) -> Float[Array, "B T D"]:
     scores = project("btd,de->bte", x, weights["router_kernel"], implementation).astype(jnp.float32)
     shares, chosen = lax.top_k(jax.nn.softmax(scores), experts.active)

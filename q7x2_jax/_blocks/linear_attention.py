@@ -22,10 +22,10 @@ from q7x2_jax._blocks.padding import Padding, past_tokens
 from q7x2_jax._core.checks import sequences_in_row
 from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import is_decode_step, suits_one_kernel, unless_mosaic
+from q7x2_jax._core.layer import Memory, is_decode_step, suits_one_kernel, unless_mosaic
 from q7x2_jax._ops.conv.op import causal_conv1d
 from q7x2_jax._ops.mixer.op import step
-from q7x2_jax._ops.mixer.sequence import Memory, mix
+from q7x2_jax._ops.mixer.sequence import StatefulOp, mix
 from q7x2_jax._ops.products.row import is_one_row, multiply_row
 from q7x2_jax.parallel._peers import Peers
 
@@ -136,22 +136,23 @@ def gated_delta_net(
     conv, recurrent = cache or (None, None)
     memory = Memory(conv, recurrent, padding.offsets, indices)
     count = x.shape[0] * sequences_in_row(padding.offsets) * inputs.b.shape[2]
+    is_small = suits_one_kernel(count, key_size, value_size)
     if peers is not None:
-        y, *states = _mix_across(peers, padding, inputs, memory, options, implementation)
-    elif (
-        cache
-        and is_decode_step(x.shape[1], indices)
-        and suits_one_kernel(count, key_size, value_size)
-    ):
-        y, *states = step(inputs, memory, options, others)
+        convolve, rule = _across(peers, padding)
+        mixed = mix(inputs, memory, options, implementation, convolve=convolve, rule=rule)
+    elif cache and is_small and is_decode_step(x.shape[1], indices):
+        mixed = step(inputs, memory, options, others)
     else:
-        y, *states = mix(inputs, memory, options, implementation)
-    y = y.reshape(inputs.v.shape)
+        mixed = mix(inputs, memory, options, implementation)
+    y, conv, recurrent = mixed.y.reshape(inputs.v.shape), mixed.conv, mixed.recurrent
     (y,) = _project(y, [weights["out_kernel"].reshape(y.shape[2], -1)], others, like=x)
-    return padding.restore(y), None if cache is None else GatedDeltaNetCache(*states)
+    after = None if conv is None or recurrent is None else GatedDeltaNetCache(conv, recurrent)
+    return padding.restore(y), after
 
 
-def _mixer_inputs(weights: Mapping[str, Array], x: Array, implementation: Any) -> MixerInputs:
+def _mixer_inputs(
+    weights: Mapping[str, Array], x: Array, implementation: Implementation | None
+) -> MixerInputs:
     def project(x: Array, *names: str) -> list[Array]:
         kernels = (weights[f"{name}_kernel"] for name in names)
         return _project(x, [w.reshape(len(w), -1) for w in kernels], implementation)
@@ -162,34 +163,32 @@ def _mixer_inputs(weights: Mapping[str, Array], x: Array, implementation: Any) -
     a = a if a_first == "a" else project(a, "a")[0]
     per_channel = weights["dt_bias"].shape[2:]
     return MixerInputs(
-        q,
-        k,
-        v,
-        z.reshape(*b.shape, weights["norm_scale"].size),
-        b,
-        a.reshape(*b.shape, *per_channel),
-        weights["q_conv"].reshape(q.shape[2], -1),
-        weights["k_conv"].reshape(k.shape[2], -1),
-        weights["v_conv"].reshape(v.shape[2], -1),
-        weights["a_log"].reshape(-1),
-        weights["dt_bias"].reshape(-1, *per_channel),
-        weights["norm_scale"],
+        q=q,
+        k=k,
+        v=v,
+        z=z.reshape(*b.shape, weights["norm_scale"].size),
+        b=b,
+        g=a.reshape(*b.shape, *per_channel),
+        q_conv=weights["q_conv"].reshape(q.shape[2], -1),
+        k_conv=weights["k_conv"].reshape(k.shape[2], -1),
+        v_conv=weights["v_conv"].reshape(v.shape[2], -1),
+        a_log=weights["a_log"].reshape(-1),
+        dt_bias=weights["dt_bias"].reshape(-1, *per_channel),
+        norm_weight=weights["norm_scale"],
     )
 
 
-def _mix_across(
-    peers: Peers, padding: Padding, inputs: MixerInputs, memory: Memory, *options: Any
-) -> Any:
-    convolve: Any = partial(parallel.causal_conv1d, axis_name=peers.axis_name)
-    rule: Any = partial(parallel.chunk_gated_delta_rule, axis_name=peers.axis_name)
+def _across(peers: Peers, padding: Padding) -> tuple[StatefulOp, StatefulOp]:
+    """The convolution and the rule for rows whose tokens the peers share."""
+    rule = partial(parallel.chunk_gated_delta_rule, axis_name=peers.axis_name)
     if padding.is_from_mask:
-        convolve, rule = partial(_convolve_masked_parts, peers), partial(_on_masked_parts, rule)
-    return mix(inputs, memory, *options, convolve=convolve, rule=rule)
+        return partial(_convolve_masked_parts, peers), partial(_on_masked_parts, rule)
+    return partial(parallel.causal_conv1d, axis_name=peers.axis_name), rule
 
 
 def _on_masked_parts(
-    rule: Any, *qkv: Array, g: Array, beta: Array, cu_seqlens: Array, **options: Any
-) -> Any:
+    rule: StatefulOp, *qkv: Array, g: Array, beta: Array, cu_seqlens: Array, **options: object
+) -> tuple[Array, Array | None]:
     """A device's padding lies inside the row, so it must neither decay nor write."""
     is_real = (jnp.arange(g.shape[1])[None] >= cu_seqlens[:, :1])[..., None]
     no_decay = -jnp.inf if "a_log" in options else 0
@@ -203,26 +202,29 @@ def _convolve_masked_parts(
     weight: Array,
     *,
     cu_seqlens: Array,
-    initial_state: Any = None,
+    initial_state: Array | None = None,
     **options: Any,
 ) -> tuple[Array, Array | None]:
     """`causal_conv1d` on rows that are spread over `peers`, each part with offsets of its own."""
-    past = initial_state
-    if past is None:
-        past = jnp.zeros_like(x, shape=(len(x), weight.shape[1] - 1, x.shape[2]))
+    shape = len(x), weight.shape[1] - 1, x.shape[2]
+    past = jnp.zeros_like(x, shape=shape) if initial_state is None else initial_state
     before, last = past_tokens(peers, x, cu_seqlens, past)
     y, _ = causal_conv1d(x, weight, initial_state=before, cu_seqlens=cu_seqlens, **options)
     return y, None if initial_state is None else last
 
 
 def _project(
-    x: Array, kernels: Sequence[Array], implementation: Any, like: Array | None = None
+    x: Array,
+    kernels: Sequence[Array],
+    implementation: Implementation | None,
+    like: Array | None = None,
 ) -> list[Array]:
     if is_one_row(x, x.shape[2]):
         return multiply_row(x, kernels, False, implementation)
     # XLA would merge products that share x, and so copy their weights and results at each call.
-    apart: Any = jax.lax.optimization_barrier if len(kernels) > 1 else lambda pair: pair
-    return [_multiply(*apart((x, kernel.astype(x.dtype))), like=like) for kernel in kernels]
+    pairs = [(x, kernel.astype(x.dtype)) for kernel in kernels]
+    apart = map(jax.lax.optimization_barrier, pairs) if len(pairs) > 1 else pairs
+    return [_multiply(x, kernel, like=like) for x, kernel in apart]
 
 
 def _multiply(x: Array, kernel: Array, *, like: Array | None) -> Array:

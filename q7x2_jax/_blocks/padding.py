@@ -1,8 +1,4 @@
-"""The padding of a layer's call, from a mask, offsets or segment ids.
-
-The ops skip padding only around their sequences. So a mask's real tokens are moved to the end of
-their row, which closes its holes, and the results are moved back.
-"""
+"""The padding of a layer's call in JAX, from a mask, offsets or segment ids."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from q7x2_jax._core.checks import as_int32, check_mask
+from q7x2_jax._core.padding import compact, within_offsets
 from q7x2_jax._core.refusals import nan_where, refused_by_mask, refused_by_offsets
 from q7x2_jax._ops.common.segments import Segments
 from q7x2_jax._ops.common.sequences import sequence_numbers
@@ -29,12 +26,17 @@ class Padding(NamedTuple):
     """
 
     real: Bool[Array, "B T"] | None = None
-    offsets: Any = None
+    offsets: Int[Array, "*B offsets"] | None = None
     refused: Bool[Array, " B"] | None = None
 
     @classmethod
     def of(
-        cls, x: Array, mask: Any, cu_seqlens: Any, segment_ids: Any, peers: Peers | None
+        cls,
+        x: Array,
+        mask: Array | None,
+        cu_seqlens: Array | None,
+        segment_ids: Array | None,
+        peers: Peers | None,
     ) -> "Padding":
         """With `peers`, a mask gives offsets on this device, and `cu_seqlens` span all."""
         if segment_ids is not None:
@@ -47,9 +49,7 @@ class Padding(NamedTuple):
         if cu_seqlens is not None:
             offsets = jnp.atleast_2d(as_int32(cu_seqlens))
             positions = first + jnp.arange(length, dtype=jnp.int32)[None]
-            within = (positions >= offsets[:, :1]) & (positions < offsets[:, -1:])
-            # The ops give NaN for refused offsets, which must not be cleared as padding.
-            return cls(within | refused_by_offsets(offsets, total)[:, None], cu_seqlens)
+            return cls(within_offsets(offsets, positions, total), cu_seqlens)
         if mask is None:
             return cls()
         mask = _whole_mask(mask, batch, length, peers)
@@ -60,7 +60,7 @@ class Padding(NamedTuple):
         start = jnp.sum(~real, axis=1, dtype=jnp.int32)
         return cls(real, jnp.stack([start, jnp.full_like(start, length)], axis=1), refused)
 
-    def without_rows(self, state_indices: Any, shape: tuple[int, ...]) -> "Padding":
+    def without_rows(self, state_indices: Array, shape: tuple[int, ...]) -> "Padding":
         """Also counts the tokens of a pool's padding rows, which have a negative slot."""
         if state_indices.ndim == 2:
             return self
@@ -79,14 +79,14 @@ class Padding(NamedTuple):
 
     def remove(self, x: Array) -> Array:
         """`[B, T, D]` tokens for the ops, with 0 for padding: a NaN would reach the gradients."""
-        if self.refused is None:
+        if self.refused is None or self.real is None:
             return self._cleared(x)
         x = nan_where(self.refused, x)
         return self._cleared(x) if x.shape[1] <= 1 else move_to_end(x, self.real)
 
     def restore(self, y: Array) -> Array:
         """Results in the caller's order. Padding gets 0, and its cotangents go nowhere."""
-        if self.refused is None or y.shape[1] <= 1:
+        if self.refused is None or self.real is None or y.shape[1] <= 1:
             return self._cleared(y)
         return _by_row(lambda y, at: at(y).get(mode="fill", fill_value=0, **_UNIQUE), y, self.real)
 
@@ -97,16 +97,19 @@ class Padding(NamedTuple):
 _UNIQUE: dict[str, Any] = {"unique_indices": True}
 
 
-def move_to_end(x: Array, real: Any) -> Array:
+def move_to_end(x: Array, real: Array) -> Array:
     """Each row's real tokens in their order, after zeros."""
     return _by_row(lambda x, at: at(jnp.zeros_like(x)).set(x, mode="drop", **_UNIQUE), x, real)
 
 
-def _by_row(move: Callable[..., Array], x: Array, real: Any) -> Array:
+def _by_row(move: Callable[..., Array], x: Array, real: Array) -> Array:
     """Runs `move(row, at)`, where `at(row)` indexes the places that real tokens are moved to."""
 
     def on_rows(x: Array, real: Array) -> Array:
-        return jax.vmap(lambda row, places: move(row, lambda a: a.at[places]))(x, _places(real))
+        length = real.shape[1]
+        places, _ = compact(jnp, real, jnp.arange(length, dtype=jnp.int32)[None])
+        places = jnp.where(real, places, places + length)  # Past the end, padding is dropped.
+        return jax.vmap(lambda row, places: move(row, lambda a: a.at[places]))(x, places)
 
     sharding = jax.typeof(x).sharding
     if sharding.mesh.explicit_axes:
@@ -116,14 +119,7 @@ def _by_row(move: Callable[..., Array], x: Array, real: Any) -> Array:
     return on_rows(x, real)
 
 
-def _places(real: Array) -> Int[Array, "B T"]:
-    """Returns each token's position after the move. Padding gets positions past the end."""
-    length = real.shape[1]
-    from_here_on = lax.cumsum(real.astype(jnp.int32), axis=1, reverse=True)
-    return jnp.where(real, length - from_here_on, length + jnp.arange(length, dtype=jnp.int32))
-
-
-def _whole_mask(mask: Any, batch: int, length: int, peers: Peers | None) -> Array:
+def _whole_mask(mask: Array, batch: int, length: int, peers: Peers | None) -> Array:
     """The `[B, S]` mask of whole rows. With `peers`, the given one is cut like them or is whole."""
     check_mask(mask, batch, length)
     columns = mask.shape[-1]

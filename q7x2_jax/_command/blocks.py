@@ -5,7 +5,7 @@ softmax's temperature, are left out.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class ModelStep(NamedTuple):
 class Block(NamedTuple):
     """`run(x, arrays)` gives the output and the new cache. `arrays` has all three dicts' keys."""
 
-    run: Callable[[Array, Arrays], tuple[Array, Any]]
+    run: Callable[[Array, Arrays], tuple[Array, object]]
     weights: dict[str, ShapeDtypeStruct]
     cache: dict[str, ShapeDtypeStruct]
     tables: dict[str, ShapeDtypeStruct]
@@ -64,7 +64,7 @@ def attention(stack: Stack, heads: Attention, step: ModelStep, window: int | Non
     tokens = step.past + step.length
     kept = bf16(step.batch, min(tokens, window or tokens), heads.kv_heads, heads.head_dim)
 
-    def mix(w: Arrays, qkv: Array) -> tuple[Array, Any]:
+    def mix(w: Arrays, qkv: Array) -> tuple[Array, object]:
         norms = w.get("q_norm"), w.get("k_norm")
         q, k, v = _attention.split_heads(qkv, w["angles"], w["positions"], *norms)
         cache = _append(w["keys"], k), _append(w["values"], v)
@@ -95,7 +95,7 @@ def latent_attention(stack: Stack, heads: LatentAttention, step: ModelStep) -> B
         "out": bf16(heads.heads * heads.v_dim, stack.hidden),
     }
 
-    def run(x: Array, w: Arrays) -> tuple[Array, Any]:
+    def run(x: Array, w: Arrays) -> tuple[Array, Array]:
         q, latent, k_rope = jnp.split(x @ w["down"], [heads.q_rank, heads.q_rank + rank], axis=2)
         q = (rms_norm(q, w["q_norm"], EPS) if heads.q_rank else x) @ w["q"]
         q, q_rope = jnp.split(q.reshape(*x.shape[:2], heads.heads, -1), [plain], axis=3)

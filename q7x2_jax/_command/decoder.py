@@ -40,7 +40,7 @@ class Decoder:
         )
         self.cache_bytes = _bytes(x for block in every for x in block.cache.values())
 
-    def __call__(self, arrays: Any) -> Any:
+    def __call__(self, arrays: dict[str, Any]) -> tuple[Array, object]:
         x, caches = rows_at(arrays["embedding"], arrays["ids"]), {}
         for region in self._regions:
             if region in caches:
@@ -52,7 +52,9 @@ class Decoder:
         return rms_norm(x[:, -1], arrays["norm"], EPS) @ arrays["head"].T, caches
 
 
-def _layer(x: Array, halves: Iterable[Block], arrays: Iterable[Arrays]) -> tuple[Array, list[Any]]:
+def _layer(
+    x: Array, halves: Iterable[Block], arrays: Iterable[Arrays]
+) -> tuple[Array, list[object]]:
     caches = []
     for block, own in zip(halves, arrays, strict=True):
         y, cache = block.run(rms_norm(x, own["norm"], EPS), own)

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ def measure(case: Case, repeats: int) -> list[float]:
     return durations
 
 
-def prepare(case: Case) -> tuple[Callable[..., Any], Callable[[Any], Sequence[Array]]]:
+def prepare(case: Case) -> tuple[Callable[..., object], Callable[[np.ndarray], Sequence[Array]]]:
     """The function that the row times, and one that makes its arguments from `NOISE`."""
     op = _find(case)
     dtypes = [jnp.dtype(_DTYPES[name]) for name in case.input_types]
@@ -47,7 +47,7 @@ def prepare(case: Case) -> tuple[Callable[..., Any], Callable[[Any], Sequence[Ar
     _check_memory(sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors))
     function = partial(op.run, case)
 
-    def make_arguments(noise: Any) -> Sequence[Array]:
+    def make_arguments(noise: np.ndarray) -> Sequence[Array]:
         inputs = [
             jnp.resize(jnp.asarray(noise[index:], dtype), shape)
             for index, (shape, dtype) in enumerate(tensors)
@@ -81,14 +81,10 @@ def _rope_arguments(case: Case, qkv: Array, angles: Array) -> Sequence[Array]:
     return qkv, cache, jnp.arange(tokens), weight, weight
 
 
-def _rope(case: Case, qkv: Array, cache: Array, positions: Array, *weights: Array) -> Any:
-    q_heads, kv_heads, _ = (shape[-1] // weights[0].size for shape in case.output_shapes)
+def _rope(case: Case, qkv: Array, cache: Array, positions: Array, q: Array, k: Array) -> object:
+    q_heads, kv_heads, _ = (shape[-1] // q.size for shape in case.output_shapes)
     return q7x2_jax.split_qkv_rmsnorm_rope(
-        *(qkv, cache, positions),
-        num_q_heads=q_heads,
-        num_kv_heads=kv_heads,
-        q_weight=weights[0],
-        k_weight=weights[1],
+        qkv, cache, positions, num_q_heads=q_heads, num_kv_heads=kv_heads, q_weight=q, k_weight=k
     )
 
 
@@ -97,21 +93,15 @@ def _rule_arguments(case: Case, *inputs: Array) -> Sequence[Array]:
     return q, k, v, -jnp.abs(g), beta + 0.5, *state
 
 
-def _rule(case: Case, *arguments: Array) -> Any:
-    q, k, v, g, beta, *state = arguments
-    options = dict(case.parameters)
-    return getattr(q7x2_jax, case.op)(
-        *(q, k, v),
-        g=g,
-        beta=beta,
-        initial_state=state[0] if state else None,
-        output_final_state=len(case.output_shapes) > 1,
-        normalize_qk=bool(options.pop("normalize_qk", 0)),
-        **options,
-    )
+def _rule(
+    case: Case, q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array | None = None
+) -> object:
+    options = dict(case.parameters, output_final_state=len(case.output_shapes) > 1)
+    options["normalize_qk"] = bool(options.get("normalize_qk"))
+    return getattr(q7x2_jax, case.op)(q, k, v, g=g, beta=beta, initial_state=state, **options)
 
 
-def _positional(case: Case, *arguments: Array) -> Any:
+def _positional(case: Case, *arguments: Array) -> object:
     return getattr(q7x2_jax, case.op)(*arguments)
 
 
@@ -121,7 +111,7 @@ class _Op(NamedTuple):
     inputs: str
     optional: bool = True
     parameters: tuple[str, ...] = ()
-    run: Callable[..., Any] = _positional
+    run: Callable[..., object] = _positional
     arguments: Callable[..., Sequence[Array]] = lambda case, *inputs: inputs
 
 

@@ -1,23 +1,112 @@
-"""What the layers of Flax and torch share."""
+"""What a linear-attention layer does between its convolution and its norm, in JAX and in torch."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pallas_kernels.delta_rule.common.arguments import FEW_TOKENS as FEW_TOKENS
 from pallas_kernels.mixer_step import suits_one_kernel as suits_one_kernel
-from q7x2_jax._core.checks import (
-    check_choice,
-    check_count,
-    check_epsilon,
-    check_flag,
-    check_lower_bound,
-)
-from q7x2_jax._core.dispatch import check_implementation
+from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.pool_checks import SlotIndices, by_name
 
-Precision = Literal["tf32", "tf32x3", "float32"]
+Array = TypeVar("Array", bound=Any)
+"""A JAX array or a torch tensor."""
 
 
-def is_decode_step(length: int, indices: Any) -> bool:
-    """Whether rows that go on from a state take the recurrent form of the rule.
+class Ops(NamedTuple):
+    gates: Callable[..., Any]
+    chunked: Callable[..., Any]
+    recurrent: Callable[..., Any]
+
+
+class Memory(NamedTuple, Generic[Array]):
+    """What a call goes on from: the cache, and offsets. With `indices`, the states are pools."""
+
+    conv: Array | None = None
+    recurrent: Array | None = None
+    offsets: Array | None = None
+    indices: SlotIndices | None = None
+
+
+class RuleTokens(NamedTuple, Generic[Array]):
+    q: Array
+    k: Array
+    v: Array
+    g: Array
+    beta: Array
+
+
+@dataclass
+class Mixer(Generic[Array]):
+    """A layer's sizes and gates. Each framework has a subclass.
+
+    `dt_bias` is `[heads]`, or `[heads, key_size]` for a decay for each channel. Without it and
+    `a_log`, that decay comes already activated.
+    """
+
+    key_size: int
+    value_size: int
+    a_log: Array | None
+    dt_bias: Array | None
+    implementation: Implementation | None
+    beta_scale: float = 1.0
+    lower_bound: float | None = None
+
+    def ops(self) -> Ops:
+        raise NotImplementedError
+
+    def float_sigmoid(self, x: Array) -> Any:
+        raise NotImplementedError
+
+    @property
+    def has_channel_gates(self) -> bool:
+        return self.dt_bias is None or self.dt_bias.ndim == 2
+
+    def tokens(self, qkv: list[Array], b: Array, a: Array) -> RuleTokens[Array]:
+        """From the convolution's outputs and the gates' projections."""
+        if self.has_channel_gates:  # The rule's kernels activate such a decay.
+            beta, g = self.beta_scale * self.float_sigmoid(b), a.reshape(*b.shape, self.key_size)
+        else:  # One launch serves both.
+            others = unless_mosaic(self.implementation)
+            beta, g = self.ops().gates(
+                b, a, self.a_log, self.dt_bias, beta_scale=self.beta_scale, implementation=others
+            )
+        (q, k, v), size = qkv, self.key_size
+        return RuleTokens(by_head(q, size), by_head(k, size), by_head(v, self.value_size), g, beta)
+
+    def rule(
+        self,
+        tokens: RuleTokens[Array],
+        memory: Memory[Array],
+        keep_state: bool = False,
+        op: Callable[..., tuple[Array, Array]] | None = None,
+    ) -> tuple[Array, Array]:
+        """The output, and the last state if there was a first or it is to be kept.
+
+        `op` stands in for the form of the rule that suits the call.
+        """
+        ops, implementation, keywords = self.ops(), self.implementation, by_name(memory.indices)
+        if op is None and is_decode_step(tokens.v.shape[1], memory.indices):
+            op, implementation = ops.recurrent, unless_mosaic(implementation)
+        if self.has_channel_gates and self.dt_bias is not None:
+            keywords.update(a_log=self.a_log, dt_bias=self.dt_bias, lower_bound=self.lower_bound)
+        return (op or ops.chunked)(
+            tokens.q,
+            tokens.k,
+            tokens.v,
+            g=tokens.g,
+            beta=tokens.beta,
+            initial_state=memory.recurrent,
+            output_final_state=keep_state or memory.recurrent is not None,
+            cu_seqlens=memory.offsets,
+            normalize_qk=True,
+            implementation=implementation,
+            **keywords,
+        )
+
+
+def is_decode_step(length: int, indices: SlotIndices | None) -> bool:
+    """Whether rows take the recurrent form of the rule.
 
     Longer rows take the chunked form, which finds any short sequences among their offsets itself.
     """
@@ -26,74 +115,11 @@ def is_decode_step(length: int, indices: Any) -> bool:
     return indices.state.ndim == 2 or (length <= FEW_TOKENS and indices.snapshot is None)
 
 
-def unless_mosaic(implementation: str | None) -> Any:
+def unless_mosaic(implementation: Implementation | None) -> Implementation | None:
     """What a layer's `implementation` means for an op other than the chunked rule."""
     return None if implementation == "mosaic" else implementation
 
 
-def check_options(
-    *, eps: Any, gate_activation: Any, allow_neg_eigval: Any, implementation: Any, **sizes: Any
-) -> None:
-    """Checks the arguments that both constructors have."""
-    for name, size in sizes.items():
-        check_count(name, size)
-    if "num_k_heads" in sizes:
-        check_head_counts(sizes["num_k_heads"], sizes["num_v_heads"])
-    check_kernel_size(sizes["conv_kernel_size"])
-    check_epsilon(eps)
-    if eps == 0:
-        raise ValueError("eps must be above 0, or padding would be normalised to NaN, got 0")
-    check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
-    check_flag("allow_neg_eigval", allow_neg_eigval)
-    check_implementation(implementation)
-
-
-def check_channel_options(
-    *, low_rank: Any, full_rank_gate: Any, lower_bound: Any, **others: Any
-) -> None:
-    """The same for a layer with a decay for each channel."""
-    check_options(**others)
-    check_flag("low_rank", low_rank)
-    check_flag("full_rank_gate", full_rank_gate)
-    check_lower_bound(lower_bound)
-
-
-def check_head_counts(num_k_heads: int, num_v_heads: int) -> None:
-    if num_v_heads % num_k_heads:
-        raise ValueError(
-            f"num_v_heads must be a multiple of num_k_heads={num_k_heads}, got {num_v_heads}"
-        )
-
-
-def check_kernel_size(conv_kernel_size: int) -> None:
-    if not 2 <= conv_kernel_size <= 8:
-        raise ValueError(f"conv_kernel_size must be from 2 to 8, got {conv_kernel_size}")
-
-
-def mask_with_offsets_error() -> ValueError:
-    return ValueError(
-        "attention_mask and cu_seqlens cannot both be given. Tokens outside the offsets are "
-        "padding, so cu_seqlens is enough."
-    )
-
-
-def check_precision(precision: Any) -> None:
-    check_choice("precision", precision, ("tf32", "tf32x3", "float32"))
-
-
-def check_patch_layer(patch_size: Any, ranks: tuple[int, ...], **sizes: Any) -> tuple[int, ...]:
-    """Checks the sizes that the Flax and the torch layer share, and gives the patch's."""
-    patch = tuple(patch_size) if isinstance(patch_size, tuple | list) else (patch_size,) * 2
-    if len(patch) not in ranks:
-        counts = " or ".join(map(str, ranks))
-        raise ValueError(f"patch_size must be one int or {counts} of them, got {patch_size!r}")
-    for name, size in (*(("patch_size", part) for part in patch), *sizes.items()):
-        check_count(name, size)
-    return tuple(map(int, patch))
-
-
-def check_attention_layer(width: Any, key_transform: Any) -> None:
-    """Checks the arguments that the Flax and the torch layer share."""
-    check_count("width", width)
-    if not (key_transform is None or callable(key_transform)):
-        raise TypeError(f"key_transform must be callable, got {type(key_transform).__name__}")
+def by_head(x: Array, size: int) -> Array:
+    """`[B, T, H·size]` as `[B, T, H, size]`."""
+    return x.reshape(x.shape[0], x.shape[1], x.shape[2] // size, size)

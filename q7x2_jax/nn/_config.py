@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from q7x2_jax._blocks.linear_attention import Dims
 from q7x2_jax._core.configs.families import FAMILIES, Layout, read_family
 from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
 
@@ -27,11 +28,11 @@ def layer_arguments(hidden_size: int, heads: LinearAttention) -> dict[str, Any]:
     return shared | counts | {"head_k_dim": heads.k_dim, "head_v_dim": heads.v_dim}
 
 
-def usual_model(heads: LinearAttention) -> tuple[Layout, LayerOptions]:
+def usual_model(dims: Dims) -> tuple[Layout, LayerOptions]:
     """The layout and options of Qwen3.5, Ling-3.0, Kimi K3 or Kimi Linear: the first that fits."""
-    if not heads.has_channel_gates:
+    if not dims.has_channel_gates:
         return "qwen3_5", LayerOptions()
-    if not heads.low_rank:
+    if not dims.R:
         return "bailing_hybrid", LayerOptions(1e-6, "sigmoid", lower_bound=-5.0)
-    bound = -5.0 if heads.full_rank_gate else None
+    bound = -5.0 if dims.full_rank_gate else None
     return "kimi_linear", LayerOptions(1e-5, "sigmoid", lower_bound=bound)

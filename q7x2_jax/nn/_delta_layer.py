@@ -22,9 +22,9 @@ from q7x2_jax._core.checks import (
     check_mask_without_cache,
     check_segments_alone,
 )
-from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
+from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import mask_with_offsets_error
+from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone
 from q7x2_jax._core.pool_checks import SlotIndices, check_layer_pool, check_pool_use
 from q7x2_jax.nn import _config, _parameters, _transformers
 from q7x2_jax.nn._parameters import MeshAxes
@@ -33,7 +33,7 @@ from q7x2_jax.parallel._peers import AxisName, Peers
 LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 
 
-class DeltaLayer(nnx.Module):
+class DeltaLayer(DeltaSettings, nnx.Module):
     _has_channel_gates: ClassVar[bool]
 
     q_kernel: nnx.Param
@@ -52,28 +52,29 @@ class DeltaLayer(nnx.Module):
 
     def _set_up(
         self,
-        hidden_size: int,
-        heads: LinearAttention,
-        *,
+        options: LayerOptions,
         dtype: DTypeLike | None,
         param_dtype: DTypeLike,
         kernel_init: Initializer,
         sharding: Mapping[str, MeshAxes] | None,
-        implementation: Implementation | None,
         rngs: nnx.Rngs,
     ) -> None:
         _parameters.check_sharding(sharding)
-        self._dims = dims = Dims.of(int(hidden_size), heads)
-        self.hidden_size, self.conv_kernel_size = dims.D, dims.W
-        self.num_k_heads, self.num_v_heads = dims.Hk, dims.Hk * dims.G
-        self.head_k_dim, self.head_v_dim = dims.K, dims.V
-        eps, self.gate_activation, allow_neg_eigval, lower_bound = heads.options
-        self.eps, self.allow_neg_eigval = float(eps), bool(allow_neg_eigval)
-        self.lower_bound = None if lower_bound is None else float(lower_bound)
+        self._dims = dims = Dims(
+            D=self.hidden_size,
+            Hk=self.num_k_heads,
+            G=self.num_v_heads // self.num_k_heads,
+            K=self.head_k_dim,
+            V=self.head_v_dim,
+            W=self.conv_kernel_size,
+            has_channel_gates=self._has_channel_gates,
+            R=self.head_k_dim if self.low_rank else None,
+            full_rank_gate=self.full_rank_gate,
+        )
+        self.eps, self.gate_activation = float(options.eps), options.gate_activation
         self.dtype = None if dtype is None else _parameters.float_dtype("dtype", dtype)
         self.param_dtype = _parameters.float_dtype("param_dtype", param_dtype)
-        self.implementation = implementation
-        self._layout, self._their_options = _config.usual_model(heads)
+        self._layout, self._their_options = _config.usual_model(dims)
 
         for name, axes in dims.axes.items():
             key = rngs.params()
@@ -221,11 +222,11 @@ class DeltaLayer(nnx.Module):
 
     def _check(
         self,
-        x: Any,
-        mask: Any,
-        cu_seqlens: Any,
-        segment_ids: Any,
-        cache: Any,
+        x: Array,
+        mask: Array | None,
+        cu_seqlens: Array | None,
+        segment_ids: Array | None,
+        cache: GatedDeltaNetCache | None,
         peers: Peers | None,
         indices: SlotIndices,
     ) -> None:
@@ -234,8 +235,7 @@ class DeltaLayer(nnx.Module):
                 f"q_kernel must have shape {list(whole)}, got {list(shape)}. If shard_map cut it, "
                 "leave the parameters' mesh axes out of its axis_names."
             )
-        if mask is not None and cu_seqlens is not None:
-            raise mask_with_offsets_error()
+        check_mask_alone(mask, cu_seqlens)
         dims = self._dims
         sizes = Sizes(dims._asdict(), Hv=self.num_v_heads)
         sizes.update({"W-1": dims.W - 1, "2K+GV": 2 * dims.K + dims.G * dims.V})

@@ -8,9 +8,8 @@ from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
+from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import check_options
 from q7x2_jax.nn._delta_layer import LECUN_NORMAL, DeltaLayer
 from q7x2_jax.nn._parameters import MeshAxes
 
@@ -68,33 +67,7 @@ class GatedDeltaNet(DeltaLayer):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        check_options(
-            hidden_size=hidden_size,
-            num_k_heads=num_k_heads,
-            num_v_heads=num_v_heads,
-            head_k_dim=head_k_dim,
-            head_v_dim=head_v_dim,
-            conv_kernel_size=conv_kernel_size,
-            eps=eps,
-            gate_activation=gate_activation,
-            allow_neg_eigval=allow_neg_eigval,
-            implementation=implementation,
-        )
-        heads = LinearAttention(
-            int(num_k_heads),
-            int(num_v_heads),
-            int(head_k_dim),
-            int(head_v_dim),
-            int(conv_kernel_size),
-            LayerOptions(eps, gate_activation, allow_neg_eigval),
-        )
-        self._set_up(
-            hidden_size,
-            heads,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            kernel_init=kernel_init,
-            sharding=sharding,
-            implementation=implementation,
-            rngs=rngs,
-        )
+        options = LayerOptions(eps, gate_activation, allow_neg_eigval)
+        self._set_options(hidden_size, conv_kernel_size, options, implementation)
+        self._set_heads(num_k_heads, num_v_heads, head_k_dim, head_v_dim)
+        self._set_up(options, dtype, param_dtype, kernel_init, sharding, rngs)

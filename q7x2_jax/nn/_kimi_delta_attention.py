@@ -8,9 +8,8 @@ from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
+from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import check_channel_options
 from q7x2_jax.nn._delta_layer import LECUN_NORMAL, DeltaLayer
 from q7x2_jax.nn._parameters import MeshAxes
 
@@ -60,39 +59,7 @@ class KimiDeltaAttention(DeltaLayer):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        check_channel_options(
-            hidden_size=hidden_size,
-            num_heads=num_heads,
-            head_dim=head_dim,
-            conv_kernel_size=conv_kernel_size,
-            eps=eps,
-            low_rank=low_rank,
-            full_rank_gate=full_rank_gate,
-            lower_bound=lower_bound,
-            gate_activation=gate_activation,
-            allow_neg_eigval=allow_neg_eigval,
-            implementation=implementation,
-        )
-        self.num_heads, self.head_dim = heads, size = int(num_heads), int(head_dim)
-        self.low_rank, self.full_rank_gate = bool(low_rank), bool(full_rank_gate)
         options = LayerOptions(eps, gate_activation, allow_neg_eigval, lower_bound)
-        self._set_up(
-            hidden_size,
-            LinearAttention(
-                heads,
-                heads,
-                size,
-                size,
-                int(conv_kernel_size),
-                options,
-                has_channel_gates=True,
-                low_rank=self.low_rank,
-                full_rank_gate=self.full_rank_gate,
-            ),
-            dtype=dtype,
-            param_dtype=param_dtype,
-            kernel_init=kernel_init,
-            sharding=sharding,
-            implementation=implementation,
-            rngs=rngs,
-        )
+        self._set_options(hidden_size, conv_kernel_size, options, implementation)
+        self._set_channel_heads(num_heads, head_dim, low_rank, full_rank_gate)
+        self._set_up(options, dtype, param_dtype, kernel_init, sharding, rngs)

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
 
 from q7x2_jax._blocks.linear_attention import Dims
 
@@ -17,7 +19,9 @@ MeshAxes = str | tuple[str, ...] | None
 _SHARDED_AXES = {"embed": "D", "heads": "Hk"}
 
 
-def initial_value(name: str, dims: Dims, key: Array, dtype: Any, kernel_init: Initializer) -> Array:
+def initial_value(
+    name: str, dims: Dims, key: Array, dtype: DTypeLike, kernel_init: Initializer
+) -> Array:
     shape = dims.shape(name)
 
     def uniform(low: float, high: float) -> Array:
@@ -47,13 +51,13 @@ def as_param(axes: str, value: Array, sharding: Mapping[str, MeshAxes] | None) -
     return sharded_param(value, tuple(on_mesh.get(axis) for axis in axes.split()))
 
 
-def sharded_param(value: Array, spec: Any) -> nnx.Param:
+def sharded_param(value: Array, spec: tuple[MeshAxes, ...]) -> nnx.Param:
     # Flax has renamed this metadata more than once, and `with_partitioning` knows the name.
     return nnx.Param(nnx.with_partitioning(lambda: value, spec)())
 
 
 def zeros_beside(
-    a_log: Any, batch_axis: MeshAxes, shape: tuple[int, ...], dtype: Any, *, heads: int
+    a_log: Array, batch_axis: MeshAxes, shape: tuple[int, ...], dtype: DTypeLike, *, heads: int
 ) -> Array:
     """Returns zeros whose rows are sharded over `batch_axis`, and axis `heads` like the layer's."""
     own = jax.typeof(a_log).sharding if isinstance(a_log, jax.core.Tracer) else None
@@ -74,12 +78,12 @@ def zeros_beside(
     return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), spec)
 
 
-def axis_names(axes: Any) -> tuple[Any, ...]:
+def axis_names(axes: MeshAxes) -> tuple[str, ...]:
     """A mesh axis, a tuple of them or None, as a tuple."""
     return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
 
 
-def check_sharding(sharding: Any) -> None:
+def check_sharding(sharding: Mapping[str, MeshAxes] | None) -> None:
     if sharding is None:
         return
     if not isinstance(sharding, Mapping):
@@ -93,7 +97,7 @@ def check_sharding(sharding: Any) -> None:
             )
 
 
-def float_dtype(name: str, value: Any) -> Any:
+def float_dtype(name: str, value: DTypeLike) -> np.dtype:
     try:
         dtype = jnp.dtype(value)
     except TypeError:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from q7x2_jax._core.layer import check_attention_layer
+from q7x2_jax._core.layer_checks import check_attention_layer
 from q7x2_jax._ops.parametric_attention.op import parametric_attention
 
 

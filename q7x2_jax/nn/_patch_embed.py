@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from q7x2_jax._core.checks import check_flag
-from q7x2_jax._core.layer import Precision, check_patch_layer, check_precision
+from q7x2_jax._core.layer_checks import Precision, check_patch_layer, check_precision
 from q7x2_jax._ops.patch_embed.op import patch_embed
 
 

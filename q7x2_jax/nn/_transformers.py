@@ -13,15 +13,18 @@ from jax import Array
 from q7x2_jax._blocks.linear_attention import Dims
 from q7x2_jax._core.checks import dtype_of
 from q7x2_jax._core.configs.channel_weights import standardize
+from q7x2_jax._core.configs.families import Layout
+
+Weight = Array | np.ndarray
 
 
-def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[str, Any]:
+def read_weights(family: Layout, weights: Mapping[str, Any], dims: Dims) -> dict[str, Any]:
     """The layer's parameters by name. Those that come on the host are rearranged there."""
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must map names to arrays, got {type(weights).__name__}")
     unread = dict(weights)
 
-    def pop(name: str) -> Any:
+    def pop(name: str) -> Weight:
         if name not in unread:
             raise ValueError(
                 f"weights lacks {name!r}. It must hold one {family} layer's arrays, named without "
@@ -29,7 +32,7 @@ def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[st
             )
         return _as_array(f"weights[{name!r}]", unread.pop(name))
 
-    def take(name: str, *shape: int) -> Any:
+    def take(name: str, *shape: int) -> Weight:
         array = pop(name)
         if array.shape != shape:
             raise ValueError(
@@ -67,7 +70,7 @@ def read_weights(family: str, weights: Mapping[str, Any], dims: Dims) -> dict[st
     return {name: value.reshape(dims.shape(name)) for name, value in found.items()}
 
 
-def write_weights(family: str, parameters: Mapping[str, Array], dims: Dims) -> dict[str, Array]:
+def write_weights(family: Layout, parameters: Mapping[str, Array], dims: Dims) -> dict[str, Array]:
     """The `state_dict` of a layer. Axes in front, from layers stacked for a scan, stay in front."""
     write = partial(_write_one_layer, family, dims)
     stack = parameters["norm_scale"].shape[:-1]
@@ -79,7 +82,9 @@ def write_weights(family: str, parameters: Mapping[str, Array], dims: Dims) -> d
     return write({name: _whole(x) for name, x in parameters.items()})
 
 
-def _write_one_layer(family: str, dims: Dims, parameters: Mapping[str, Array]) -> dict[str, Array]:
+def _write_one_layer(
+    family: Layout, dims: Dims, parameters: Mapping[str, Array]
+) -> dict[str, Array]:
     projections = {}
     for name, parts in _projections(family, dims).items():
         inputs, groups = dims.shape(parts[0])[0], _row_groups(family, dims)
@@ -107,11 +112,11 @@ def _whole(x: Array) -> Array:
     return jax.device_put(x, x.sharding.update(spec=jax.P()))  # type: ignore[attr-defined]
 
 
-def _norm_and_output(family: str) -> tuple[str, str]:
+def _norm_and_output(family: Layout) -> tuple[str, str]:
     return ("norm", "out_proj") if family.startswith("qwen") else ("o_norm", "o_proj")
 
 
-def _projections(family: str, dims: Dims) -> dict[str, list[str]]:
+def _projections(family: Layout, dims: Dims) -> dict[str, list[str]]:
     """For each of transformers' input projections, the kernels of ours whose rows it holds."""
     if dims.has_channel_gates:
         names = {f"{x}_proj": [x] for x in "qkvb"}
@@ -126,22 +131,22 @@ def _projections(family: str, dims: Dims) -> dict[str, list[str]]:
     return {f"{name}.weight": [f"{x}_kernel" for x in parts] for name, parts in names.items()}
 
 
-def _row_groups(family: str, dims: Dims) -> int:
+def _row_groups(family: Layout, dims: Dims) -> int:
     """Qwen3-Next's rows go key head by key head: q, k, v, z of the first, then of the second."""
     return dims.Hk if family == "qwen3_next" else 1
 
 
-def _join_taps(parts: Sequence[Any]) -> Array:
+def _join_taps(parts: Sequence[object]) -> Array:
     return jnp.concatenate([_as_array("each of the convolution's weights", x) for x in parts])
 
 
-def _split(array: Any, *sizes: int, axis: int = 0) -> list[Any]:
+def _split(array: Weight, *sizes: int, axis: int = 0) -> list[Weight]:
     """Pieces of the given sizes, and the rest."""
     xp: Any = np if isinstance(array, np.ndarray) else jnp
     return xp.split(array, np.cumsum(sizes).tolist(), axis)
 
 
-def _as_array(name: str, array: Any) -> Any:
+def _as_array(name: str, array: Any) -> Weight:
     if hasattr(array, "detach"):  # A torch tensor. NumPy cannot take its bfloat16.
         widen = array.is_floating_point() and array.element_size() == 2
         array = (array.float() if widen else array).numpy(force=True)
@@ -151,6 +156,6 @@ def _as_array(name: str, array: Any) -> Any:
     return array
 
 
-def _some(names: Mapping[str, Any], most: int = 12) -> str:
+def _some(names: Mapping[str, object], most: int = 12) -> str:
     shown = ", ".join(map(repr, list(names)[:most])) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

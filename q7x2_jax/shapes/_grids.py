@@ -95,11 +95,11 @@ def why_unused(op: str, model: Model) -> str | None:
     return None if model.attention.rotary_dim else "it rotates no channels"
 
 
-def _shares(op: str, model: Model) -> list[Any]:
+def _shares(op: str, model: Model) -> list[Attention | LatentAttention | LinearAttention]:
     if why_unused(op, model):
         return []
-    heads: Any = model.attention if op == ROPE else model.linear
-    shares = (heads.split(tp) for tp in model.tp_sizes if model.attention.split(tp))
+    heads = model.attention if op == ROPE else model.linear
+    shares = (heads.split(tp) for tp in model.tp_sizes if heads and model.attention.split(tp))
     return [share for share in shares if share]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from q7x2_jax._core.configs.linear import ACTIVATIONS
-from q7x2_jax._core.layer import FEW_TOKENS, unless_mosaic
+from q7x2_jax._core.layer import FEW_TOKENS, Memory, RuleTokens, unless_mosaic
 from q7x2_jax._core.pool_checks import SlotIndices
 from torch_bridge import _ops as ops
 from torch_bridge._mixer import Mixer, Projected, convolve_apart, joined
@@ -44,14 +44,10 @@ class Layer:
     def _norm_and_output(self: Any) -> tuple[Any, Any]:
         return self.norm, self.out_proj
 
-    def _has_raw_decay(self: Any) -> bool:
-        """Whether `_project` leaves the decay's activation to the kernels."""
-        return True
-
     def _mixer(self: Any) -> Mixer:
         scale = 1.0 + getattr(self, "allow_neg_eigval", False)
-        sizes = self.head_k_dim, self.head_v_dim
-        return Mixer(*sizes, self.A_log, self.dt_bias, self._q7x2_implementation, scale)
+        keys, values = self.head_k_dim, self.head_v_dim
+        return Mixer(keys, values, self.A_log, self.dt_bias, self._q7x2_implementation, scale)
 
     @force_accelerate_hooks("conv1d")  # Its weight may be offloaded, and it is seldom called.
     def forward(
@@ -85,9 +81,11 @@ class Layer:
         else:
             qkv, z, b, a = projected
             del projected  # Without gradients, each op can take the memory of those before it.
-            qkv = self._convolve(qkv, cache, layout, mixer)
-            tokens, raw = mixer.rule_inputs(qkv, b, a, layout.starts, self._has_raw_decay())
-            out = _recur(mixer, tokens, raw, cache, layout.offsets)
+            qkv = self._convolve(qkv, z.shape[2], cache, layout)
+            tokens = mixer.tokens(qkv, b, a)
+            if layout.starts is not None:
+                mixer, tokens = mixer.forgetting(tokens, layout.starts)
+            out = _recur(mixer, tokens, cache, layout.offsets)
             del qkv, tokens, a
             out = norm(out, z.reshape(out.shape)).view(z.shape)
         return layout.padding.restore(output(out))
@@ -103,7 +101,6 @@ class Layer:
             (has_drafts or _is_step(x, cache))
             and type(norm).forward is Norm.forward
             and not _is_replaced(norm)
-            and self._has_raw_decay()
             and attached.is_plain(self.conv1d)
             and self.conv1d.bias is None
             and mixer.can_step(x, x.shape[0], self.conv1d, norm)
@@ -142,9 +139,8 @@ class Layer:
         return out
 
     def _convolve(
-        self: Any, qkv: list[Tensor], cache: LayerCache | None, layout: TokenLayout, mixer: Mixer
+        self: Any, qkv: list[Tensor], values: int, cache: LayerCache | None, layout: TokenLayout
     ) -> list[Tensor]:
-        values = len(mixer.a_log) * mixer.value_size
         keys = (sum(x.shape[2] for x in qkv) - values) // 2
         if not attached.is_plain(self.conv1d):
             mixed, past = joined(qkv), None if cache is None else cache.past_tokens()
@@ -157,7 +153,7 @@ class Layer:
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         options: dict[str, Any] = {
             "cu_seqlens": layout.conv_offsets,
-            "implementation": unless_mosaic(mixer.implementation),
+            "implementation": unless_mosaic(self._q7x2_implementation),
         }
         if len(qkv) == 3 and cache is None:
             return convolve_apart(qkv, weight, bias, **options)
@@ -192,15 +188,15 @@ def _is_step(tokens: Tensor, cache: LayerCache | None) -> bool:
 
 
 def _recur(
-    mixer: Mixer, tokens: list[Tensor], raw: Any, cache: LayerCache | None, offsets: Tensor | None
+    mixer: Mixer, tokens: RuleTokens[Tensor], cache: LayerCache | None, offsets: Tensor | None
 ) -> Tensor:
-    """The rule's output for the results of `rule_inputs`. It brings the cache up to date."""
+    """The rule's output for the tokens. It brings the cache up to date."""
     if cache is None:
-        return mixer.rule(tokens, raw, None, offsets, keep_state=False)[0]
-    (batch, length, *_), state = tokens[0].shape, cache.state()
-    if _is_step(tokens[0], cache):  # As a pool, the state is updated where it lies.
-        rows = SlotIndices(torch.arange(batch, dtype=torch.int32, device=tokens[0].device))
-        return mixer.rule(tokens, raw, state, offsets, keep_state=True, indices=rows)[0]
+        return mixer.rule(tokens, Memory(offsets=offsets))[0]
+    (batch, length, *_), state = tokens.q.shape, cache.state()
+    if _is_step(tokens.q, cache):  # As a pool, the state is updated where it lies.
+        rows = SlotIndices(torch.arange(batch, dtype=torch.int32, device=tokens.q.device))
+        return mixer.rule(tokens, Memory(None, state, offsets, rows))[0]
 
     # Tokens that speculative decoding may take back go one by one, and each leaves its state.
     singles = min(cache.states_to_keep(), length)
@@ -209,7 +205,7 @@ def _recur(
     for piece in zip(*(x.split(lengths, 1) for x in tokens), strict=True) if singles else [tokens]:
         size = piece[0].shape[1]
         own = (offsets - first).clamp(0, size) if singles and offsets is not None else offsets
-        out, state = mixer.rule(piece, raw, state, own, keep_state=True)
+        out, state = mixer.rule(RuleTokens._make(piece), Memory(None, state, own), keep_state=True)
         first += size
         outputs.append(out)
         states.append(state)
@@ -255,13 +251,10 @@ class Kimi(OlmoHybrid):
     # The rule's kernels activate the decay, so its module is seldom called.
     forward = force_accelerate_hooks("forget_gate")(Layer.forward)
 
-    def _has_raw_decay(self: Any) -> bool:
-        return attached.is_plain(self.forget_gate)
-
     def _project(self: Any, x: Tensor) -> Projected:
         qkv, gate = [self.q_proj(x), self.k_proj(x), self.v_proj(x)], self.forget_gate
         z = self.g_proj(x) if hasattr(self, "g_proj") else self.g_b_proj(self.g_a_proj(x))
-        if not self._has_raw_decay():
+        if not attached.is_plain(gate):
             a = gate(x).flatten(2)
         else:
             a = gate.f_proj(x) if hasattr(gate, "f_proj") else gate.f_b_proj(gate.f_a_proj(x))
@@ -269,14 +262,11 @@ class Kimi(OlmoHybrid):
 
     def _mixer(self: Any) -> Mixer:
         gate, size = self.forget_gate, self.head_dim
-        if not self._has_raw_decay():  # Only the parameters' shapes are then read.
-            unread = torch.empty(self.num_heads, size, device="meta")
-            return Mixer(size, size, unread[:, 0], unread, self._q7x2_implementation)
+        if not attached.is_plain(gate):
+            return Mixer(size, size, None, None, self._q7x2_implementation)
         bound = getattr(gate, "safe_gate_lower_bound", None)
         if getattr(gate, "safe_gate", False):
             bound = gate.lower_bound
-        return Mixer(
-            *(size, size, gate.A_log.view(-1), gate.dt_bias.view(-1, size)),
-            self._q7x2_implementation,
-            lower_bound=bound and float(bound),
-        )
+        a_log, dt_bias = gate.A_log.view(-1), gate.dt_bias.view(-1, size)
+        bound = bound and float(bound)
+        return Mixer(size, size, a_log, dt_bias, self._q7x2_implementation, lower_bound=bound)

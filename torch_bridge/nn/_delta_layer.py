@@ -1,6 +1,5 @@
 """What the two linear-attention layers share: all but their parameters."""
 
-import math
 from collections.abc import Sequence
 from functools import cache as cached
 from typing import Any, NamedTuple
@@ -14,11 +13,14 @@ from q7x2_jax._core.checks import (
     check_segments_alone,
     sequences_in_row,
 )
-from q7x2_jax._core.layer import is_decode_step, mask_with_offsets_error, unless_mosaic
+from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.layer import Memory, by_head, is_decode_step, unless_mosaic
+from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone
 from q7x2_jax._core.pool_checks import NAMES, SlotIndices, by_name, check_layer_pool
 from torch_bridge import _ops as ops
 from torch_bridge._masks import Padding, check_beside, check_offsets
-from torch_bridge._mixer import Mixer, Projected, convolve_apart, heads, joined, project_each
+from torch_bridge._mixer import Mixer, Projected, project_each
+from torch_bridge.nn._submodules import Convolution, GatedNorm
 
 
 class GatedDeltaNetCache(NamedTuple):
@@ -36,29 +38,33 @@ class GatedDeltaNetCache(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """A layer's modules. z and a each pass through one projection or two."""
+    """A layer's modules and its decay's parameters.
+
+    Where z or a has a low rank, a second projection follows the first.
+    """
 
     qkv: Sequence[nn.Module]
-    z: Sequence[nn.Module]
+    z: nn.Module
     b: nn.Module
-    a: Sequence[nn.Module]
-    norm: Any
+    a: nn.Module
+    a_log: Tensor | None
+    dt_bias: Tensor | None
+    norm: GatedNorm
     out: nn.Module
+    z_up: nn.Module | None = None
+    a_up: nn.Module | None = None
 
 
-class DeltaLayer(nn.Module):
-    hidden_size: int
-    conv_kernel_size: int
-    num_v_heads: int
-    head_k_dim: int
-    head_v_dim: int
-    conv1d: "Convolution"
+class DeltaLayer(DeltaSettings, nn.Module):
+    _shown: str  # The attributes that describe its heads.
+    conv1d: Convolution
 
     def _parts(self) -> Parts:
         raise NotImplementedError
 
-    def _mixer(self) -> Mixer:
-        raise NotImplementedError
+    def extra_repr(self) -> str:
+        names = f"{self._shown} allow_neg_eigval implementation".split()
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def init_cache(self, batch_size: int) -> GatedDeltaNetCache:
         """The cache of `batch_size` sequences that have seen no token, on the layer's device."""
@@ -107,12 +113,11 @@ class DeltaLayer(nn.Module):
         check_segments_alone(segment_ids, cu_seqlens, attention_mask=attention_mask, cache=cache)
         given = SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices)
         check_layer_pool(given, cache)
-        indices, parts, mixer = (
-            None if state_indices is None else given,
-            self._parts(),
-            self._mixer(),
-        )
+        indices = None if state_indices is None else given
         self._check(x, attention_mask, cu_seqlens, cache, indices)
+        parts, keys, values = self._parts(), self.head_k_dim, self.head_v_dim
+        scale, bound = 1.0 + self.allow_neg_eigval, self.lower_bound
+        mixer = Mixer(keys, values, parts.a_log, parts.dt_bias, self.implementation, scale, bound)
         is_step = cache is not None and is_decode_step(x.shape[1], indices)
         is_step = is_step and mixer.can_step(
             x, x.shape[0] * sequences_in_row(cu_seqlens), self.conv1d, parts.norm
@@ -129,76 +134,76 @@ class DeltaLayer(nn.Module):
             padding = Padding.of_offsets(cu_seqlens, x)
         if state_indices is not None and not is_step:
             padding = padding.without_rows(state_indices, x)
+        conv, recurrent = cache or (None, None)
+        memory = Memory(conv, recurrent, padding.offsets, indices)
         run = self._step if is_step else self._run_ops
-        y, *states = run(parts, mixer, padding.remove(x), padding.offsets, cache, indices)
-        (y,) = project_each(y, [parts.out], mixer.implementation)
-        return padding.restore(y), None if cache is None else GatedDeltaNetCache(*states)
+        y, conv, recurrent = run(parts, mixer, padding.remove(x), memory)
+        (y,) = project_each(y, [parts.out], self.implementation)
+        return padding.restore(y), cache and GatedDeltaNetCache(conv, recurrent)
 
-    def _step(
-        self, parts: Parts, mixer: Mixer, x: Tensor, offsets: Any, cache: Any, indices: Any
-    ) -> tuple[Tensor, ...]:
-        firsts = *parts.qkv, parts.z[0], parts.b, parts.a[0]
-        *qkv, z, b, a = project_each(x, firsts, mixer.implementation)
-        if len(parts.z) == 2:
-            (z,) = project_each(z, parts.z[1:], mixer.implementation)
-        if len(parts.a) == 2:
-            (a,) = project_each(a, parts.a[1:], mixer.implementation)
+    def _step(self, parts: Parts, mixer: Mixer, x: Tensor, memory: Memory) -> tuple[Tensor, ...]:
+        implementation, norm = self.implementation, parts.norm
+        *qkv, z, b, a = project_each(x, (*parts.qkv, parts.z, parts.b, parts.a), implementation)
+        z = z if parts.z_up is None else project_each(z, [parts.z_up], implementation)[0]
+        a = a if parts.a_up is None else project_each(a, [parts.a_up], implementation)[0]
+        options = {"cu_seqlens": memory.offsets, "eps": norm.eps, "activation": norm.activation}
+        cache: Any = memory.conv, memory.recurrent
+        options |= by_name(memory.indices)
         return mixer.step(
-            *(Projected(qkv, z, b, a), self.conv1d.weight, parts.norm.weight, cache),
-            cu_seqlens=offsets,
-            eps=parts.norm.eps,
-            activation=parts.norm.activation,
-            **by_name(indices),
+            Projected(qkv, z, b, a), self.conv1d.weight, norm.weight, cache, **options
         )
 
-    def _run_ops(
-        self, parts: Parts, mixer: Mixer, x: Tensor, offsets: Any, cache: Any, indices: Any
-    ) -> tuple[Tensor, ...]:
-        (past, state), others = cache or (None, None), unless_mosaic(mixer.implementation)
-        qkv, b, a = [linear(x) for linear in parts.qkv], parts.b(x), _through(parts.a, x)
-        if indices is not None and mixer.implementation and not torch.compiler.is_compiling():
-            _check_rule(
-                mixer.implementation, qkv[0].dtype, x.device, *mixer[:2], mixer.dt_bias.ndim
-            )
-        *qkv, past = self.conv1d(qkv, past, offsets, others, indices)
-        out, state = mixer.rule(
-            *mixer.rule_inputs(qkv, b, a), state, offsets, keep_state=bool(cache), indices=indices
-        )
+    def _run_ops(self, parts: Parts, mixer: Mixer, x: Tensor, memory: Memory) -> tuple[Tensor, ...]:
+        qkv, others = [linear(x) for linear in parts.qkv], unless_mosaic(self.implementation)
+        b, a = parts.b(x), _through(parts.a, parts.a_up, x)
+        if memory.indices and self.implementation and not torch.compiler.is_compiling():
+            keys, values, dtype = self.head_k_dim, self.head_v_dim, qkv[0].dtype
+            _check_rule(self.implementation, dtype, x.device, keys, values, mixer.has_channel_gates)
+        *qkv, past = self.conv1d(qkv, memory, others)
+        out, state = mixer.rule(mixer.tokens(qkv, b, a), memory)
         del qkv, a  # Without gradients, the gate can take their memory.
-        out = parts.norm(out, heads(_through(parts.z, x), self.head_v_dim), others)
+        out = parts.norm(out, by_head(_through(parts.z, parts.z_up, x), self.head_v_dim), others)
         return out.flatten(2), past, state
 
-    def _check(self, x: Any, mask: Any, cu_seqlens: Any, cache: Any, indices: Any) -> None:
+    def _check(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        cache: GatedDeltaNetCache | None,
+        indices: SlotIndices | None,
+    ) -> None:
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a tensor, got {type(x).__name__}")
         if x.ndim != 3 or x.shape[2] != self.hidden_size:
             raise ValueError(
                 f"x must have shape [B, T, hidden_size={self.hidden_size}], got {list(x.shape)}"
             )
+        check_mask_alone(mask, cu_seqlens)
         if cu_seqlens is not None:
-            if mask is not None:
-                raise mask_with_offsets_error()
             check_offsets(cu_seqlens, x)
         if cache is None:
             return
         if not isinstance(cache, tuple) or len(cache) != 2:
             raise TypeError(f"cache must be a GatedDeltaNetCache, got {type(cache).__name__}")
-        for name, state in zip(("cache.conv", "cache.recurrent"), cache, strict=True):
-            check_beside(name, state, x)
+        conv, recurrent = cache
+        check_beside("cache.conv", conv, x)
+        check_beside("cache.recurrent", recurrent, x)
         rows = sequences = x.shape[0] * sequences_in_row(cu_seqlens)
         if indices is not None:
             self._check_pool(x, cache, indices, sequences)
-            rows = cache[0].shape[0] if cache[0].ndim else 0
-        for name, state, shape in zip(
-            ("conv", "recurrent"), cache, self._cache_shapes(rows), strict=True
-        ):
+            rows = conv.shape[0] if conv.ndim else 0
+        shapes = self._cache_shapes(rows)
+        for name, state, shape in zip(("conv", "recurrent"), cache, shapes, strict=True):
             if state.shape != shape:
                 raise ValueError(
                     f"cache.{name} must have shape {list(shape)}, with a row for each "
                     f"{'sequence' if indices is None else 'slot'}, got {list(state.shape)}"
                 )
 
-    def _check_pool(self, x: Tensor, cache: Any, indices: SlotIndices, sequences: int) -> None:
+    def _check_pool(
+        self, x: Tensor, cache: GatedDeltaNetCache, indices: SlotIndices, sequences: int
+    ) -> None:
         """Raises what the rule would only once the convolution has written its pool."""
         check_beside(NAMES.state, indices.state, x)
         if indices.state.shape[:1] != (sequences,):
@@ -206,10 +211,9 @@ class DeltaLayer(nn.Module):
                 f"state_indices must have an entry for each of the {sequences} sequences, got "
                 f"shape {list(indices.state.shape)}"
             )
-        if cache[1].dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise TypeError(
-                f"cache.recurrent must be float32, bfloat16 or float16, got {cache[1].dtype}"
-            )
+        _, recurrent = cache
+        if (dtype := recurrent.dtype) not in (torch.float32, torch.bfloat16, torch.float16):
+            raise TypeError(f"cache.recurrent must be float32, bfloat16 or float16, got {dtype}")
         if torch.is_grad_enabled() and any(
             y.requires_grad for y in (x, *cache, *self.parameters())
         ):
@@ -218,83 +222,25 @@ class DeltaLayer(nn.Module):
             )
 
     def _cache_shapes(self, sequences: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (
-            (sequences, self.conv_kernel_size - 1, sum(self.conv1d.parts)),
-            (sequences, self.num_v_heads, self.head_k_dim, self.head_v_dim),
-        )
+        heads, keys, values = self.num_v_heads, self.head_k_dim, self.head_v_dim
+        channels = 2 * self.num_k_heads * keys + heads * values
+        return (sequences, self.conv_kernel_size - 1, channels), (sequences, heads, keys, values)
 
 
 @cached
 def _check_rule(
-    implementation: Any, dtype: torch.dtype, device: torch.device, keys: int, values: int, rank: int
+    implementation: Implementation,
+    dtype: torch.dtype,
+    device: torch.device,
+    keys: int,
+    values: int,
+    has_channel_gates: bool,
 ) -> None:
     """Raises if a named implementation cannot serve the layer. A call on no tokens tells."""
     k, v = (torch.empty(1, 0, 1, size, dtype=dtype, device=device) for size in (keys, values))
-    g = k if rank == 2 else k[..., 0]
+    g = k if has_channel_gates else k[..., 0]
     ops.chunk_gated_delta_rule(k, k, v, g=g, beta=k[..., 0], implementation=implementation)
 
 
-def _through(linears: Sequence[nn.Module], x: Tensor) -> Tensor:
-    for linear in linears:
-        x = linear(x)
-    return x
-
-
-@torch.no_grad()
-def draw_gates(a_log: Tensor, dt_bias: Tensor, least_rate: float) -> None:
-    rate, log_step = (torch.empty_like(x, dtype=torch.float32) for x in (a_log, dt_bias))
-    a_log.copy_(rate.uniform_(least_rate, 16).log())
-    dt_bias.copy_(log_step.uniform_(math.log(1e-3), math.log(0.1)).exp().expm1().log())
-
-
-class Convolution(nn.Module):
-    """Writes q, k and v as three dense tensors. The weight is that of a depthwise `nn.Conv1d`."""
-
-    def __init__(self, parts: tuple[int, int, int], taps: int, **like: Any) -> None:
-        super().__init__()
-        self.parts = parts
-        self.weight = nn.Parameter(torch.empty(sum(parts), 1, taps, **like))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        bound = self.weight.shape[2] ** -0.5
-        nn.init.uniform_(self.weight, -bound, bound)
-
-    def forward(
-        self, qkv: list[Tensor], past: Any, offsets: Any, implementation: Any, indices: Any
-    ) -> Any:
-        """Takes q, k and v as one tensor or as three."""
-        weight, options = (
-            self.weight.squeeze(1),
-            {"cu_seqlens": offsets, "implementation": implementation},
-        )
-        if len(qkv) == 3 and past is None:
-            return *convolve_apart(qkv, weight, None, **options), None
-        return ops.causal_conv1d_split(
-            joined(qkv),
-            weight,
-            parts=self.parts,
-            initial_state=past,
-            output_final_state=past is not None,
-            **options | by_name(indices),
-        )
-
-    def extra_repr(self) -> str:
-        return f"{sum(self.parts)}, kernel_size={self.weight.shape[2]}"
-
-
-class GatedNorm(nn.Module):
-    def __init__(self, size: int, eps: float, activation: str, **like: Any) -> None:
-        super().__init__()
-        self.eps, self.activation = eps, activation
-        self.weight = nn.Parameter(torch.ones(size, **like))
-
-    def reset_parameters(self) -> None:
-        nn.init.ones_(self.weight)
-
-    def forward(self, x: Tensor, z: Tensor, implementation: Any) -> Tensor:
-        options: dict[str, Any] = {"eps": self.eps, "activation": self.activation}
-        return ops.gated_rmsnorm(x, z, self.weight, implementation=implementation, **options)
-
-    def extra_repr(self) -> str:
-        return f"{len(self.weight)}, eps={self.eps}, activation={self.activation!r}"
+def _through(first: nn.Module, second: nn.Module | None, x: Tensor) -> Tensor:
+    return first(x) if second is None else second(first(x))

@@ -1,14 +1,14 @@
 """The Gated DeltaNet layer."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
 
+from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import check_options
-from torch_bridge._mixer import Mixer
-from torch_bridge.nn._delta_layer import Convolution, DeltaLayer, GatedNorm, Parts, draw_gates
+from torch_bridge.nn._delta_layer import DeltaLayer, Parts
+from torch_bridge.nn._submodules import Convolution, GatedNorm, Like, draw_gates
 
 
 class GatedDeltaNet(DeltaLayer):
@@ -38,6 +38,8 @@ class GatedDeltaNet(DeltaLayer):
         (torch.Size([2, 1, 32]), torch.Size([2, 4, 16, 8]))
     """
 
+    _shown = "num_k_heads num_v_heads head_k_dim head_v_dim"
+
     def __init__(
         self,
         hidden_size: int,
@@ -55,24 +57,11 @@ class GatedDeltaNet(DeltaLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_options(
-            hidden_size=hidden_size,
-            num_k_heads=num_k_heads,
-            num_v_heads=num_v_heads,
-            head_k_dim=head_k_dim,
-            head_v_dim=head_v_dim,
-            conv_kernel_size=conv_kernel_size,
-            eps=eps,
-            gate_activation=gate_activation,
-            allow_neg_eigval=allow_neg_eigval,
-            implementation=implementation,
-        )
-        self.hidden_size, self.conv_kernel_size = hidden_size, conv_kernel_size
-        self.num_k_heads, self.num_v_heads = num_k_heads, num_v_heads
-        self.head_k_dim, self.head_v_dim = head_k_dim, head_v_dim
-        self.allow_neg_eigval, self.implementation = allow_neg_eigval, implementation
+        options = LayerOptions(eps, gate_activation, allow_neg_eigval)
+        self._set_options(hidden_size, conv_kernel_size, options, implementation)
+        self._set_heads(num_k_heads, num_v_heads, head_k_dim, head_v_dim)
 
-        like: dict[str, Any] = {"device": device, "dtype": dtype}
+        like = Like(device=device, dtype=dtype)
         keys, values = num_k_heads * head_k_dim, num_v_heads * head_v_dim
         self.in_proj_qkv = nn.Linear(hidden_size, 2 * keys + values, bias=False, **like)
         self.in_proj_z = nn.Linear(hidden_size, values, bias=False, **like)
@@ -89,20 +78,6 @@ class GatedDeltaNet(DeltaLayer):
         """Draws `A_log` and `dt_bias` anew. Each submodule resets its own parameters."""
         draw_gates(self.A_log, self.dt_bias, 0.01)
 
-    def extra_repr(self) -> str:
-        names = "num_k_heads num_v_heads head_k_dim head_v_dim allow_neg_eigval implementation"
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
-
     def _parts(self) -> Parts:
-        return Parts(
-            [self.in_proj_qkv],
-            [self.in_proj_z],
-            self.in_proj_b,
-            [self.in_proj_a],
-            self.norm,
-            self.out_proj,
-        )
-
-    def _mixer(self) -> Mixer:
-        sizes, scale = (self.head_k_dim, self.head_v_dim), 1.0 + self.allow_neg_eigval
-        return Mixer(*sizes, self.A_log, self.dt_bias, self.implementation, scale)
+        qkv, z, b, a = [self.in_proj_qkv], self.in_proj_z, self.in_proj_b, self.in_proj_a
+        return Parts(qkv, z, b, a, self.A_log, self.dt_bias, self.norm, self.out_proj)

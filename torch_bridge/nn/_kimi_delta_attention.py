@@ -1,15 +1,15 @@
 """The Kimi delta attention layer."""
 
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 import torch
 from torch import nn
 
 from q7x2_jax._core.configs.channel_weights import standardize
+from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import check_channel_options
-from torch_bridge._mixer import Mixer
-from torch_bridge.nn._delta_layer import Convolution, DeltaLayer, GatedNorm, Parts, draw_gates
+from torch_bridge.nn._delta_layer import DeltaLayer, Parts
+from torch_bridge.nn._submodules import Convolution, GatedNorm, Like, draw_gates
 
 
 class KimiDeltaAttention(DeltaLayer):
@@ -35,6 +35,8 @@ class KimiDeltaAttention(DeltaLayer):
         (torch.Size([3, 1, 32]), torch.Size([3, 2, 8, 8]))
     """
 
+    _shown = "num_heads head_dim low_rank full_rank_gate lower_bound"
+
     def __init__(
         self,
         hidden_size: int,
@@ -53,27 +55,11 @@ class KimiDeltaAttention(DeltaLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_channel_options(
-            hidden_size=hidden_size,
-            num_heads=num_heads,
-            head_dim=head_dim,
-            conv_kernel_size=conv_kernel_size,
-            eps=eps,
-            low_rank=low_rank,
-            full_rank_gate=full_rank_gate,
-            lower_bound=lower_bound,
-            gate_activation=gate_activation,
-            allow_neg_eigval=allow_neg_eigval,
-            implementation=implementation,
-        )
-        self.hidden_size, self.conv_kernel_size = hidden_size, conv_kernel_size
-        self.num_heads = self.num_v_heads = num_heads
-        self.head_dim = self.head_k_dim = self.head_v_dim = head_dim
-        self.low_rank, self.lower_bound = low_rank, lower_bound and float(lower_bound)
-        self.full_rank_gate = full_rank_gate
-        self.allow_neg_eigval, self.implementation = allow_neg_eigval, implementation
+        options = LayerOptions(eps, gate_activation, allow_neg_eigval, lower_bound)
+        self._set_options(hidden_size, conv_kernel_size, options, implementation)
+        self._set_channel_heads(num_heads, head_dim, low_rank, full_rank_gate)
 
-        like: dict[str, Any] = {"device": device, "dtype": dtype}
+        like = Like(device=device, dtype=dtype)
         width, rank = num_heads * head_dim, head_dim if low_rank else None
         self.q_proj, self.k_proj, self.v_proj = (
             nn.Linear(hidden_size, width, bias=False, **like) for _ in "qkv"
@@ -91,30 +77,19 @@ class KimiDeltaAttention(DeltaLayer):
         """Draws `A_log` and `dt_bias` anew. Each submodule resets its own parameters."""
         self.forget_gate.reset_parameters()
 
-    def extra_repr(self) -> str:
-        names = "num_heads head_dim low_rank full_rank_gate lower_bound allow_neg_eigval"
-        return ", ".join(
-            f"{name}={getattr(self, name)!r}" for name in [*names.split(), "implementation"]
-        )
-
     def _parts(self) -> Parts:
-        z = [getattr(self, name) for name in self._gate_names]
-        a = [getattr(self.forget_gate, name) for name in self.forget_gate.names]
-        qkv = self.q_proj, self.k_proj, self.v_proj
-        return Parts(qkv, z, self.b_proj, a, self.o_norm, self.o_proj)
-
-    def _mixer(self) -> Mixer:
-        gate, size = self.forget_gate, self.head_dim
-        return Mixer(
-            *(size, size, gate.A_log.view(-1), gate.dt_bias.view(-1, size)),
-            *(self.implementation, 1.0 + self.allow_neg_eigval, self.lower_bound),
-        )
+        gate, qkv = self.forget_gate, (self.q_proj, self.k_proj, self.v_proj)
+        (z, z_up), (a, a_up) = _projections(self, self._gate_names), _projections(gate, gate.names)
+        a_log, dt_bias = gate.A_log.view(-1), gate.dt_bias.view(-1, self.head_dim)
+        return Parts(qkv, z, self.b_proj, a, a_log, dt_bias, self.o_norm, self.o_proj, z_up, a_up)
 
 
 class _ForgetGate(nn.Module):
     """Holds the decay's parameters. The rule's kernels activate it."""
 
-    def __init__(self, hidden: int, heads: int, size: int, rank: int | None, **like: Any) -> None:
+    def __init__(
+        self, hidden: int, heads: int, size: int, rank: int | None, **like: Unpack[Like]
+    ) -> None:
         super().__init__()
         self.names = _add_projections(self, "f", hidden, rank, heads * size, **like)
         self.dt_bias = nn.Parameter(torch.empty(heads * size, **like))
@@ -125,19 +100,25 @@ class _ForgetGate(nn.Module):
         draw_gates(self.A_log, self.dt_bias, 1.0)
 
 
-def _standardize(layer: KimiDeltaAttention, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+def _standardize(
+    layer: KimiDeltaAttention, weights: dict[str, torch.Tensor], prefix: str, *_: object
+) -> None:
     standardize(weights, prefix, layer.num_heads, layer.head_dim, torch.cat)
     if getattr(weights.get(name := f"{prefix}forget_gate.A_log"), "ndim", None) == 1:
         weights[name] = weights[name][None, None, :, None]
 
 
 def _add_projections(
-    module: nn.Module, stem: str, inputs: int, rank: int | None, outputs: int, **like: Any
-) -> tuple[str, ...]:
-    """Adds one projection, or two that pass through `rank` channels, and returns their names."""
-    shapes = {f"{stem}_proj": (inputs, outputs)}
-    if rank is not None:
-        shapes = {f"{stem}_a_proj": (inputs, rank), f"{stem}_b_proj": (rank, outputs)}
-    for name, shape in shapes.items():
-        module.add_module(name, nn.Linear(*shape, bias=False, **like))
-    return tuple(shapes)
+    module: nn.Module, stem: str, inputs: int, rank: int | None, outputs: int, **like: Unpack[Like]
+) -> tuple[str, str]:
+    """Adds one projection, or two that pass through `rank` channels. A missing one is named ""."""
+    first, second = (f"{stem}_a_proj", f"{stem}_b_proj") if rank else (f"{stem}_proj", "")
+    module.add_module(first, nn.Linear(inputs, rank or outputs, bias=False, **like))
+    if rank:
+        module.add_module(second, nn.Linear(rank, outputs, bias=False, **like))
+    return first, second
+
+
+def _projections(module: nn.Module, names: tuple[str, str]) -> tuple[nn.Module, nn.Module | None]:
+    first, second = names
+    return getattr(module, first), getattr(module, second) if second else None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from q7x2_jax._core.layer import check_attention_layer
+from q7x2_jax._core.layer_checks import check_attention_layer
 from torch_bridge._ops import parametric_attention
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from q7x2_jax._core.checks import check_flag
-from q7x2_jax._core.layer import Precision, check_patch_layer, check_precision
+from q7x2_jax._core.layer_checks import Precision, check_patch_layer, check_precision
 from torch_bridge._ops import patch_embed
 
 

@@ -1,6 +1,6 @@
 """Brings the weights of a layer with a decay for each channel into one form, for Flax and torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 
@@ -9,7 +9,7 @@ def standardize(
     prefix: str,
     heads: int,
     size: int,
-    join: Callable[[Sequence[Any]], Any],
+    join: Callable[[list[Any]], Any],
 ) -> None:
     """Renames a checkpoint's arrays in place, to the names of transformers' `state_dict`.
 

@@ -1,6 +1,7 @@
 """A layer's decode step between its projections, as one op. `sequence.py` is its definition."""
 
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,21 +15,24 @@ from q7x2_jax._core.checks import Sizes, Spec, by_row, by_sequence
 from q7x2_jax._core.cost.work import Use, Work, size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
+from q7x2_jax._core.layer import Memory
 from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.common.pool import pool_arguments
-from q7x2_jax._ops.mixer.sequence import Memory, mix
+from q7x2_jax._ops.mixer.sequence import Mixed, mix
 
-_COUNT = len(MixerInputs._fields)
+# The primitives' names for their arrays, in the order of `MixerInputs` and then of `Memory`.
+_INPUTS = "qkv k v z b g conv_weight k_conv v_conv a_log dt_bias norm_weight"
+_STATES, _POOL = "conv_state state cu_seqlens", "state_indices start_indices"
 
 
-def _results(sizes: Sizes, call: Any) -> tuple[Spec, ...]:
+def _results(sizes: Sizes, call: SimpleNamespace) -> tuple[Spec, ...]:
     keys = sizes["C"] - sizes["Hv"] * sizes["V"]
     if keys <= 0 or keys % (2 * sizes["K"]) or sizes["Hv"] % (keys // (2 * sizes["K"])):
         raise ValueError(f"qkv must hold whole heads of q, k and v, got C={sizes['C']} channels")
     return _made(call.qkv, call.z, call.conv_state, call.state, call.state_indices is not None)
 
 
-def _made(q: Any, z: Any, conv: Any, recurrent: Any, is_pool: bool) -> tuple[Spec, ...]:
+def _made(q: Array, z: Array, conv: Any, recurrent: Any, is_pool: bool) -> tuple[Spec, ...]:
     state = Spec(recurrent.shape, recurrent.dtype if is_pool else jnp.float32)
     return Spec(z.shape, q.dtype), Spec(conv.shape, conv.dtype), state
 
@@ -82,34 +86,33 @@ def mixer_step(
     With `channels_first`, the convolution's state is transformers' `[sequences, C, W]`.
     """
     indices = None if state_indices is None else SlotIndices(state_indices, start_indices)
-    return _bind(
-        MixerInputs(qkv, None, None, z, b, g, conv_weight, None, None, a_log, dt_bias, norm_weight),
-        Memory(conv_state, state, cu_seqlens, indices),
-        MixerOptions(state.shape[2], beta_scale, lower_bound, eps, activation),
-        "transposed" if channels_first else "joined",
-        implementation,
+    inputs = MixerInputs(
+        qkv, None, None, z, b, g, conv_weight, None, None, a_log, dt_bias, norm_weight
     )
+    memory = Memory(conv_state, state, cu_seqlens, indices)
+    options = MixerOptions(state.shape[2], beta_scale, lower_bound, eps, activation)
+    layout: ConvLayout = "transposed" if channels_first else "joined"
+    results: Any = tuple(_bind(inputs, memory, options, layout, implementation))
+    return results
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def step(inputs: MixerInputs, memory: Memory, options: MixerOptions, implementation: Any) -> Any:
+def step(
+    inputs: MixerInputs,
+    memory: Memory,
+    options: MixerOptions,
+    implementation: Implementation | None,
+) -> Mixed:
     """`mix` for a few tokens that go on from a state. Its derivative takes the ops one by one."""
     return _bind(inputs, memory, options, "by key head", implementation)
 
 
-def _step_by_ops(inputs: MixerInputs, memory: Memory, options: MixerOptions, how: Any) -> Any:
-    def run(inputs: MixerInputs, conv: Array, recurrent: Array) -> Any:
-        return mix(inputs, memory._replace(conv=conv, recurrent=recurrent), options, how)
-
-    return jax.vjp(run, inputs, memory.conv, memory.recurrent)
-
-
-def _pull_back(options: MixerOptions, implementation: Any, pull_back: Any, cotangents: Any) -> Any:
-    d_inputs, *d_states = pull_back(cotangents)
-    return d_inputs, Memory(*d_states)
-
-
-step.defvjp(_step_by_ops, _pull_back)
+step.defvjp(
+    lambda inputs, memory, options, how: jax.vjp(
+        partial(mix, options=options, implementation=how), inputs, memory
+    ),
+    lambda options, how, pull_back, mixed: pull_back(mixed),
+)
 
 
 def _bind(
@@ -117,52 +120,54 @@ def _bind(
     memory: Memory,
     mixer: MixerOptions,
     layout: ConvLayout,
-    implementation: Any,
-) -> Any:
-    op, batch = _OPS[layout == "by key head", memory.indices is not None], len(inputs.z)
+    implementation: Implementation | None,
+) -> Mixed:
+    (conv, recurrent, offsets, indices), batch = memory, len(inputs.z)
+    op = _OPS[layout == "by key head", indices is not None]
     run = partial(op, *inputs, mixer=mixer, conv_layout=layout, implementation=implementation)
-    if memory.indices is not None:
-        return run(*memory[:2], *pool_arguments(batch, memory.offsets, *memory.indices[:2]))
-    offsets, *states = by_row(batch, memory.offsets, *memory[:2])
-    y, *states = run(*states, offsets)
-    return y, *map(by_sequence, states)
+    if indices is not None:
+        offsets, slots, starts = pool_arguments(batch, offsets, indices.state, indices.start)
+        return Mixed._make(run(conv, recurrent, offsets, slots, starts))
+    offsets, conv, recurrent = by_row(batch, offsets, conv, recurrent)
+    y, conv, recurrent = run(conv, recurrent, offsets)
+    return Mixed(y, by_sequence(conv), by_sequence(recurrent))
 
 
-def _unpack(arrays: tuple[Any, ...]) -> tuple[MixerInputs, Any, Any, SlotIndices | None]:
-    conv, recurrent, offsets, *indices = arrays[_COUNT:]
-    inputs = MixerInputs(*arrays[:_COUNT])
-    return inputs, (conv, recurrent), offsets, SlotIndices(*indices) if indices else None
+def _unpack(arrays: tuple[Array, ...]) -> tuple[MixerInputs, Memory]:
+    given = dict(zip(f"{_INPUTS} {_STATES} {_POOL}".split(), arrays, strict=False))
+    inputs, slots = MixerInputs._make(map(given.get, _INPUTS.split())), given.get("state_indices")
+    indices = None if slots is None else SlotIndices(slots, given["start_indices"])
+    return inputs, Memory(given["conv_state"], given["state"], given["cu_seqlens"], indices)
 
 
-def _specs(*arrays: Any, **options: Any) -> tuple[Spec, ...]:
-    inputs, states, _, indices = _unpack(arrays)
-    return _made(inputs.q, inputs.z, states[0], states[1], indices is not None)
+def _specs(*arrays: Array, **options: object) -> tuple[Spec, ...]:
+    inputs, memory = _unpack(arrays)
+    return _made(inputs.q, inputs.z, memory.conv, memory.recurrent, memory.indices is not None)
 
 
-def _in_xla(*arrays: Any, mixer: MixerOptions, conv_layout: ConvLayout) -> tuple[Array, ...]:
-    inputs, given, offsets, indices = _unpack(arrays)
-    conv, recurrent = given if indices else map(by_sequence, given)
-    indices = indices and SlotIndices(*map(by_sequence, indices))
-
-    def run(inputs: MixerInputs, conv: Array) -> Any:
-        return mix(inputs, Memory(conv, recurrent, offsets, indices), mixer, "xla")
-
-    if conv_layout == "by key head":
-        y, conv, recurrent = run(inputs, conv)
-    else:
-        keys = (inputs.q.shape[2] - inputs.z.shape[2] * inputs.z.shape[3]) // 2
-        past, weight = conv, inputs.q_conv
+def _in_xla(*arrays: Array, mixer: MixerOptions, conv_layout: ConvLayout) -> tuple[Array, ...]:
+    inputs, (conv, recurrent, offsets, indices) = _unpack(arrays)
+    assert conv is not None and recurrent is not None
+    past, state = (x if indices else by_sequence(x) for x in (conv, recurrent))
+    if conv_layout != "by key head":
+        keys, taps = (inputs.q.shape[2] - inputs.z.shape[2] * inputs.z.shape[3]) // 2, inputs.q_conv
         if conv_layout == "transposed":  # A tap of 0 moves its older token along with the rest.
-            past, weight = conv.mT, jnp.pad(weight, ((0, 0), (1, 0)))
-        split = partial(jnp.split, indices_or_sections=[keys, 2 * keys])
-        parts = *split(inputs.q, axis=2), *inputs[3:6], *split(weight), *inputs[9:]
-        y, past, recurrent = run(MixerInputs._make(parts), past[:, :, None])
-        conv = past[:, :, 0].mT if conv_layout == "transposed" else past
-    return y, conv.reshape(given[0].shape), recurrent.reshape(given[1].shape)
+            past, taps = past.mT, jnp.pad(taps, ((0, 0), (1, 0)))
+        q, k, v = jnp.split(inputs.q, [keys, 2 * keys], axis=2)
+        q_conv, k_conv, v_conv = jnp.split(taps, [keys, 2 * keys])
+        inputs = inputs._replace(q=q, k=k, v=v, q_conv=q_conv, k_conv=k_conv, v_conv=v_conv)
+        past = past[:, :, None]
+    memory = Memory(past, state, offsets, jax.tree.map(by_sequence, indices))
+    y, past, state = mix(inputs, memory, mixer, "xla")
+    assert past is not None and state is not None
+    past = past[:, :, 0].mT if conv_layout == "transposed" else past
+    return y, past.reshape(conv.shape), state.reshape(recurrent.shape)
 
 
-def _in_triton(*arrays: Any, **options: Any) -> Any:
-    return triton.forward(*_unpack(arrays), **options)
+def _in_triton(*arrays: Array, **options: Any) -> tuple[Array | None, ...]:
+    inputs, (conv, recurrent, offsets, indices) = _unpack(arrays)
+    assert conv is not None and recurrent is not None
+    return triton.forward(inputs, (conv, recurrent), offsets, indices, **options)
 
 
 def _make_op(by_key_head: bool, has_pool: bool) -> Op:
@@ -170,10 +175,9 @@ def _make_op(by_key_head: bool, has_pool: bool) -> Op:
     first = "p" if has_pool else "b n"
     states = f"{first} w-1 h size" if by_key_head else f"{first} rows columns", f"{first} h k v"
     axes = dict.fromkeys(("qkv", "k", "v"), "b t h") | {"conv_state": states[0]}
-    names = "qkv k v z b g conv_weight k_conv v_conv a_log dt_bias norm_weight conv_state state"
     return Op(
         mixer_step,
-        f"{names} cu_seqlens" + " state_indices start_indices" * has_pool,
+        f"{_INPUTS} {_STATES} {_POOL * has_pool}",
         specs=_specs,
         implementations={
             "xla": Passes(_in_xla),

@@ -15,7 +15,7 @@ from q7x2_jax._core.checks import (
 from q7x2_jax._core.cost.work import Use, Work, product_unit, size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
-from q7x2_jax._core.layer import Precision
+from q7x2_jax._core.layer_checks import Precision
 from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.patch_embed import xla
 

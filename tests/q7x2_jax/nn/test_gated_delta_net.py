@@ -1,6 +1,7 @@
 """The Flax layer's ways of running give what one pass over each sequence gives."""
 
 import itertools
+import re
 from functools import cache, partial
 
 import jax
@@ -81,6 +82,12 @@ def test_prefill_in_pieces_then_decoding_equals_one_pass(implementation):
     y = np.concatenate(outputs, axis=1)
     for row in range(3):
         assert_as_if_alone(X[row], y[row], row_of(state, row))
+
+
+@pytest.mark.parametrize(("length", "form"), [(8, "recurrent"), (9, "chunk")])
+def test_without_a_cache_the_length_decides_the_rules_form_as_in_torch(length, form):
+    program = str(jax.make_jaxpr(lambda x: make_layer()(x)[0])(X[:, :length]))
+    assert set(re.findall(r"q7x2_(\w+)_gated_delta_rule", program)) == {form}
 
 
 def test_no_tokens_leave_the_cache_as_it_was():
