@@ -88,7 +88,7 @@ def wants_kernels(x: Tensor, implementation: Implementation | None) -> bool:
 
 
 def project_each(
-    x: Tensor, linears: Sequence[nn.Module], implementation: Implementation | None
+    x: Tensor, linears: Sequence[Any], implementation: Implementation | None
 ) -> Sequence[Tensor]:
     """Calls up to six projections. For one token, plain ones share a launch instead."""
     if x.numel() == x.shape[2] and wants_kernels(x, implementation):

@@ -1,6 +1,6 @@
 """What the two linear-attention layers share: all but their parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache as cached
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from q7x2_jax._core.pool_checks import NAMES, SlotIndices, by_name, check_layer_
 from torch_bridge import _ops as ops
 from torch_bridge._masks import Padding, check_beside, check_offsets
 from torch_bridge._mixer import Mixer, Projected, project_each
-from torch_bridge.nn._submodules import Convolution, GatedNorm
+from torch_bridge.nn._submodules import Convolution, GatedNorm, is_plain
 
 
 class GatedDeltaNetCache(NamedTuple):
@@ -40,13 +40,14 @@ class GatedDeltaNetCache(NamedTuple):
 class Parts(NamedTuple):
     """A layer's modules and its decay's parameters.
 
-    Where z or a has a low rank, a second projection follows the first.
+    Where z or a has a low rank, a second projection follows the first. Without the parameters, `a`
+    gives the decay itself.
     """
 
     qkv: Sequence[nn.Module]
     z: nn.Module
     b: nn.Module
-    a: nn.Module
+    a: Callable[[Tensor], Tensor]
     a_log: Tensor | None
     dt_bias: Tensor | None
     norm: GatedNorm
@@ -119,9 +120,9 @@ class DeltaLayer(DeltaSettings, nn.Module):
         scale, bound = 1.0 + self.allow_neg_eigval, self.lower_bound
         mixer = Mixer(keys, values, parts.a_log, parts.dt_bias, self.implementation, scale, bound)
         is_step = cache is not None and is_decode_step(x.shape[1], indices)
-        is_step = is_step and mixer.can_step(
-            x, x.shape[0] * sequences_in_row(cu_seqlens), self.conv1d, parts.norm
-        )
+        is_step = is_step and is_plain(self.conv1d, Convolution) and is_plain(parts.norm, GatedNorm)
+        sequences = x.shape[0] * sequences_in_row(cu_seqlens)
+        is_step = is_step and mixer.can_step(x, sequences, self.conv1d, parts.norm)
 
         padding = Padding(offsets=cu_seqlens)  # The step's kernel gives 0 for padding by itself.
         if attention_mask is not None:
@@ -155,14 +156,14 @@ class DeltaLayer(DeltaSettings, nn.Module):
 
     def _run_ops(self, parts: Parts, mixer: Mixer, x: Tensor, memory: Memory) -> tuple[Tensor, ...]:
         qkv, others = [linear(x) for linear in parts.qkv], unless_mosaic(self.implementation)
-        b, a = parts.b(x), _through(parts.a, parts.a_up, x)
+        b, a = parts.b(x), through(parts.a, parts.a_up, x)
         if memory.indices and self.implementation and not torch.compiler.is_compiling():
             keys, values, dtype = self.head_k_dim, self.head_v_dim, qkv[0].dtype
             _check_rule(self.implementation, dtype, x.device, keys, values, mixer.has_channel_gates)
         *qkv, past = self.conv1d(qkv, memory, others)
         out, state = mixer.rule(mixer.tokens(qkv, b, a), memory)
         del qkv, a  # Without gradients, the gate can take their memory.
-        out = parts.norm(out, by_head(_through(parts.z, parts.z_up, x), self.head_v_dim), others)
+        out = parts.norm(out, by_head(through(parts.z, parts.z_up, x), self.head_v_dim), others)
         return out.flatten(2), past, state
 
     def _check(
@@ -242,5 +243,5 @@ def _check_rule(
     ops.chunk_gated_delta_rule(k, k, v, g=g, beta=k[..., 0], implementation=implementation)
 
 
-def _through(first: nn.Module, second: nn.Module | None, x: Tensor) -> Tensor:
+def through(first: Callable[[Tensor], Tensor], second: nn.Module | None, x: Tensor) -> Tensor:
     return first(x) if second is None else second(first(x))

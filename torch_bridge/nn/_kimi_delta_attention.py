@@ -1,5 +1,6 @@
 """The Kimi delta attention layer."""
 
+from functools import partial
 from typing import Literal, Unpack
 
 import torch
@@ -8,8 +9,9 @@ from torch import nn
 from q7x2_jax._core.configs.channel_weights import standardize
 from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
-from torch_bridge.nn._delta_layer import DeltaLayer, Parts
-from torch_bridge.nn._submodules import Convolution, GatedNorm, Like, draw_gates
+from torch_bridge._mixer import channel_decay
+from torch_bridge.nn._delta_layer import DeltaLayer, Parts, through
+from torch_bridge.nn._submodules import Convolution, GatedNorm, Like, draw_gates, is_plain
 
 
 class KimiDeltaAttention(DeltaLayer):
@@ -79,13 +81,17 @@ class KimiDeltaAttention(DeltaLayer):
 
     def _parts(self) -> Parts:
         gate, qkv = self.forget_gate, (self.q_proj, self.k_proj, self.v_proj)
-        (z, z_up), (a, a_up) = _projections(self, self._gate_names), _projections(gate, gate.names)
+        z, z_up = _projections(self, self._gate_names)
+        if not is_plain(gate, _ForgetGate):
+            decay = partial(gate, lower_bound=self.lower_bound)
+            return Parts(qkv, z, self.b_proj, decay, None, None, self.o_norm, self.o_proj, z_up)
+        a, a_up = _projections(gate, gate.names)
         a_log, dt_bias = gate.A_log.view(-1), gate.dt_bias.view(-1, self.head_dim)
         return Parts(qkv, z, self.b_proj, a, a_log, dt_bias, self.o_norm, self.o_proj, z_up, a_up)
 
 
 class _ForgetGate(nn.Module):
-    """Holds the decay's parameters. The rule's kernels activate it."""
+    """The decay. While nothing is attached to this module, the rule's kernels activate it."""
 
     def __init__(
         self, hidden: int, heads: int, size: int, rank: int | None, **like: Unpack[Like]
@@ -98,6 +104,15 @@ class _ForgetGate(nn.Module):
 
     def reset_parameters(self) -> None:
         draw_gates(self.A_log, self.dt_bias, 1.0)
+
+    def forward(self, x: torch.Tensor, lower_bound: float | None) -> torch.Tensor:
+        """The decay's log as `[B, T, H, K]`, like transformers' module of this name."""
+        first, second = _projections(self, self.names)
+        x = through(first, second, x)
+        dt_bias = self.dt_bias.view(self.A_log.numel(), -1)
+        return channel_decay(
+            x.unflatten(2, dt_bias.shape), self.A_log.view(-1), dt_bias, lower_bound
+        )
 
 
 def _standardize(

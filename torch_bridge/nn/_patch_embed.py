@@ -7,10 +7,13 @@ from torch import Tensor, nn
 from q7x2_jax._core.checks import check_flag
 from q7x2_jax._core.layer_checks import Precision, check_patch_layer, check_precision
 from torch_bridge._ops import patch_embed
+from torch_bridge.nn._submodules import is_plain
 
 
 class OasisPatchEmbed(nn.Module):
     """Takes the place of Open-Oasis's `PatchEmbed`, and loads its `state_dict`.
+
+    While an adapter or a hook is attached to `proj`, that module runs in place of the kernel.
 
     Args:
         img_height: The height of the images.
@@ -67,6 +70,9 @@ class OasisPatchEmbed(nn.Module):
                 f"x must have the image size {self.img_size} unless random_sample is set, got "
                 f"{tuple(x.shape[2:])}"
             )
+        if not is_plain(self.proj, nn.Conv2d):
+            y = self.proj(x).permute(0, 2, 3, 1)
+            return self.norm(y.flatten(1, 2) if self.flatten else y)
         precision = self.precision or _convolution_precision(x.device.type)
         weight, bias = self.proj.weight, self.proj.bias
         return self.norm(patch_embed(x, weight, bias, precision=precision, flatten=self.flatten))

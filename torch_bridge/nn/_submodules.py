@@ -1,4 +1,4 @@
-"""The convolution, the norm and the gates' first values of a linear-attention layer."""
+"""The submodules whose weights the layers' kernels read, and when those must be called instead."""
 
 import math
 from typing import Any, TypedDict, Unpack
@@ -10,12 +10,19 @@ from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import Memory
 from q7x2_jax._core.pool_checks import by_name
 from torch_bridge import _ops as ops
+from torch_bridge._core.torch_internals import has_own_hooks
 from torch_bridge._mixer import convolve_apart, joined
 
 
 class Like(TypedDict):
     device: torch.device | str | int | None
     dtype: torch.dtype | None
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling the module would run `kind`'s `forward`, and no adapter, wrapper or hook."""
+    is_replaced = type(module).forward is not kind.forward or "forward" in module.__dict__
+    return not (is_replaced or has_own_hooks(module))
 
 
 @torch.no_grad()
