@@ -8,6 +8,7 @@ A tile holds whole rows, so each array is read or written once. Arrays come as `
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -35,21 +36,23 @@ class _Settings:
         return min(max(4, self.height * pl.next_power_of_2(self.width) // 1024), 16)
 
 
+class _Arrays(NamedTuple):
+    """The inputs, or their gradients."""
+
+    x: Ref
+    z: Ref
+    weight: Ref | None
+
+
 def forward(
     x: Array, z: Array, weight: Array | None, *, eps: float, activation: str, card: Card
 ) -> tuple[Array]:
     batch, rows, width = x.shape
     settings = _Settings(width, tile_height(width, 2048), eps, activation)
     x, z = flatten(x, z)
-    *_, y = launch(
-        _gated_norm,
-        settings,
-        batch * rows,
-        (x, z, weight),
-        Output.like(x),
-        programs=ceil_div(batch * rows, settings.height),
-        warps=settings.warps,
-    )
+    inputs, count, out = _Arrays(x, z, weight), batch * rows, Output.like(x)
+    programs, warps = ceil_div(count, settings.height), settings.warps
+    *_, y = launch(_gated_norm, settings, count, inputs, out, programs=programs, warps=warps)
     return unflatten(batch, y)
 
 
@@ -61,48 +64,41 @@ def backward(
     tiles = RowTiles.summing(batch, rows, settings.height, card)
     x, z, dy = flatten(x, z, dy)
     partial_sums = None if weight is None else Output((batch * tiles.programs, width), jnp.float32)
+    inputs, out = _Arrays(x, z, weight), _Arrays(Output.like(x), Output.like(z), partial_sums)
+    programs, warps = batch * tiles.programs, settings.warps
     *_, (dx, dz, d_weight) = launch(
-        _gated_norm_backward,
-        settings,
-        tiles,
-        (x, z, weight),
-        dy,
-        (Output.like(x), Output.like(z), partial_sums),
-        programs=batch * tiles.programs,
-        warps=settings.warps,
+        _gated_norm_backward, settings, tiles, inputs, dy, out, programs=programs, warps=warps
     )
     return *unflatten(batch, dx, dz), None if weight is None else row_sums(d_weight, batch)
 
 
-def _gated_norm(settings: _Settings, count: Index, inputs: tuple[Ref, ...], y_ref: Ref) -> None:
-    x_ref, z_ref, weight_ref = inputs
+def _gated_norm(settings: _Settings, count: Index, inputs: _Arrays, y_ref: Ref) -> None:
     rows, columns = own_rows(count, settings.height), whole_row(settings.width)
-    x, z = load_float(x_ref, rows, columns), load_float(z_ref, rows, columns)
-    y = x * _inverse_rms(settings, x) * _weight(weight_ref, columns)
+    x, z = load_float(inputs.x, rows, columns), load_float(inputs.z, rows, columns)
+    y = x * _inverse_rms(settings, x) * _weight(inputs.weight, columns)
     store(y_ref, rows, columns, value=y * activate(settings.activation, z)[0])
 
 
 def _gated_norm_backward(
-    settings: _Settings, tiles: RowTiles, inputs: tuple[Ref, ...], dy_ref: Ref, out: tuple[Ref, ...]
+    settings: _Settings, tiles: RowTiles, inputs: _Arrays, dy_ref: Ref, out: _Arrays
 ) -> None:
-    (x_ref, z_ref, weight_ref), (dx_ref, dz_ref, d_weight_ref) = inputs, out
     columns = whole_row(settings.width)
-    weight = _weight(weight_ref, columns)
+    weight = _weight(inputs.weight, columns)
 
     def step(rows: Span, d_weight: Array) -> Array:
-        x, z, dy = (load_float(ref, rows, columns) for ref in (x_ref, z_ref, dy_ref))
+        x, z, dy = (load_float(ref, rows, columns) for ref in (inputs.x, inputs.z, dy_ref))
         gate, slope = activate(settings.activation, z)
         scale = _inverse_rms(settings, x)
         n, dn = x * scale, dy * weight * gate
         along = jnp.sum(dn * n, axis=1, keepdims=True) / settings.width
-        store(dx_ref, rows, columns, value=scale * (dn - n * along))
-        store(dz_ref, rows, columns, value=dy * weight * n * slope)
+        store(out.x, rows, columns, value=scale * (dn - n * along))
+        store(out.z, rows, columns, value=dy * weight * n * slope)
         # With eps = 0, the rows past the end are NaN.
         return d_weight + jnp.where(rows.exists()[:, None], dy * n * gate, 0.0)
 
     d_weight = tiles.fold(settings.height, step, jnp.zeros((settings.height, columns.size)))
-    if d_weight_ref is not None:
-        store(d_weight_ref, pl.program_id(0), columns, value=jnp.sum(d_weight, axis=0))
+    if out.weight is not None:
+        store(out.weight, pl.program_id(0), columns, value=jnp.sum(d_weight, axis=0))
 
 
 def _inverse_rms(settings: _Settings, x: Array) -> Array:

@@ -8,11 +8,12 @@ and is left out when they are None.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels.common.activations import sigmoid, softplus
 from pallas_kernels.common.row_tiles import RowTiles, own_rows, row_sums, tile_height, whole_row
@@ -35,124 +36,88 @@ class _Gates:
         return tile_height(self.heads, 512)
 
 
+class _Inputs(NamedTuple):
+    """The gates' inputs, or their gradients."""
+
+    b: Ref
+    a: Ref
+    a_log: Ref
+    dt_bias: Ref
+
+
 def forward(
-    q: Array | None,
-    k: Array | None,
-    b: Array,
-    a: Array,
-    a_log: Array,
-    dt_bias: Array,
-    *,
-    beta_scale: float,
-    beta_dtype: Any,
-    card: Card,
+    q: Ref, k: Ref, *arrays: Array, beta_scale: float, beta_dtype: DTypeLike, card: Card
 ) -> tuple[Array | None, ...]:
-    batch, length, heads = b.shape
-    gates = _Gates(heads, beta_scale)
-    b, a = flatten(b, a)
-    *_, (beta, g) = launch(
-        _gates,
-        gates,
-        batch * length,
-        (b, a, a_log, dt_bias),
-        (Output(b.shape, beta_dtype), Output(a.shape, jnp.float32)),
-        programs=ceil_div(batch * length, gates.height),
-    )
-    if q is None or k is None:
-        return None, None, *unflatten(batch, beta, g)
-    size = q.shape[3]
-    rows = [x.reshape(-1, size) for x in (q, k)]
-    *_, repeated = launch(
-        _normalize_and_repeat,
-        len(rows[0]),
-        rows,
-        [Output((len(x), heads // q.shape[2], size), x.dtype) for x in rows],
-        programs=ceil_div(len(rows[0]), _head_rows(size)),
-    )
-    return *(x.reshape(batch, length, heads, size) for x in repeated), *unflatten(batch, beta, g)
+    batch, length, heads = (inputs := _Inputs(*arrays)).b.shape
+    gates, count, inputs = _Gates(heads, beta_scale), batch * length, _flat(inputs)
+    out = Output(inputs.b.shape, beta_dtype), Output(inputs.a.shape, jnp.float32)
+    *_, out = launch(_gates, gates, count, inputs, out, programs=ceil_div(count, gates.height))
+    if q is None:
+        return None, None, *unflatten(batch, *out)
+    size, rows = q.shape[3], [x.reshape(-1, q.shape[3]) for x in (q, k)]
+    count, programs = len(rows[0]), ceil_div(len(rows[0]), _head_rows(size))
+    repeated = [Output((count, heads // q.shape[2], size), x.dtype) for x in rows]
+    *_, found = launch(_normalize_and_repeat, count, rows, repeated, programs=programs)
+    return *(x.reshape(batch, length, heads, size) for x in found), *unflatten(batch, *out)
 
 
 def backward(
-    q: Array | None,
-    k: Array | None,
-    b: Array,
-    a: Array,
-    a_log: Array,
-    dt_bias: Array,
-    dq: Any,
-    dk: Any,
-    d_beta: Array,
-    dg: Array,
-    *,
-    beta_scale: float,
-    beta_dtype: Any,
-    card: Card,
+    q: Ref, k: Ref, *arrays: Ref, beta_scale: float, beta_dtype: DTypeLike, card: Card
 ) -> tuple[Array | None, ...]:
-    batch, length, heads = b.shape
-    gates = _Gates(heads, beta_scale)
+    *given, dq, dk, d_beta, dg = arrays
+    batch, length, heads = dg.shape
+    gates, inputs, dy = _Gates(heads, beta_scale), _flat(_Inputs(*given)), flatten(d_beta, dg)
     tiles = RowTiles.summing(batch, length, gates.height, card)
-    b, a, d_beta, dg = flatten(b, a, d_beta, dg)
-    partial_sums = Output((batch * tiles.programs, heads), jnp.float32)
-    *_, (db, da, *sums) = launch(
-        _gates_backward,
-        gates,
-        tiles,
-        (b, a, a_log, dt_bias),
-        (d_beta, dg),
-        (Output.like(b), Output.like(a), partial_sums, partial_sums),
-        programs=batch * tiles.programs,
-    )
-    of_gates = *unflatten(batch, db, da), *(row_sums(x, batch) for x in sums)
-    if q is None or k is None:
+    sums = Output((programs := batch * tiles.programs, heads), jnp.float32)
+    out = _Inputs(Output.like(inputs.b), Output.like(inputs.a), sums, sums)
+    *_, out = launch(_gates_backward, gates, tiles, inputs, dy, out, programs=programs)
+    d_parameters = row_sums(out.a_log, batch), row_sums(out.dt_bias, batch)
+    of_gates = *unflatten(batch, out.b, out.a), *d_parameters
+    if q is None:
         return None, None, *of_gates
-    size = q.shape[3]
-    rows = [x.reshape(-1, size) for x in (q, k)]
-    *_, gradients = launch(
-        _normalize_and_repeat_backward,
-        len(rows[0]),
-        rows,
-        [x.reshape(len(rows[0]), -1, size) for x in (dq, dk)],
-        [Output.like(x) for x in rows],
-        programs=ceil_div(len(rows[0]), _head_rows(size)),
-    )
-    return *(x.reshape(q.shape) for x in gradients), *of_gates
+    size, rows = q.shape[3], [x.reshape(-1, q.shape[3]) for x in (q, k)]
+    count, programs = len(rows[0]), ceil_div(len(rows[0]), _head_rows(size))
+    dy, dx = tuple(x.reshape(count, -1, size) for x in (dq, dk)), list(map(Output.like, rows))
+    *_, found = launch(_normalize_and_repeat_backward, count, rows, dy, dx, programs=programs)
+    return *(x.reshape(q.shape) for x in found), *of_gates
 
 
-def _gate_terms(inputs: tuple[Ref, ...], tokens: Span, heads: Span) -> tuple[Array, Array, Array]:
+def _flat(inputs: _Inputs) -> _Inputs:
+    b, a = flatten(inputs.b, inputs.a)
+    return inputs._replace(b=b, a=a)
+
+
+def _gate_terms(inputs: _Inputs, tokens: Span, heads: Span) -> tuple[Array, Array, Array]:
     """sigmoid(b), a + dt_bias and −exp(a_log)."""
-    b_ref, a_ref, a_log_ref, dt_bias_ref = inputs
-    shifted = load_float(a_ref, tokens, heads) + load_float(dt_bias_ref, heads)[None, :]
-    rate = -jnp.exp(load_float(a_log_ref, heads))[None, :]
-    return sigmoid(load_float(b_ref, tokens, heads)), shifted, rate
+    shifted = load_float(inputs.a, tokens, heads) + load_float(inputs.dt_bias, heads)[None, :]
+    rate = -jnp.exp(load_float(inputs.a_log, heads))[None, :]
+    return sigmoid(load_float(inputs.b, tokens, heads)), shifted, rate
 
 
-def _gates(gates: _Gates, count: Index, inputs: tuple[Ref, ...], out: tuple[Ref, Ref]) -> None:
+def _gates(gates: _Gates, count: Index, inputs: _Inputs, out: tuple[Ref, Ref]) -> None:
     tokens, heads = own_rows(count, gates.height), whole_row(gates.heads)
     strength, shifted, rate = _gate_terms(inputs, tokens, heads)
-    store(out[0], tokens, heads, value=gates.beta_scale * strength)
-    store(out[1], tokens, heads, value=rate * softplus(shifted))
+    beta_ref, g_ref = out
+    store(beta_ref, tokens, heads, value=gates.beta_scale * strength)
+    store(g_ref, tokens, heads, value=rate * softplus(shifted))
 
 
 def _gates_backward(
-    gates: _Gates,
-    tiles: RowTiles,
-    inputs: tuple[Ref, ...],
-    cotangents: tuple[Ref, Ref],
-    out: tuple[Ref, ...],
+    gates: _Gates, tiles: RowTiles, inputs: _Inputs, cotangents: tuple[Ref, Ref], out: _Inputs
 ) -> None:
     heads = whole_row(gates.heads)
-    db_ref, da_ref, *sum_refs = out
 
     def step(tokens: Span, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         strength, shifted, rate = _gate_terms(inputs, tokens, heads)
         d_beta, dg = (load_float(ref, tokens, heads) for ref in cotangents)
         da = dg * rate * sigmoid(shifted)
-        store(db_ref, tokens, heads, value=d_beta * gates.beta_scale * strength * (1 - strength))
-        store(da_ref, tokens, heads, value=da)
+        store(out.b, tokens, heads, value=d_beta * gates.beta_scale * strength * (1 - strength))
+        store(out.a, tokens, heads, value=da)
         return sums[0] + dg * rate * softplus(shifted), sums[1] + da
 
     zeros = jnp.zeros((gates.height, heads.size))
-    for ref, sums in zip(sum_refs, tiles.fold(gates.height, step, (zeros, zeros)), strict=True):
+    found = tiles.fold(gates.height, step, (zeros, zeros))
+    for ref, sums in zip((out.a_log, out.dt_bias), found, strict=True):
         store(ref, pl.program_id(0), heads, value=jnp.sum(sums, axis=0))
 
 
@@ -176,7 +141,7 @@ def _normalize_and_repeat(count: Index, inputs: list[Ref], outputs: list[Ref]) -
 
 
 def _normalize_and_repeat_backward(
-    count: Index, inputs: list[Ref], cotangents: list[Ref], outputs: list[Ref]
+    count: Index, inputs: list[Ref], cotangents: tuple[Ref, ...], outputs: list[Ref]
 ) -> None:
     for x_ref, dy_ref, dx_ref in zip(inputs, cotangents, outputs, strict=True):
         rows, columns, unit, scale = _unit_rows(x_ref, count)

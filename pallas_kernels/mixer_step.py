@@ -34,7 +34,8 @@ from pallas_kernels.common.tiles import (
     store,
     sync_threads,
 )
-from pallas_kernels.conv.walk import Filter, StateLayout
+from pallas_kernels.conv.state import StateLayout
+from pallas_kernels.conv.walk import Filter
 from pallas_kernels.delta_rule.common.gates import Gates
 from pallas_kernels.delta_rule.common.states import StateOrder, StateTile
 from pallas_kernels.delta_rule.recurrent.kernel import DecodeToken

@@ -4,6 +4,7 @@ A first kernel looks for values that a mask must not hold, and rows that have th
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -30,6 +31,12 @@ _CHECKED = 8192  # Values of the mask that the check reads at a time.
 _MASK_DTYPES = jnp.bool_, jnp.int32, jnp.float32, jnp.bfloat16, jnp.float16  # Read as they are.
 
 
+class _Mask(NamedTuple):
+    length: Index
+    values: Ref
+    refused: Ref | None
+
+
 def forward(x: Array, mask: Array, total: Array | None, *, card: Card) -> tuple[Array]:
     """For a mask that came as floats, each of `total`'s B entries is the sum of the whole mask."""
     (batch, length, width), mask_length = x.shape, mask.shape[1]
@@ -42,12 +49,9 @@ def forward(x: Array, mask: Array, total: Array | None, *, card: Card) -> tuple[
             _check_mask, batch, mask_length, mask, total, refused, programs=batch, warps=16
         )
         refused = residual("refused", refused)
-    *_, y = launch(
-        _padding_mask,
-        *(length, mask_length, x, mask, refused),
-        Output.like(x),
-        programs=ceil_div(width, columns) * ceil_div(length, height) * batch,
-    )
+    programs = ceil_div(width, columns) * ceil_div(length, height) * batch
+    rows = _Mask(mask_length, mask, refused)
+    *_, y = launch(_padding_mask, length, x, rows, Output.like(x), programs=programs)
     return unflatten(batch, y)
 
 
@@ -82,22 +86,15 @@ def _check_mask(
     refused_ref[row] = pick((own == 2) | is_additive, 1, 0)
 
 
-def _padding_mask(
-    length: Index,
-    mask_length: Index,
-    x_ref: Ref,
-    mask_ref: Ref,
-    refused_ref: Ref | None,
-    y_ref: Ref,
-) -> None:
+def _padding_mask(length: Index, x_ref: Ref, mask: _Mask, y_ref: Ref) -> None:
     width = x_ref.shape[1]
     height, size = _tile(width)
     column_block, token_block, row = program_index(ceil_div(width, size), ceil_div(length, height))
     first = token_block * height
     tokens = Span(row * length + first, height, length - first)
-    kept = load_float(mask_ref, tokens._replace(start=(row + 1) * mask_length - length + first))
+    kept = load_float(mask.values, tokens._replace(start=(row + 1) * mask.length - length + first))
     columns = block(column_block, size, width)
-    is_refused = None if refused_ref is None else refused_ref[row] != 0
+    is_refused = None if mask.refused is None else mask.refused[row] != 0
     x = load(x_ref, tokens, columns, where=kept[:, None] != 0)
     if is_refused is not None:
         x = jnp.where(is_refused, jnp.nan, x)

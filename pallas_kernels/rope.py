@@ -14,7 +14,7 @@ the pairs' first members, their second members, and the channels that do not rot
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -28,12 +28,8 @@ from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 LARGEST_HEAD = 4096
 
+_Carry = TypeVar("_Carry")
 _Parts = list[Array]
-
-
-def tiling(head_size: int, *, backward: bool) -> tuple[int, int]:
-    """The rows in a tile, and the warps in a program."""
-    return tile_height(head_size, 2048 if backward else 4096), 4
 
 
 @dataclass(frozen=True)
@@ -100,56 +96,46 @@ class _Tile(NamedTuple):
         return cls(rows, tokens, numbers + tokens * others + sum(heads[:which]))
 
 
-def forward(qkv: Array, *rest: Any, card: Card, **options: Any) -> tuple[Array, ...]:
-    settings, warps, inputs = _prepare(qkv, *rest, backward=False, **options)
-    batch, length, _ = qkv.shape
-    counts = [batch * length * heads for heads in settings.heads]
-    *_, outputs = launch(
-        _split_norm_rope,
-        settings,
-        batch * length,
-        inputs,
-        [Output((count, settings.head_size), qkv.dtype) for count in counts],
-        programs=sum(ceil_div(count, settings.height) for count in counts),
-        warps=warps,
-    )
-    return tuple(x.reshape(batch, length, -1) for x in outputs)
+class _Arguments(NamedTuple):
+    qkv: Array
+    q_weight: Array | None
+    k_weight: Array | None
+    q_bias: Array | None
+    k_bias: Array | None
+    cache: Array
+    positions: Array
 
 
-def backward(qkv: Array, *rest: Any, card: Card, **options: Any) -> tuple[Array | None, ...]:
-    settings, warps, inputs = _prepare(qkv, *rest[:-3], backward=True, **options)
-    batch, length, _ = qkv.shape
+def forward(*arrays: Ref, card: Card, **options: Any) -> tuple[Array, ...]:
+    batch, length, _ = (given := _Arguments(*arrays)).qkv.shape
+    (settings, inputs), tokens = _prepare(given, 4096, **options), batch * length
+    out = [Output((tokens * x, settings.head_size), given.qkv.dtype) for x in settings.heads]
+    programs = sum(ceil_div(tokens * heads, settings.height) for heads in settings.heads)
+    *_, results = launch(_split_norm_rope, settings, tokens, inputs, out, programs=programs)
+    return tuple(x.reshape(batch, length, -1) for x in results)
+
+
+def backward(*operands: Ref, card: Card, **options: Any) -> tuple[Array | None, ...]:
+    *arrays, dq, dk, dv = operands
+    batch, length, _ = (given := _Arguments(*arrays)).qkv.shape
+    settings, inputs = _prepare(given, 2048, **options)
     tokens = RowTiles.summing(batch, length, ceil_div(settings.height, settings.num_q_heads), card)
-    partial_sums = Output((batch * tokens.programs, settings.head_size), jnp.float32)
-    *_, d_qkv, sums = launch(
-        _split_norm_rope_backward,
-        settings,
-        tokens,
-        inputs,
-        [x.reshape(-1, settings.head_size) for x in rest[-3:]],
-        Output.like(inputs.qkv),
-        [x if x is None else partial_sums for x in inputs.weights + inputs.biases],
-        programs=batch * tokens.programs,
-        warps=warps,
+    partial_sums = Output((programs := batch * tokens.programs, settings.head_size), jnp.float32)
+    dy, dx = [x.reshape(-1, settings.head_size) for x in (dq, dk, dv)], Output.like(inputs.qkv)
+    sums = [x if x is None else partial_sums for x in inputs.weights + inputs.biases]
+    *_, d_qkv, found = launch(
+        _split_norm_rope_backward, settings, tokens, inputs, dy, dx, sums, programs=programs
     )
-    return d_qkv.reshape(qkv.shape), *(x if x is None else row_sums(x, batch) for x in sums)
+    return d_qkv.reshape(given.qkv.shape), *(x if x is None else row_sums(x, batch) for x in found)
 
 
-def _prepare(
-    qkv: Array, *rest: Any, backward: bool, **options: Any
-) -> tuple[_Settings, int, _Inputs]:
-    q_weight, k_weight, q_bias, k_bias, cache, positions = rest
-    size = qkv.shape[2] // (options["num_q_heads"] + 2 * options["num_kv_heads"])
-    height, warps = tiling(size, backward=backward)
-    inputs = _Inputs(
-        qkv.reshape(-1, size),
-        (q_weight, k_weight),
-        (q_bias, k_bias),
-        cache,
-        positions.reshape(-1),
-        len(cache),
-    )
-    return _Settings(height, size, cache.shape[1], **options), warps, inputs
+def _prepare(given: _Arguments, elements: int, **options: Any) -> tuple[_Settings, _Inputs]:
+    """For tiles of about so many elements."""
+    size = given.qkv.shape[2] // (options["num_q_heads"] + 2 * options["num_kv_heads"])
+    qkv, positions, cache = given.qkv.reshape(-1, size), given.positions.reshape(-1), given.cache
+    weights, biases = (given.q_weight, given.k_weight), (given.q_bias, given.k_bias)
+    settings = _Settings(tile_height(size, elements), size, cache.shape[1], **options)
+    return settings, _Inputs(qkv, weights, biases, cache, positions, len(cache))
 
 
 def _split_norm_rope(settings: _Settings, tokens: Index, inputs: _Inputs, out: list[Ref]) -> None:
@@ -187,7 +173,7 @@ def _split_norm_rope_backward(
     d_qkv_ref: Ref,
     sum_refs: list[Ref | None],
 ) -> None:
-    def fold(which: int, step: Callable[[Span, Any], Any], carry: Any) -> Any:
+    def fold(which: int, step: Callable[[Span, _Carry], _Carry], carry: _Carry) -> _Carry:
         heads = settings.heads[which]
         rows = RowTiles(tokens.rows * heads, tokens.share * heads)
         return rows.fold(settings.height, step, carry)

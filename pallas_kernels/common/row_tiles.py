@@ -1,4 +1,4 @@
-"""Shares out independent rows among programs, for the kernels that are bound by memory."""
+"""Divides independent rows among programs, for the memory-bound kernels."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -22,7 +22,7 @@ class RowTiles(NamedTuple):
 
     @classmethod
     def summing(cls, batch: int, rows: int, height: int, card: Card) -> "RowTiles":
-        """Shares rows among just enough programs to fill the card, for partial sums."""
+        """Divides rows among just enough programs to fill the card, for partial sums."""
         programs = ceil_div(16 * card.multiprocessors, batch)
         return cls(rows, ceil_div(rows, programs * height) * height)
 

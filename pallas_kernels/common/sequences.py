@@ -58,10 +58,6 @@ class Rows(NamedTuple):
     def for_mosaic(self) -> "Rows":
         return self._replace(has_vectors=False)
 
-    def batch(self, flat: Array) -> int:
-        """Before a launch: the number of rows in an array of flat tokens."""
-        return len(flat) // self.length
-
     def is_refused(self, row: Index) -> Array:
         assert self.offsets is not None
         return self.offsets[row * (self.count + 1)] < 0

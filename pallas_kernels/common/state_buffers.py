@@ -5,7 +5,7 @@ serves any order of a state's axes, and a pool whose slots lie further apart tha
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 
@@ -28,7 +28,7 @@ class StateBuffers(NamedTuple):
         )
 
     @classmethod
-    def of_pool(cls, pool: Any) -> "StateBuffers":
+    def of_pool(cls, pool: Array) -> "StateBuffers":
         return cls(None, InPlace(pool.reshape(_flat(pool.shape, 1))), in_place=True)
 
     @property
@@ -50,7 +50,7 @@ class StateBuffers(NamedTuple):
         """After a launch: the argument for a later kernel that writes the other rows."""
         return self if self.final is None else self._replace(final=InPlace(self.final))
 
-    def result(self, like: Any) -> Array | None:
+    def result(self, like: Array | Output) -> Array | None:
         """After a launch: the final states in the shape of `like`."""
         return None if self.final is None else self.final.reshape(like.shape)
 

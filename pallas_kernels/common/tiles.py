@@ -1,13 +1,14 @@
-"""Masked loads and stores, matrix products and index arithmetic for Triton kernels."""
+"""Masked loads and stores, matmuls and index arithmetic for Triton kernels."""
 
 import enum
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels.common import tf32
 from pallas_kernels.runtime import interpreter
@@ -70,7 +71,7 @@ def all_of(*flags: Array | None) -> Array | None:
     return functools.reduce(operator.and_, given) if given else None
 
 
-def _mask(index: tuple[Any, ...], where: Array | None) -> Array | None:
+def _mask(index: tuple[Span | Index, ...], where: Array | None) -> Array | None:
     shape = memory.tile_shape(*_starts_and_sizes(index))
     masks = [] if where is None else [jnp.broadcast_to(where, shape)]
     for axis, span in enumerate(item for item in index if isinstance(item, Span)):
@@ -79,7 +80,9 @@ def _mask(index: tuple[Any, ...], where: Array | None) -> Array | None:
     return all_of(*masks)
 
 
-def _starts_and_sizes(index: tuple[Any, ...]) -> tuple[list[Index], tuple[int | None, ...]]:
+def _starts_and_sizes(
+    index: tuple[Span | Index, ...],
+) -> tuple[list[Index], tuple[int | None, ...]]:
     starts = [item.start if isinstance(item, Span) else item for item in index]
     return starts, tuple(item.size if isinstance(item, Span) else None for item in index)
 
@@ -125,10 +128,10 @@ class Product(enum.Enum):
     BF16 = enum.auto()  # If the right operand is float16, the left one is scaled to fit float16.
     F16 = enum.auto()
     TF32 = enum.auto()
-    TF32X3 = enum.auto()  # Three TF32 products, which come close to float32.
+    TF32X3 = enum.auto()  # Three TF32 matmuls, which come close to float32.
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DTypeLike:
         return {Product.BF16: jnp.bfloat16, Product.F16: jnp.float16}.get(self, jnp.float32)
 
     def with_remainder(self, x: Array) -> tuple[Array, Array]:
@@ -153,7 +156,7 @@ def plain_dot(a: Array, b: Array) -> Array:
 
 
 def _scaled_dot(a: Array, b: Array) -> Array:
-    """A float16 product for any float32 `a`: powers of two bring each row's peak near 2¹⁴."""
+    """A float16 matmul for any float32 `a`: powers of two bring each row's peak near 2¹⁴."""
     peak = lax.bitcast_convert_type(jnp.max(jnp.abs(a), axis=1, keepdims=True), jnp.int32)
     exponent = jnp.maximum(peak >> 23, 15) - 14  # With float32's bias of 127.
     down, up = (lax.bitcast_convert_type(e << 23, jnp.float32) for e in (254 - exponent, exponent))

@@ -7,8 +7,6 @@ A program walks forwards and finishes dx[t − (W−1)] at token t, so it goes W
 partition. Before a sequence's start, that "dx" is the gradient of the initial state.
 """
 
-from typing import Any, NamedTuple
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,25 +14,17 @@ from pallas_kernels.common.activations import activate
 from pallas_kernels.common.row_tiles import row_sums
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, store
+from pallas_kernels.conv.state import history
 from pallas_kernels.conv.walk import (
+    ConvArrays,
     ConvBlock,
     Filter,
     Settings,
     at_own_place,
     choose_settings,
-    history,
 )
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
-
-
-class _Arrays(NamedTuple):
-    """The inputs or their gradients. A parameter's gradient is a partial sum for each partition."""
-
-    x: Ref
-    weight: Ref
-    bias: Ref | None
-    state: Ref | None
 
 
 def backward(
@@ -50,38 +40,40 @@ def backward(
     card: Card,
 ) -> tuple[Array | None, ...]:
     batch, length, _ = x.shape
-    settings, partition_size = choose_settings(parts, activation, x, card, backward=True)
-    partitions = batch * ceil_div(length, partition_size)
+    settings, size = choose_settings(parts, activation, x, card, backward=True)
+    partitions = batch * ceil_div(length, size)
     x, state, *d_parts, d_final = flatten(x, state, *cotangents)
+    rows, inputs = flat_rows(length, offsets), ConvArrays(x, weight, bias, state)
+    d_weight = Output((partitions, *weight.shape), jnp.float32)
+    d_bias = None if bias is None else Output((partitions, *bias.shape), jnp.float32)
+    out = ConvArrays(
+        Output.like(x), d_weight, d_bias, None if state is None else Output.like(state)
+    )
+    programs = sum(settings.blocks) * partitions
     *_, out = launch(
         _causal_conv_backward,
         settings,
-        flat_rows(length, offsets),
-        partition_size,
-        _Arrays(x, weight, bias, state),
+        rows,
+        size,
+        inputs,
         d_parts,
         d_final,
-        _Arrays(
-            Output.like(x),
-            Output((partitions, *weight.shape), jnp.float32),
-            None if bias is None else Output((partitions, *bias.shape), jnp.float32),
-            None if state is None else Output.like(state),
-        ),
-        programs=sum(settings.blocks) * partitions,
+        out,
+        programs=programs,
     )
     dx, d_state = unflatten(batch, out.x, out.state)
-    d_bias = None if bias is None else row_sums(out.bias, batch)
-    return dx, row_sums(out.weight, batch), d_bias, d_state
+    bias_sums = None if bias is None else row_sums(out.bias, batch)
+    return dx, row_sums(out.weight, batch), bias_sums, d_state
 
 
 def _causal_conv_backward(
     settings: Settings,
     rows: Rows,
     partition_size: Index,
-    inputs: _Arrays,
+    inputs: ConvArrays,
     d_parts: list[Ref],
     d_final: Ref | None,
-    out: _Arrays,
+    out: ConvArrays,
 ) -> None:
     memory, unroll = inputs.weight.shape[1] - 1, settings.unroll
     zero = jnp.zeros(settings.width)
@@ -108,7 +100,7 @@ def _causal_conv_backward(
         def walk(sequence: Sequence, start: Index, end: Index, sums: list[Array]) -> list[Array]:
             last = jnp.minimum(end + memory, sequence.end)
 
-            def step(i: Array, carry: Any) -> Any:
+            def step(i: Array, carry: tuple[list[Array], ...]) -> tuple[list[Array], ...]:
                 window, slopes, sums = carry
                 tokens = [start + i * unroll + j for j in range(unroll)]
                 xs = [load(inputs.x, t, channels, where=t < last) for t in tokens]
@@ -120,7 +112,8 @@ def _causal_conv_backward(
                     dx = Filter(convolve.taps[::-1], 0.0)(slopes)
                     finish(sequence, start, end, token - memory, dx)
                     own = jnp.where(token < end, dp, 0.0)
-                    sums = [total + own * x for total, x in zip(sums, [*window, 1.0], strict=True)]
+                    terms: list[Array | float] = [*window, 1.0]
+                    sums = [total + own * x for total, x in zip(sums, terms, strict=True)]
                 return window[-memory:], slopes[-memory:], sums
 
             def read_state(token: Index, where: Array) -> Array:

@@ -10,13 +10,14 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.activations import activate
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, store
+from pallas_kernels.conv.state import history
 from pallas_kernels.conv.walk import (
+    ConvArrays,
     ConvBlock,
     Filter,
     Settings,
     at_own_place,
     choose_settings,
-    history,
 )
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
@@ -36,20 +37,18 @@ def forward(
 ) -> tuple[Array | None, ...]:
     """The parts of y, and the final state."""
     batch, length, channels = x.shape
-    settings, partition_size = choose_settings(parts, activation, x, card, backward=False)
+    settings, size = choose_settings(parts, activation, x, card, backward=False)
     rows = flat_rows(length, offsets)
-    final = Output((batch * rows.count, weight.shape[1] - 1, channels), x.dtype)
-    *_, (_, final), outputs = launch(
-        _causal_conv,
-        settings,
-        rows,
-        partition_size,
-        (*flatten(x), weight, bias),
-        (*flatten(state), final if final_state else None),
-        [Output((batch * length, size), x.dtype) for size in parts],
-        programs=sum(settings.blocks) * ceil_div(length, partition_size) * batch,
+    shape = batch * rows.count, weight.shape[1] - 1, channels
+    final = Output(shape, x.dtype) if final_state else None
+    x, state = flatten(x, state)
+    inputs = ConvArrays(x, weight, bias, state)
+    out = [Output((batch * length, width), x.dtype) for width in parts]
+    programs = sum(settings.blocks) * ceil_div(length, size) * batch
+    *_, final, out = launch(
+        _causal_conv, settings, rows, size, inputs, final, out, programs=programs
     )
-    return unflatten(batch, *outputs, final)
+    return unflatten(batch, *out, final)
 
 
 class Walker(NamedTuple):
@@ -63,11 +62,10 @@ class Walker(NamedTuple):
 
     @classmethod
     def of(
-        cls, settings: Settings, place: ConvBlock, inputs: tuple[Ref, ...], outputs: list[Ref]
+        cls, settings: Settings, place: ConvBlock, inputs: ConvArrays, outputs: list[Ref]
     ) -> "Walker":
-        x_ref, weight_ref, bias_ref = inputs
-        convolve = Filter.read(weight_ref, bias_ref, place.channels)
-        return cls(settings, place, x_ref, outputs[place.part], convolve)
+        convolve = Filter.read(inputs.weight, inputs.bias, place.channels)
+        return cls(settings, place, inputs.x, outputs[place.part], convolve)
 
     def walk(
         self, start: Index, end: Index, before: list[Array], finish: Callable[[Array], Array]
@@ -98,20 +96,20 @@ def _causal_conv(
     settings: Settings,
     rows: Rows,
     partition_size: Index,
-    inputs: tuple[Ref, ...],
-    states: tuple[Ref | None, Ref | None],
+    inputs: ConvArrays,
+    final_ref: Ref | None,
     outputs: list[Ref],
 ) -> None:
-    (initial_ref, final_ref), memory = states, inputs[1].shape[1] - 1
+    memory = inputs.weight.shape[1] - 1
 
     def work(place: ConvBlock) -> None:
         walker, channels = Walker.of(settings, place, inputs, outputs), place.channels
 
         def before(sequence: Sequence, position: Index) -> list[Array]:
             def read_state(token: Index, where: Array) -> Array:
-                return load_float(initial_ref, sequence.number, token, channels, where=where)
+                return load_float(inputs.state, sequence.number, token, channels, where=where)
 
-            given = None if initial_ref is None else read_state
+            given = None if inputs.state is None else read_state
             return history(walker.x_ref, given, sequence, position, channels, memory)
 
         def save_state(sequence: Sequence) -> None:

@@ -20,15 +20,8 @@ from pallas_kernels.common.slots import Slot, SlotIndices, Slots
 from pallas_kernels.common.state_buffers import StateBuffers
 from pallas_kernels.common.tiles import ceil_div, load, pick, sync_threads
 from pallas_kernels.conv.forward import Walker
-from pallas_kernels.conv.walk import (
-    ConvBlock,
-    Settings,
-    StateLayout,
-    at_own_place,
-    choose_settings,
-    held,
-    history,
-)
+from pallas_kernels.conv.state import StateLayout, held, history
+from pallas_kernels.conv.walk import ConvArrays, ConvBlock, Settings, at_own_place, choose_settings
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
@@ -81,7 +74,7 @@ def forward_in_pool(
         PoolLayout(layout, columns - memory),
         rows,
         partitions,
-        (*flatten(x), weight, bias),
+        ConvArrays(x.reshape(-1, channels), weight, bias),
         Slots.of(rows, indices, pool),
         *flatten(accepted),
         StateBuffers.of_pool(pool),
@@ -96,7 +89,7 @@ def _causal_conv_in_pool(
     pool: PoolLayout,
     rows: Rows,
     partitions: Partitions,
-    inputs: tuple[Ref, ...],
+    inputs: ConvArrays,
     slots: Slots,
     accepted_ref: Ref | None,
     buffers: StateBuffers,

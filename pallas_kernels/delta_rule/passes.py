@@ -6,7 +6,6 @@ from typing import Literal, Protocol
 
 from jax import Array, lax
 
-from pallas_kernels.common.sequences import Rows
 from pallas_kernels.common.slots import Slots
 from pallas_kernels.common.state_buffers import StateBuffers
 from pallas_kernels.delta_rule.common.arguments import Arguments, Options, Tokens
@@ -14,31 +13,32 @@ from pallas_kernels.delta_rule.common.gates import activate_gates, raw_gradients
 from pallas_kernels.delta_rule.common.states import BackwardIO, StateIO
 from pallas_kernels.delta_rule.recurrent.kernel import recur
 from pallas_kernels.delta_rule.routing import route
+from pallas_kernels.delta_rule.scan.job import Scan, ScanOutputs
+from pallas_kernels.delta_rule.scan.join import compose
+from pallas_kernels.delta_rule.scan.settings import Problem, choose_settings
+from pallas_kernels.delta_rule.scan.splits import Summaries
 from pallas_kernels.runtime.launch import InPlace, Output
 
 Backend = Literal["triton", "hopper"]
 
 
 class Passes(Protocol):
-    """What a variant's kernels do for flat tokens."""
+    """What a variant's kernels do."""
 
-    def forward(
-        self, rows: Rows, tokens: Tokens, options: Options, state_io: StateIO, out: Output | InPlace
-    ) -> tuple[Array, StateBuffers]:
-        """The output, and the final states."""
+    def forward(self, problem: Problem, state_io: StateIO, out: ScanOutputs) -> Scan:
+        """The scan that has written the output and the final states."""
 
-    def backward(
-        self, rows: Rows, tokens: Tokens, options: Options, state_ios: BackwardIO, d_out: Array
-    ) -> tuple[Tokens, StateBuffers]:
-        """The gradients of the tokens and of the initial states. Parameters' are by row."""
+    def backward(self, problem: Problem, io: BackwardIO, d_out: Array) -> tuple[Tokens, Scan]:
+        """The tokens' gradients, the parameters' by row, and the reverse scan."""
 
-    def summarize(self, rows: Rows, tokens: Tokens, options: Options) -> tuple[Array, Array]:
-        """S₀ and M at each row's end, or at its start in reverse; see `scan/splits.py`."""
+    def summarize(self, problem: Problem, reverse: bool) -> Summaries:
+        """The summaries of each row as a whole; see `scan/splits.py`."""
 
 
 def forward(backend: Backend, call: Arguments, options: Options) -> tuple[Array, Array | None]:
     """The output, and the final states or the pool."""
-    (passes, options), rows, tokens = _find(backend, call, options), call.rows(), call.tokens.flat()
+    passes, problem = _find(backend, call, options)
+    rows, tokens = problem.rows, problem.tokens
     slots = Slots.of(rows, call.indices, call.state, checked=True)
     state_io = StateIO(call.order(options), call.buffers(options), slots)
     target: Output | InPlace = Output.like(tokens.v)
@@ -46,42 +46,45 @@ def forward(backend: Backend, call: Arguments, options: Options) -> tuple[Array,
         rows = route(rows, slots, len(call.tokens.v))
         decoded, buffers = recur(rows, tokens, options, state_io)
         target, state_io = InPlace(decoded), state_io._replace(buffers=buffers.resumed())
-    out, buffers = passes.forward(rows, _activated(tokens, options), options, state_io, target)
+    problem = problem._replace(rows=rows, tokens=_activated(tokens, options))
+    scan = passes.forward(problem, state_io, ScanOutputs(target))
+    out = scan.written.tokens
     if backend == "hopper":  # If a `lax.scan` stacks it, XLA would rerun the kernel, not copy it.
         out = lax.optimization_barrier(out)
-    return out.reshape(call.tokens.v.shape), buffers.result(call.final(options))
+    return out.reshape(call.tokens.v.shape), scan.state_io.buffers.result(call.final(options))
 
 
 def backward(
     backend: Backend, call: Arguments, options: Options, d_out: Array, d_final: Array | None
 ) -> Arguments:
     """The gradients of the tokens and of the initial state."""
-    (passes, options), rows, raw = _find(backend, call, options), call.rows(), call.tokens.flat()
-    order, state, batch = call.order(options), call.state, len(d_out)
-    state_ios = BackwardIO(
+    passes, problem = _find(backend, call, options)
+    order, state, batch, raw = call.order(options), call.state, len(d_out), problem.tokens
+    io = BackwardIO(
         StateIO(order, StateBuffers.of(state, None)),
         StateIO(order, StateBuffers.of(d_final, None if state is None else Output.like(state))),
     )
-    tokens = _activated(raw, options)
-    found, buffers = passes.backward(
-        rows, tokens, options, state_ios, d_out.reshape(tokens.v.shape)
-    )
-    if tokens is not raw:
+    problem = problem._replace(tokens=_activated(raw, options))
+    found, reverse = passes.backward(problem, io, d_out.reshape(raw.v.shape))
+    if problem.tokens is not raw:
         d_gates = raw_gradients(raw.gates, options.lower_bound, found.g, batch, options.card)
         found = found._replace(**d_gates._asdict())
     found = found.map_tokens(lambda x: x.reshape(batch, -1, *x.shape[1:]))
-    return Arguments(found, buffers.result(state))
+    return Arguments(found, reverse.state_io.buffers.result(state))
 
 
-def summarize(backend: Backend, call: Arguments, options: Options) -> tuple[Array, Array]:
-    passes, options = _find(backend, call, options)
-    return passes.summarize(call.rows(), call.tokens.flat(), options)
+def summarize(backend: Backend, call: Arguments, options: Options) -> list[Array]:
+    """S₀ and M at each row's end, or at its start in reverse."""
+    passes, problem = _find(backend, call, options)
+    return compose(problem.settings, passes.summarize(problem, options.reverse))
 
 
-def _find(backend: Backend, call: Arguments, options: Options) -> tuple[Passes, Options]:
+def _find(backend: Backend, call: Arguments, options: Options) -> tuple[Passes, Problem]:
     """Mosaic kernels use private interfaces of JAX, and so are imported only when they are run."""
     module = importlib.import_module(f"{__package__}.{call.tokens.variant.folder}.{backend}.passes")
-    return module.PASSES, replace(options, chunk=64) if backend == "hopper" else options
+    options = replace(options, chunk=64) if backend == "hopper" else options
+    settings = choose_settings(call.tokens, options)
+    return module.PASSES, Problem(settings, options.card, call.rows(), call.tokens.flat())
 
 
 def _activated(tokens: Tokens, options: Options) -> Tokens:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 SIDE = 64
 TILE = (SIDE, SIDE)
@@ -12,6 +13,6 @@ _SWIZZLE = plgpu.SwizzleTransform(128)
 SHARED_TILE = plgpu.RefType((_SWIZZLE,))
 
 
-def tiles(count: tuple[int, ...], dtype: Any) -> Any:
+def tiles(count: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory for 16-bit tiles. Run c of row r, of 16 bytes, lies in place `c ^ r % 8`."""
     return plgpu.SMEM((*count, *TILE), dtype, transforms=(_SWIZZLE,))

@@ -13,7 +13,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels.mosaic.layouts import MATRIX, ROWS, SIDE, TILE
-from pallas_kernels.mosaic.registers import constant, from_words, thread_number
+from pallas_kernels.mosaic.registers import Fragment, constant, from_words, thread_number
 from pallas_kernels.runtime.launch import Index
 from pallas_kernels.runtime.mosaic import SCALAR
 
@@ -32,10 +32,10 @@ def band(ends: BandEnds, parameter: Index = 0) -> Array:
     result = plgpu.ShapeDtypeStruct(TILE, jnp.float16, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
-    def make(_: Any, parameter: Any) -> Any:
+    def make(_: object, parameter: Fragment) -> Fragment:
         thread = thread_number(afresh=True)
 
-        def before(end: Any) -> Any:
+        def before(end: Fragment) -> Any:
             """Bit c + 16s tells of element s of the thread's pair in block c."""
             counts = ((end + 7 - side - 2 * (thread & 3)) >> 3 for side in range(2))
             even, odd = (_scalar(arith.shli(constant(1), x.registers.item())) - 1 for x in counts)
@@ -54,7 +54,7 @@ def where_blocks(shift: Index, value: int, inside: Array, outside: Array) -> Arr
     result = plgpu.ShapeDtypeStruct(TILE, inside.dtype, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(SCALAR, MATRIX, MATRIX), return_type=result)
-    def select(_: Any, shift: Any, inside: Any, outside: Any) -> Any:
+    def select(_: object, shift: Fragment, inside: Fragment, outside: Fragment) -> Fragment:
         first, pairs = thread_number(afresh=True) >> 4 & 6, np.empty_like(inside.registers)
         for i in range(pairs.size):
             apart = (first ^ (i % 2 ^ i // 2)).registers.item()
@@ -72,7 +72,7 @@ def offset_is(compare: Callable[[Any, int], Any], depth: Index = 0) -> Array:
     result = plgpu.ShapeDtypeStruct(TILE, jnp.bool_, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
-    def mask(_: Any, depth: Any) -> Any:
+    def mask(_: object, depth: Fragment) -> Fragment:
         thread, layout = thread_number(), MATRIX.to_mgpu()
         own = (thread >> 1 & 48) + (thread >> 2 & 7) - 2 * (thread & 3) - depth
         pairs = np.empty(layout.registers_shape(TILE), object)
@@ -98,5 +98,5 @@ def row_numbers() -> Array:
     return plgpu.broadcasted_iota(jnp.int32, (SIDE,), 0, layout=ROWS)
 
 
-def _scalar(word: Any) -> Any:
+def _scalar(word: ir.Value) -> Fragment:
     return mgpu.FragmentedArray.splat(word, (), is_signed=True)

@@ -13,12 +13,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, memref, vector
 
 from pallas_kernels.common.tiles import pick
 from pallas_kernels.mosaic.layouts import MATRIX, ROWS, SHARED_TILE, SIDE, TILE
-from pallas_kernels.mosaic.registers import as_words, from_words, shared_address, thread_number
+from pallas_kernels.mosaic.registers import (
+    Fragment,
+    as_words,
+    from_words,
+    shared_address,
+    thread_number,
+)
 from pallas_kernels.mosaic.uncached import load_element
 from pallas_kernels.runtime.launch import Index, Ref
 from pallas_kernels.runtime.mosaic import SCALAR, inline_ref
@@ -33,7 +40,7 @@ def sync(*, everyone: bool = False, fence: bool = False) -> None:
     """
 
     @plgpu.inline_mgpu()
-    def wait(_: Any) -> None:
+    def wait(_: object) -> None:
         if fence:
             text = "fence.proxy.async.shared::cta;"
             llvm.inline_asm(
@@ -48,7 +55,7 @@ def sync_first_two() -> None:
     """A barrier for the program's first two warpgroups."""
 
     @plgpu.inline_mgpu()
-    def wait(_: Any) -> None:
+    def wait(_: object) -> None:
         text = "bar.sync 15, 256;"  # The barriers from 1 up are the warpgroups' own.
         llvm.inline_asm(ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True)
 
@@ -61,7 +68,7 @@ def any_below(tile: Array, bound: float) -> Array:
     result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
-    def vote(_: Any, tile: Any) -> Any:
+    def vote(_: object, tile: Fragment) -> Fragment:
         floats = (vector.extract(x, [], [side]) for x in tile.registers.flat for side in range(2))
         least, group = reduce(arith.minnumf, floats), mgpu.warpgroup_idx(sync=False)
         operands = [least, mgpu.c(bound, least.type), arith.addi(group, mgpu.c(1, group.type))]
@@ -74,13 +81,13 @@ def any_below(tile: Array, bound: float) -> Array:
     return vote(tile) != 0
 
 
-def load_tile(tile_ref: Ref, dtype: Any = None, *, transpose: bool = False) -> Array:
+def load_tile(tile_ref: Ref, dtype: DTypeLike | None = None, *, transpose: bool = False) -> Array:
     """Reads the bits as the ref's own dtype, or as another of 16 bits."""
-    dtype = dtype or tile_ref.dtype
+    dtype = jnp.dtype(dtype or tile_ref.dtype)
     result = plgpu.ShapeDtypeStruct(TILE, dtype, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(SHARED_TILE,), return_type=result)
-    def load(_: Any, ref: Any) -> Any:
+    def load(_: object, ref: ir.Value) -> Fragment:
         words = []
         for text, address in _blocks(ref, transpose):
             four = llvm.inline_asm(
@@ -100,7 +107,7 @@ def store_tile(tile_ref: Ref, tile: Array, *, transpose: bool = False) -> None:
     """Stores the bits, whichever 16-bit dtype the ref has."""
 
     @plgpu.inline_mgpu(arg_types=(SHARED_TILE, MATRIX))
-    def store(_: Any, ref: Any, tile: Any) -> None:
+    def store(_: object, ref: ir.Value, tile: Fragment) -> None:
         words = as_words(tile)
         for block, (text, address) in enumerate(_blocks(ref, transpose)):
             llvm.inline_asm(
@@ -114,7 +121,7 @@ def store_tile(tile_ref: Ref, tile: Array, *, transpose: bool = False) -> None:
     store(tile_ref, tile)
 
 
-def _blocks(ref: Any, transpose: bool) -> Iterator[tuple[str, Any]]:
+def _blocks(ref: ir.Value, transpose: bool) -> Iterator[tuple[str, ir.Value]]:
     """For each 16 × 16 block of a warp's rows, the code that moves it and the thread's address."""
     thread = thread_number()
     if transpose:
@@ -134,7 +141,7 @@ def round_to_bfloat16(tile_ref: Ref) -> None:
     """Converts a float16 tile in place."""
 
     @plgpu.inline_mgpu(arg_types=(SHARED_TILE,))
-    def convert(_: Any, ref: Any) -> None:
+    def convert(_: object, ref: ir.Value) -> None:
         half = blank_run(ref).type
         single, brain = (ir.Type.parse(f"vector<{RUN}x{name}>") for name in ("f32", "bf16"))
         for row, run in _own_runs():
@@ -149,7 +156,7 @@ def clear_rows(tile_ref: Ref, first: Index) -> None:
     """Sets a tile to 0 from a row on."""
 
     @plgpu.inline_mgpu(arg_types=(SHARED_TILE, SCALAR))
-    def clear(_: Any, ref: Any, first: Any) -> None:
+    def clear(_: object, ref: ir.Value, first: Fragment) -> None:
         for row, run in _own_runs():
             with mgpu.when((row >= first).registers.item()):
                 vector.store(
@@ -163,8 +170,8 @@ def copy_rows(tile_ref: Ref, ref: Ref, corner: Sequence[Index], count: Index) ->
     """Writes the bits of a tile's first rows to `[tokens, heads, channels]` in global memory."""
 
     @plgpu.inline_mgpu(arg_types=(SHARED_TILE, plgpu.RefType(), [SCALAR] * 4))
-    def copy(_: Any, tile: Any, ref: Any, scalars: Any) -> None:
-        def read(row: Any, run: Any) -> Any:
+    def copy(_: object, tile: ir.Value, ref: ir.Value, scalars: list[Fragment]) -> None:
+        def read(row: Fragment, run: Fragment) -> Any:
             place = [as_index(row), as_index((run ^ (row & 7)) * RUN)]
             values = vector.load(blank_run(tile).type, tile, place, alignment=16)
             return llvm.bitcast(blank_run(ref).type, values)
@@ -178,7 +185,7 @@ def fill_rows(ref: Ref, corner: Sequence[Index], count: Index, *, nan: Array) ->
     """Like `copy_rows`, for a tile of zeros or, if `nan`, of NaN."""
 
     @plgpu.inline_mgpu(arg_types=(SCALAR, plgpu.RefType(), [SCALAR] * 4))
-    def fill(_: Any, word: Any, ref: Any, scalars: Any) -> None:
+    def fill(_: object, word: Fragment, ref: ir.Value, scalars: list[Fragment]) -> None:
         four = vector.broadcast(ir.Type.parse("vector<4xi32>"), word.registers.item())
         _write_rows(lambda *_: llvm.bitcast(blank_run(ref).type, four), ref, *scalars)
 
@@ -187,7 +194,12 @@ def fill_rows(ref: Ref, corner: Sequence[Index], count: Index, *, nan: Array) ->
 
 
 def _write_rows(
-    values: Callable[[Any, Any], Any], ref: Any, token: Any, head: Any, channel: Any, count: Any
+    values: Callable[[Any, Any], Any],
+    ref: ir.Value,
+    token: Fragment,
+    head: Fragment,
+    channel: Fragment,
+    count: Fragment,
 ) -> None:
     for row, run in _own_runs():
         with where_inside(ref, channel + run * RUN, row < count):
@@ -195,23 +207,23 @@ def _write_rows(
             vector.store(values(row, run), ref, place, alignment=16)
 
 
-def where_inside(ref: Any, column: Any, *flags: Any) -> AbstractContextManager[Any]:
+def where_inside(ref: ir.Value, column: Fragment, *flags: Fragment) -> AbstractContextManager[Any]:
     """Guards a run's store. Tiles come in pairs, which may reach past the array's last axis."""
     if (width := ref.type.shape[-1]) % (2 * SIDE):
         flags += (column < width,)
     return mgpu.when(reduce(operator.and_, flags).registers.item()) if flags else nullcontext()
 
 
-def _own_runs() -> Iterator[tuple[Any, Any]]:
+def _own_runs() -> Iterator[tuple[Fragment, Fragment]]:
     thread = thread_number(afresh=True)
     return (((thread >> 3) + first, thread & 7) for first in range(0, SIDE, 16))
 
 
-def blank_run(ref: Any) -> Any:
+def blank_run(ref: ir.Value) -> ir.Value:
     return mgpu.c(0, ir.VectorType.get((RUN,), ref.type.element_type))
 
 
-def as_index(scalar: Any) -> Any:
+def as_index(scalar: Fragment) -> ir.Value:
     return arith.index_cast(ir.IndexType.get(), scalar.registers.item())
 
 
@@ -229,8 +241,8 @@ class Window(NamedTuple):
         layout = self._layout
         blank = plgpu.layout_cast(jnp.zeros((SIDE,) * len(self.axes), self.ref.dtype), layout)
 
-        def read(_: Any, ref: Any, scalars: Any, blank: Any) -> Any:
-            def element(zero: Any, index: Any) -> Any:
+        def read(_: object, ref: ir.Value, scalars: list[Fragment], blank: Fragment) -> Fragment:
+            def element(zero: ir.Value, index: Sequence[ir.Value]) -> Any:
                 place, exists = self._locate(scalars, index, clamp=self._is_masked)
                 value = (load_element if layout is ROWS else memref.load)(ref, place)
                 return arith.select(exists, value, zero) if self._is_masked else value
@@ -243,8 +255,8 @@ class Window(NamedTuple):
     def write(self, values: Array, count: Index = SIDE) -> None:
         """Of a vector, only the first `count`."""
 
-        def write(_: Any, ref: Any, scalars: Any, values: Any) -> None:
-            def element(value: Any, index: Any) -> None:
+        def write(_: object, ref: ir.Value, scalars: list[Fragment], values: Any) -> None:
+            def element(value: ir.Value, index: Sequence[ir.Value]) -> None:
                 place, exists = self._locate(scalars, index, clamp=False)
                 with mgpu.when(exists) if self._is_masked else nullcontext():
                     memref.store(value, ref, place)
@@ -268,7 +280,9 @@ class Window(NamedTuple):
             self.ref, scalars, array
         )
 
-    def _locate(self, scalars: Any, index: Any, *, clamp: bool) -> tuple[list[Any], Any]:
+    def _locate(
+        self, scalars: list[Fragment], index: Sequence[ir.Value], *, clamp: bool
+    ) -> tuple[list[Any], Any]:
         place, counts = (
             list(map(as_index, x))
             for x in (scalars[: len(self.corner)], scalars[len(self.corner) :])

@@ -18,7 +18,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.mosaic.layouts import MATRIX, SHARED_TILE, SIDE, TILE
 from pallas_kernels.mosaic.moves import RUN, as_index, blank_run, where_inside
-from pallas_kernels.mosaic.registers import thread_number
+from pallas_kernels.mosaic.registers import Fragment, thread_number
 from pallas_kernels.mosaic.uncached import load_words, store_words
 from pallas_kernels.runtime.launch import Index, Ref
 from pallas_kernels.runtime.mosaic import SCALAR, inline_ref
@@ -28,7 +28,7 @@ def load_permuted(tile_ref: Ref) -> Array:
     """Loads a tile from shared memory, and permutes it."""
 
     @plgpu.inline_mgpu(arg_types=(SHARED_TILE,), return_type=_tile_like(tile_ref))
-    def load(_: Any, ref: Any) -> Any:
+    def load(_: object, ref: ir.Value) -> Fragment:
         places = ([as_index(row), as_index((run ^ (row & 7)) * RUN)] for row, run, _ in _runs())
         return _join([vector.load(blank_run(ref).type, ref, x, alignment=16) for x in places])
 
@@ -44,7 +44,7 @@ def read_permuted(ref: Ref, corner: Sequence[Index], count: Index | None) -> Arr
     types = inline_ref(written=False), [SCALAR] * len(scalars)
 
     @plgpu.inline_mgpu(arg_types=types, return_type=_tile_like(ref))
-    def read(_: Any, ref: Any, scalars: Any) -> Any:
+    def read(_: object, ref: ir.Value, scalars: list[Fragment]) -> Fragment:
         runs, blank = [], blank_run(ref)
         for row, run, _ in _runs():
             *place, rows = scalars
@@ -71,7 +71,7 @@ def store_permuted(
     types = MATRIX, inline_ref(written=True), [SCALAR] * len(scalars)
 
     @plgpu.inline_mgpu(arg_types=types)
-    def store(_: Any, tile: Any, ref: Any, scalars: Any) -> None:
+    def store(_: object, tile: Fragment, ref: ir.Value, scalars: list[Fragment]) -> None:
         for row, run, own in _runs():
             *place, rows = scalars
             place[row_axis] += row
@@ -94,7 +94,7 @@ def _runs() -> Iterator[tuple[Any, Any, slice]]:
         yield row + 8 * lower, (thread & 3) + 4 * half, slice(8 * half + lower, 8 * half + 8, 2)
 
 
-def _join(runs: Sequence[Any]) -> Any:
+def _join(runs: Sequence[ir.Value]) -> Any:
     """The tile that has these runs, in the order of `_runs`."""
     pairs = np.empty(MATRIX.to_mgpu().registers_shape(TILE), object)
     for (lower, half), run in zip(_OWN, runs, strict=True):
@@ -105,7 +105,7 @@ def _join(runs: Sequence[Any]) -> Any:
     return mgpu.FragmentedArray(_registers=pairs, _layout=MATRIX.to_mgpu(), _is_signed=None)
 
 
-def _words(values: Any) -> list[Any]:
+def _words(values: Any) -> list[ir.Value]:
     count = mgpu.utils.bitwidth(values.type) // 32
     if count == 1:
         return [llvm.bitcast(ir.IntegerType.get_signless(32), values)]
@@ -113,7 +113,7 @@ def _words(values: Any) -> list[Any]:
     return [vector.extract(words, [], [i]) for i in range(count)]
 
 
-def _from_words(words: Sequence[Any], kind: Any) -> Any:
+def _from_words(words: Sequence[ir.Value], kind: ir.Type) -> Any:
     if len(words) == 1:
         return llvm.bitcast(kind, words[0])
     return llvm.bitcast(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,9 @@ from jaxlib.mlir.dialects import llvm
 from pallas_kernels.mosaic.layouts import MATRIX, TILE
 from pallas_kernels.runtime.launch import Index
 from pallas_kernels.runtime.mosaic import SCALAR
+
+Fragment: TypeAlias = mgpu.FragmentedArray
+"""A tile or a scalar as `inline_mgpu` sees it: this thread's registers."""
 
 _unhoisted = ContextVar("unhoisted", default=0)
 
@@ -32,7 +35,7 @@ def unhoisted(body: Callable[[], Any]) -> Any:
 
     def mark(step: int) -> None:  # It takes effect as the kernel is lowered.
         @plgpu.inline_mgpu()
-        def count(_: Any) -> None:
+        def count(_: object) -> None:
             _unhoisted.set(_unhoisted.get() + step)
 
         count()
@@ -48,7 +51,7 @@ def zero_from(counter: Index) -> Array:
     result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
-    def shift(_: Any, counter: Any) -> Any:
+    def shift(_: object, counter: Fragment) -> Fragment:
         word = counter.registers.item()
         zero = llvm.inline_asm(
             word.type, [word], "shr.s32 $0, $1, 31;", "=r,r", has_side_effects=True
@@ -58,7 +61,7 @@ def zero_from(counter: Index) -> Array:
     return shift(counter)
 
 
-def constant(bits: int) -> Any:
+def constant(bits: int) -> ir.Value:
     """A 32-bit word, for `inline_mgpu`."""
     return mgpu.c(bits, ir.IntegerType.get_signless(32))
 
@@ -76,17 +79,17 @@ def thread_number(*, afresh: bool = False) -> Any:
     return mgpu.FragmentedArray.splat(number, (), is_signed=True) & 127
 
 
-def as_words(tile: Any) -> list[Any]:
+def as_words(tile: Fragment) -> list[ir.Value]:
     """A thread's part of a 16-bit tile. Word `2c + r` is from block (r, c) of its warp's 8 × 8s."""
     return [llvm.bitcast(ir.IntegerType.get_signless(32), x) for x in tile.registers.flat]
 
 
-def from_words(words: Sequence[Any], element_type: Any) -> Any:
+def from_words(words: Sequence[ir.Value], element_type: ir.Type) -> Fragment:
     registers = np.empty(MATRIX.to_mgpu().registers_shape(TILE), object)
     for index, word in enumerate(words):
         registers.flat[index] = llvm.bitcast(ir.VectorType.get((2,), element_type), word)
     return mgpu.FragmentedArray(_registers=registers, _layout=MATRIX.to_mgpu(), _is_signed=None)
 
 
-def shared_address(ref: Any) -> Any:
+def shared_address(ref: ir.Value) -> ir.Value:
     return llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))

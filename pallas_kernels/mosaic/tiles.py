@@ -7,11 +7,12 @@ import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels.mosaic.layouts import MATRIX, TILE
-from pallas_kernels.mosaic.registers import as_words
+from pallas_kernels.mosaic.registers import Fragment, as_words
 
 
 def divide(a: Any, b: Array) -> Array:
@@ -19,7 +20,7 @@ def divide(a: Any, b: Array) -> Array:
     result = plgpu.ShapeDtypeStruct(TILE, jnp.float32, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
-    def invert(_: Any, tile: Any) -> Any:
+    def invert(_: object, tile: Fragment) -> Fragment:
         pairs = np.empty_like(tile.registers)
         for index, pair in enumerate(tile.registers.flat):
             two = [vector.extract(pair, [], [side]) for side in range(2)]
@@ -37,7 +38,7 @@ def widen(tile: Array) -> Array:
     result = plgpu.ShapeDtypeStruct(TILE, jnp.float32, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
-    def convert(_: Any, tile: Any) -> Any:
+    def convert(_: object, tile: Fragment) -> Fragment:
         pairs, texts = (
             np.empty_like(tile.registers),
             ("shl.b32 $0, $1, 16;", "and.b32 $0, $1, 0xffff0000;"),
@@ -59,5 +60,5 @@ def remainder(tile: Array) -> Array:
     return to_bfloat16(tile - widen(to_bfloat16(tile)))
 
 
-def zeros(dtype: Any = jnp.float32) -> Array:
+def zeros(dtype: DTypeLike = jnp.float32) -> Array:
     return plgpu.layout_cast(jnp.zeros(TILE, dtype), MATRIX)

@@ -12,7 +12,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 
-def load_element(ref: Any, place: Sequence[Any]) -> Any:
+def load_element(ref: ir.Value, place: Sequence[ir.Value]) -> Any:
     bits = mgpu.utils.bitwidth(ref.type.element_type)
     text, constraints = (
         f"ld.global.L1::no_allocate.b{bits} $0, [$1];",
@@ -22,7 +22,7 @@ def load_element(ref: Any, place: Sequence[Any]) -> Any:
     return llvm.bitcast(ref.type.element_type, word)
 
 
-def load_words(ref: Any, place: Sequence[Any], count: int) -> list[Any]:
+def load_words(ref: ir.Value, place: Sequence[ir.Value], count: int) -> list[ir.Value]:
     """`count` is a multiple of 4, and the place is aligned to 16 bytes."""
     address, words = _address(ref, place), []
     for first in range(0, count, 4):
@@ -32,14 +32,14 @@ def load_words(ref: Any, place: Sequence[Any], count: int) -> list[Any]:
     return words
 
 
-def store_words(ref: Any, place: Sequence[Any], words: Sequence[Any]) -> None:
+def store_words(ref: ir.Value, place: Sequence[ir.Value], words: Sequence[ir.Value]) -> None:
     address = _address(ref, place)
     for first in range(0, len(words), 4):
         text = f"st.global.L1::no_allocate.v4.b32 [$0+{4 * first}], {{$1, $2, $3, $4}};"
         _run("!llvm.void", text, "l,r,r,r,r,~{memory}", address, *words[first : first + 4])
 
 
-def _address(ref: Any, place: Sequence[Any]) -> Any:
+def _address(ref: ir.Value, place: Sequence[ir.Value]) -> Any:
     element = mgpu.utils.memref_slice(ref, (*place[:-1], mgpu.ds(place[-1], 1)))
     return llvm.ptrtoint(ir.Type.parse("i64"), mgpu.utils.memref_ptr(element))
 

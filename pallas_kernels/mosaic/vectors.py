@@ -1,21 +1,20 @@
 """Vectors with a number for each row or column of a tile."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.mosaic.layouts import COLUMNS, MATRIX, ROWS, SIDE, TILE
-from pallas_kernels.mosaic.registers import thread_number
+from pallas_kernels.mosaic.registers import Fragment, thread_number
 from pallas_kernels.runtime.launch import Ref
 from pallas_kernels.runtime.mosaic import mosaic_load
 
 
-def zero_vector(dtype: Any = jnp.float32) -> Array:
+def zero_vector(dtype: DTypeLike = jnp.float32) -> Array:
     return plgpu.layout_cast(jnp.zeros(SIDE, dtype), ROWS)
 
 
@@ -31,7 +30,7 @@ def diagonal(tile: Array) -> Array:
     result = plgpu.ShapeDtypeStruct((SIDE,), tile.dtype, layout=ROWS)
 
     @plgpu.inline_mgpu(arg_types=(MATRIX, ROWS), return_type=result)
-    def extract(_: Any, tile: Any, blank: Any) -> Any:
+    def extract(_: object, tile: Fragment, blank: Fragment) -> Fragment:
         thread, found = thread_number(), np.empty_like(blank.registers)
         is_odd, owner = thread & 4 == 4, (thread & 28) + (thread >> 3 & 3)
         for lower in range(2):  # A warp's rows meet the diagonal in two 8 × 8 blocks.

@@ -14,11 +14,12 @@ import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels.mosaic.layouts import MATRIX, SHARED_TILE, TILE
-from pallas_kernels.mosaic.registers import as_words, constant, from_words, shared_address
+from pallas_kernels.mosaic.registers import Fragment, as_words, constant, from_words, shared_address
 from pallas_kernels.runtime.launch import Ref
 
 _T = TypeVar("_T")
@@ -41,32 +42,36 @@ class Sum(NamedTuple):
     pairs: Sequence[Pair]
 
 
-def matmul(*pairs: Pair, **dtypes: Any) -> Array:
+def matmul(*pairs: Pair, **dtypes: DTypeLike) -> Array:
     """The sum of the pairs' matmuls."""
     return _multiply([Sum(None, pairs)], wait=True, **dtypes)[0]
 
 
-def add_matmuls(*sums: tuple[Any, ...], **dtypes: Any) -> list[Array]:
+def add_matmuls(*sums: tuple[Any, ...], **dtypes: DTypeLike) -> list[Array]:
     """`c + a @ b + ...` for each `(c, (a, b), ...)`."""
     return _multiply([Sum(c, pairs) for c, *pairs in sums], wait=True, **dtypes)
 
 
 def overlap(
-    sums: Sequence[Sequence[Pair]], meanwhile: Callable[[], _T], **dtypes: Any
+    sums: Sequence[Sequence[Pair]], meanwhile: Callable[[], _T], **dtypes: DTypeLike
 ) -> tuple[list[Array], _T]:
     """Several sums of matmuls, and the result of what ran while the tensor cores worked."""
     pending = _multiply([Sum(None, pairs) for pairs in sums], wait=False, **dtypes)
     result = meanwhile()
 
     @plgpu.inline_mgpu(arg_types=([MATRIX] * len(sums),), return_type=_like(pending))
-    def wait(_: Any, tiles: Any) -> Any:
+    def wait(_: object, tiles: list[Fragment]) -> Any:
         return _run([_WAIT], tiles[0].mlir_dtype, tiles, [])
 
     return wait(pending), result
 
 
 def _multiply(
-    sums: Sequence[Sum], *, wait: bool, factors: Any = jnp.bfloat16, dtype: Any = jnp.float32
+    sums: Sequence[Sum],
+    *,
+    wait: bool,
+    factors: DTypeLike = jnp.bfloat16,
+    dtype: DTypeLike = jnp.float32,
 ) -> list[Array]:
     """The bits of all factors are read as `factors`, whatever their own dtype is."""
     operands = [
@@ -83,7 +88,7 @@ def _multiply(
     result_type = _like([jax.ShapeDtypeStruct(TILE, dtype)] * len(sums))
 
     @plgpu.inline_mgpu(arg_types=([MATRIX] * len(starts), types), return_type=result_type)
-    def multiply(_: Any, starts: Any, operands: Any) -> Any:
+    def multiply(_: object, starts: list[Fragment], operands: Any) -> Any:
         lines = [".reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
         inputs: list[Any] = []
         supply = iter(operands)
@@ -124,7 +129,9 @@ def _multiply(
     return multiply(starts, operands)
 
 
-def _run(lines: Sequence[str], element: Any, tiles: Sequence[Any], inputs: Sequence[Any]) -> Any:
+def _run(
+    lines: Sequence[str], element: ir.Type, tiles: Sequence[Any], inputs: Sequence[ir.Value]
+) -> Any:
     """Runs PTX whose first operands are tiles' registers, which it updates or, if None, sets."""
     is_wide = str(element) == "f32"
     width, kind, constraint = (32, "f32", "f") if is_wide else (16, "i32", "r")
@@ -143,11 +150,11 @@ def _run(lines: Sequence[str], element: Any, tiles: Sequence[Any], inputs: Seque
     return [join(flat[i : i + width], element) for i in range(0, count, width)]
 
 
-def _as_floats(tile: Any) -> list[Any]:
+def _as_floats(tile: Fragment) -> list[ir.Value]:
     return [vector.extract(pair, [], [side]) for pair in tile.registers.flat for side in range(2)]
 
 
-def _from_floats(floats: Sequence[Any], element: Any) -> Any:
+def _from_floats(floats: Sequence[ir.Value], element: ir.Type) -> Any:
     pairs = np.empty(MATRIX.to_mgpu().registers_shape(TILE), object)
     for index in range(pairs.size):
         pair = floats[2 * index : 2 * index + 2]

@@ -1,6 +1,6 @@
 """What the kernels hand to each other."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -24,24 +24,24 @@ class AttentionInputs(NamedTuple):
 class Sums(NamedTuple):
     """The running softmax of a sequence. At its end, `values` is divided by `total`."""
 
-    peak: Any
-    total: Any
-    values: Any
+    peak: Ref
+    total: Ref
+    values: Ref
 
 
 class RowTerms(NamedTuple):
     """What is kept of each row that is not padding: s and a."""
 
-    logits: Any
-    dots: Any
+    logits: Ref
+    dots: Ref
 
 
 class Results(NamedTuple):
     """The per-row results: y or dx, the keys' gradient, and partial sums of the query's."""
 
-    rows: Any
-    d_keys: Any
-    d_query: Any
+    rows: Ref
+    d_keys: Ref
+    d_query: Ref
 
 
 class Partitions(NamedTuple):
@@ -57,11 +57,11 @@ class Partitions(NamedTuple):
         return low, jnp.minimum(low + self.size, last)
 
 
-class Cuts(NamedTuple):
+class Crossings(NamedTuple):
     """For each partition, entries for the sequence that enters it and for the one that leaves."""
 
-    heads: Any
-    tails: Any
+    heads: Ref
+    tails: Ref
 
 
 class Summary(NamedTuple):
@@ -70,5 +70,5 @@ class Summary(NamedTuple):
     partitions: Partitions
     sums: Sums
     terms: RowTerms | None
-    owners: Cuts  # The sequences' numbers within their batch element, or −1.
+    owners: Crossings  # The sequences' numbers within their batch element, or −1.
     results: Results | None

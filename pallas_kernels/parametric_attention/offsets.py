@@ -39,11 +39,8 @@ def _find_offsets(
     rows: Index, count: Index, lengths_ref: Ref, totals_ref: Ref | None, offsets_ref: Ref
 ) -> None:
     block, element, own = _own_block(count)
-    first, blocks, lengths = (
-        pl.program_id(0) - block,
-        ceil_div(count, _BLOCK),
-        load(lengths_ref, own),
-    )
+    first, blocks = pl.program_id(0) - block, ceil_div(count, _BLOCK)
+    lengths = load(lengths_ref, own)
 
     def add_totals(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         totals = load(totals_ref, Span(first + i * _BLOCK, _BLOCK, blocks - i * _BLOCK))

@@ -51,10 +51,8 @@ def backward(
     if pooled:
         tiling = settings.pool_tiling(width, arrays, backward=True)
     rows, (x, keys, dy) = find_sequences(lengths, length), flatten(x, keys, dy)
-    inputs, value = (
-        AttentionInputs(x, keys, query, dy),
-        Summed.SEQUENCE_DOT if pooled else Summed.ROW_DOT,
-    )
+    inputs = AttentionInputs(x, keys, query, dy)
+    value = Summed.SEQUENCE_DOT if pooled else Summed.ROW_DOT
     summary = summarize(inputs, rows, value, logit_clip, tiling, card)
     dx, d_keys, d_query = spread.finish(inputs, rows, summary, pooled, tiling)
     return *unflatten(batch, dx, d_keys), row_sums(d_query, batch)

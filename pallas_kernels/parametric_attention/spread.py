@@ -7,7 +7,6 @@ The kernel here takes what is left: the partitions' heads, tails and padding.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,7 @@ from pallas_kernels.parametric_attention.arrays import (
     Sums,
 )
 from pallas_kernels.parametric_attention.settings import Tiling
-from pallas_kernels.runtime.launch import InPlace, launch
+from pallas_kernels.runtime.launch import InPlace, Ref, launch
 
 
 @dataclass(frozen=True)
@@ -37,26 +36,25 @@ class Settings:
 def finish(
     inputs: AttentionInputs, rows: Rows, summary: Summary, pooled: bool, tiling: Tiling
 ) -> Results:
+    settings, programs = Settings(tiling.spread_height, pooled), len(summary.owners.heads)
+    out = summary._replace(results=jax.tree.map(InPlace, summary.results))
     *_, summary = launch(
-        _spread_cuts,
-        Settings(tiling.spread_height, pooled),
-        rows,
-        inputs,
-        summary._replace(results=jax.tree.map(InPlace, summary.results)),
-        programs=len(summary.owners.heads),
-        warps=tiling.spread_warps,
+        _spread_crossings, settings, rows, inputs, out, programs=programs, warps=tiling.spread_warps
     )
     assert summary.results is not None
     return summary.results
 
 
-def _spread_cuts(settings: Settings, rows: Rows, inputs: AttentionInputs, summary: Any) -> None:
+def _spread_crossings(
+    settings: Settings, rows: Rows, inputs: AttentionInputs, summary: Summary
+) -> None:
     partitions, whole, terms, owners, out = summary
+    assert terms is not None and out is not None
     here, (partition, element) = pl.program_id(0), program_index(partitions.number)
     low, high = partitions.extent(rows, element, partition)
     head, tail = owners.heads[here], owners.tails[here]
 
-    def take_cut(i: Array, d_query: Any) -> Any:
+    def take_crossing(i: Array, d_query: Ref) -> Ref:
         number, start, end = rows.sequence(element, pick(i == 0, head, tail))
         mean = None if whole.values is None else load(whole.values, number, 0)
         sums = Sums(whole.peak[number], whole.total[number], mean)
@@ -64,7 +62,7 @@ def _spread_cuts(settings: Settings, rows: Rows, inputs: AttentionInputs, summar
         return spread(settings, inputs, terms, out, part, sums, d_query)
 
     d_query = None if out.d_query is None else load(out.d_query, here, inputs.key_columns)
-    d_query = lax.fori_loop(pick(head < 0, 1, 0), pick(tail < 0, 1, 2), take_cut, d_query)
+    d_query = lax.fori_loop(pick(head < 0, 1, 0), pick(tail < 0, 1, 2), take_crossing, d_query)
     if d_query is not None:
         store(out.d_query, here, inputs.key_columns, value=rows.nan_if_refused(element, d_query))
 
@@ -85,15 +83,15 @@ def spread(
     out: Results,
     part: Sequence,
     sums: Sums,
-    d_query: Any,
-) -> Any:
+    d_query: Ref,
+) -> Ref:
     """Writes the results for part of a sequence, and adds its share to `d_query`, if any."""
     columns, key_columns = whole_row(inputs.x.shape[1]), inputs.key_columns
 
     def weights(tile: Span) -> Array:
         return jnp.exp(load(terms.logits, tile) - sums.peak) * (1 / sums.total)
 
-    def take_tile(i: Array, d_query: Any) -> Any:
+    def take_tile(i: Array, d_query: Ref) -> Ref:
         tile = part.tokens(part.start + i * settings.height, settings.height)
         if inputs.dy is None:
             y = load_float(inputs.x, tile, columns) * weights(tile)[:, None]
@@ -101,11 +99,8 @@ def spread(
             return None
         keys = load_float(inputs.x if inputs.keys is None else inputs.keys, tile, key_columns)
         dy = load_float(inputs.dy, part.number if settings.pooled else tile, columns)
-        query, dots, w = (
-            load_float(inputs.query, key_columns),
-            load(terms.dots, tile),
-            weights(tile),
-        )
+        query, dots = load_float(inputs.query, key_columns), load(terms.dots, tile)
+        w = weights(tile)
         ds = jnp.where(tile.exists(), w * (dots - sums.values), 0.0)[:, None]
         d_query += jnp.sum(ds * keys, axis=0)
         dx, d_keys = w[:, None] * dy, ds * query[None, :]

@@ -11,12 +11,12 @@ sequence is spread at once.
 
 import enum
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels.common.row_tiles import whole_row
 from pallas_kernels.common.sequences import Rows, Sequence
@@ -34,7 +34,7 @@ from pallas_kernels.common.tiles import (
 from pallas_kernels.parametric_attention import spread
 from pallas_kernels.parametric_attention.arrays import (
     AttentionInputs,
-    Cuts,
+    Crossings,
     Partitions,
     Results,
     RowTerms,
@@ -84,7 +84,7 @@ def summarize(
     partitions, programs = Partitions(size, number), batch * number
     width = {Summed.NOTHING: 0, Summed.X: width}.get(value, 1)
 
-    def sums(count: int, dtype: Any = jnp.float32) -> Sums:
+    def sums(count: int, dtype: DTypeLike = jnp.float32) -> Sums:
         scalars = Output((count,), jnp.float32)
         return Sums(scalars, scalars, Output((count, width), dtype) if width else None)
 
@@ -95,37 +95,32 @@ def summarize(
             d_keys=jax.tree.map(Output.like, inputs.keys),
             d_query=Output((programs, len(inputs.query)), jnp.float32),
         )
-    *_, cuts, summary = launch(
+    *_, crossings, summary = launch(
         _summarize,
         _Settings(height, value, logit_clip),
         rows,
         inputs,
-        Cuts(sums(programs), sums(programs)),
+        Crossings(sums(programs), sums(programs)),
         Summary(
             partitions,
             sums(batch * rows.count, inputs.x.dtype if value is Summed.X else jnp.float32),
             None if value is Summed.X else RowTerms(floats, floats if width else None),
-            Cuts(owners, owners),
+            Crossings(owners, owners),
             None if value is Summed.X else results,
         ),
         programs=programs,
         warps=tiling.summary_warps,
     )
+    owners, whole = summary.owners.tails, jax.tree.map(InPlace, summary.sums)
+    programs *= max(ceil_div(width, _JOIN_WIDTH), 1)  # Of one warp: most add one head to one tail.
     *_, whole = launch(
-        _join_partitions,
-        rows,
-        partitions,
-        cuts,
-        summary.owners.tails,
-        jax.tree.map(InPlace, summary.sums),
-        programs=programs * max(ceil_div(width, _JOIN_WIDTH), 1),
-        warps=1,  # Most programs add one head to one tail.
+        _join_partitions, rows, partitions, crossings, owners, whole, programs=programs, warps=1
     )
     return summary._replace(sums=whole)
 
 
 def _summarize(
-    settings: _Settings, rows: Rows, inputs: AttentionInputs, cuts: Cuts, summary: Any
+    settings: _Settings, rows: Rows, inputs: AttentionInputs, crossings: Crossings, summary: Summary
 ) -> None:
     partitions, whole, terms, owners, out = summary
     here, (partition, element) = pl.program_id(0), program_index(partitions.number)
@@ -140,7 +135,7 @@ def _summarize(
             after.end > position, lambda: after, lambda: rows.sequence_at(element, position)
         )
 
-    def take_sequence(state: tuple[Array, Sequence, Any]) -> tuple[Array, Sequence, Any]:
+    def take_sequence(state: tuple[Array, Sequence, Ref]) -> tuple[Array, Sequence, Ref]:
         start, previous, d_query = state
         sequence = following(previous, start)
         end = jnp.minimum(sequence.end, high)
@@ -159,10 +154,10 @@ def _summarize(
         sums = Sums(jnp.float32(_LOWEST), jnp.float32(0), zeros)
         sums = lax.fori_loop(0, ceil_div(end - start, settings.height), take_tile, sums)
         begins, ends = sequence.start == start, sequence.end == end
-        pl.when(begins & (sequence.end > end))(lambda: _write(cuts.tails, here, columns, sums))
-        pl.when(sequence.start < start)(lambda: _write(cuts.heads, here, columns, sums))
+        pl.when(begins & (sequence.end > end))(lambda: _write(crossings.tails, here, columns, sums))
+        pl.when(sequence.start < start)(lambda: _write(crossings.heads, here, columns, sums))
         done = _finished(sums)
-        if out is None:
+        if out is None or terms is None:
             pl.when(begins & ends)(lambda: _write(whole, sequence.number, columns, done))
         else:
             sync_threads()  # For the terms.
@@ -175,31 +170,30 @@ def _summarize(
     d_query = None if inputs.dy is None else jnp.zeros_like(query)
     state = low, opening._replace(number=opening.number - 1), d_query
     _, final, d_query = lax.while_loop(lambda state: state[0] < high, take_sequence, state)
-    if d_query is not None:
+    if out is not None and d_query is not None:
         store(out.d_query, here, inputs.key_columns, value=d_query)
-    for ref, sequence, is_cut in (
+    for ref, sequence, crosses in (
         (owners.heads, opening, opening.start < low),
         (owners.tails, final, (final.start >= low) & (final.end > high)),
     ):
         number = sequence.number - element * rows.count
-        store(ref, here, value=pick((low < high) & is_cut, number, -1))
+        store(ref, here, value=pick((low < high) & crosses, number, -1))
     if settings.value is Summed.X:
         blank = rows.nan_if_refused(element, jnp.zeros(columns.size))
-        rows.for_each_empty(
-            element,
-            partition,
-            partitions.number,
-            lambda empty: store(whole.values, empty.number, columns, value=blank),
-        )
+
+        def clear(empty: Sequence) -> None:
+            store(whole.values, empty.number, columns, value=blank)
+
+        rows.for_each_empty(element, partition, partitions.number, clear)
 
 
 def _read_rows(
     settings: _Settings, inputs: AttentionInputs, query: Array, sequence: Sequence, tile: Span
-) -> tuple[Array, Any]:
+) -> tuple[Array, Ref]:
     """A tile's logits, and its values as a matrix."""
     columns = whole_row(inputs.x.shape[1])
     needs_x = inputs.keys is None or settings.value is not Summed.NOTHING
-    values: Any = load_float(inputs.x, tile, columns) if needs_x else None
+    values: Ref = load_float(inputs.x, tile, columns) if needs_x else None
     keys = values
     if inputs.keys is not None:
         keys = load_float(inputs.keys, tile, inputs.key_columns)
@@ -216,7 +210,7 @@ def _read_rows(
 
 
 def _join_partitions(
-    rows: Rows, partitions: Partitions, cuts: Cuts, owners: Ref, whole: Sums
+    rows: Rows, partitions: Partitions, crossings: Crossings, owners: Ref, whole: Sums
 ) -> None:
     width = 1 if whole.values is None else whole.values.shape[1]
     part, partition, element = program_index(ceil_div(width, _JOIN_WIDTH), partitions.number)
@@ -235,9 +229,11 @@ def _join_partitions(
 
         def take_heads(i: Array, sums: Sums) -> Sums:
             tile = Span(here + 1 + i * _JOIN_HEIGHT, _JOIN_HEIGHT, heads - i * _JOIN_HEIGHT)
-            return _absorb(sums, read(cuts.heads, tile), tile)
+            return _absorb(sums, read(crossings.heads, tile), tile)
 
-        sums = lax.fori_loop(0, ceil_div(heads, _JOIN_HEIGHT), take_heads, read(cuts.tails, here))
+        sums = lax.fori_loop(
+            0, ceil_div(heads, _JOIN_HEIGHT), take_heads, read(crossings.tails, here)
+        )
         _write(whole, sequence.number, columns, _finished(sums), with_scalars=part == 0)
 
 

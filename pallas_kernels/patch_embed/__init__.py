@@ -1,4 +1,4 @@
-"""Patch embedding: a matrix product whose left operand is scattered over an image.
+"""Patch embedding: a matmul whose left operand is scattered over an image.
 
     y = X·Wᵀ + bias          dX = dy·W          dW = dyᵀ·X
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,7 +14,7 @@ from pallas_kernels.patch_embed.products import Precision, accumulate, multiply
 from pallas_kernels.patch_embed.settings import Tiling
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
-# Tensor cores cut their sums short instead of rounding them, so the error grows with the length.
+# Tensor cores truncate their sums instead of rounding them, so the error grows with the length.
 _LONGEST_TENSOR_CORE_SUM = 2048
 
 
@@ -40,9 +40,9 @@ class Problem:
 class PatchInputs(NamedTuple):
     """Arrays or refs: the images' lines, W, and the bias or None."""
 
-    x: Any
-    weight: Any
-    bias: Any
+    x: Ref
+    weight: Ref
+    bias: Ref
 
 
 def forward(problem: Problem, count: int, inputs: PatchInputs) -> Array:
@@ -50,19 +50,13 @@ def forward(problem: Problem, count: int, inputs: PatchInputs) -> Array:
 
 
 def launch_tiles(
-    kernel: Callable[..., None], problem: Problem, count: int, inputs: PatchInputs, *more: Any
+    kernel: Callable[..., None], problem: Problem, count: int, inputs: PatchInputs, *more: object
 ) -> Array:
     """Gives y, from a program for each of its tiles."""
+    out, programs = Output((count, problem.width), inputs.x.dtype), problem.programs(count)
+    warps, stages = problem.tiling.warps, problem.tiling.stages
     *_, y = launch(
-        kernel,
-        problem,
-        count,
-        inputs,
-        *more,
-        Output((count, problem.width), inputs.x.dtype),
-        programs=problem.programs(count),
-        warps=problem.tiling.warps,
-        stages=problem.tiling.stages,
+        kernel, problem, count, inputs, *more, out, programs=programs, warps=warps, stages=stages
     )
     return y
 

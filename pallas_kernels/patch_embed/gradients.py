@@ -30,15 +30,10 @@ def of_images(problem: Problem, x: Array, weight: Parts, dy: Parts) -> Array:
     if problem.patches.has_leftovers:
         _, zeros = launch(_clear_lines, len(x), dx, programs=pl.cdiv(len(x), _CLEARED_TILE[0]))
         dx = InPlace(zeros)
+    programs = pl.cdiv(count, tiling.rows) * pl.cdiv(problem.patches.depth, tiling.columns)
+    inputs, warps, stages = (weight, dy), tiling.warps, tiling.stages
     *_, lines = launch(
-        _patch_embed_dx,
-        problem,
-        count,
-        (weight, dy),
-        dx,
-        programs=pl.cdiv(count, tiling.rows) * pl.cdiv(problem.patches.depth, tiling.columns),
-        warps=tiling.warps,
-        stages=tiling.stages,
+        _patch_embed_dx, problem, count, inputs, dx, programs=programs, warps=warps, stages=stages
     )
     return lines
 
@@ -49,15 +44,10 @@ def of_weight(problem: Problem, groups: int, x: Parts, dy: Parts, card: Card) ->
     tiles = groups * pl.cdiv(problem.width, tiling.rows) * pl.cdiv(depth, tiling.columns)
     share = dw_share(count, tiles, card, is_split=len(dy) > 1)
     shares = pl.cdiv(count, share)
+    out, sizes = Output((groups * shares, problem.width, depth), jnp.float32), (count, share)
+    programs, warps, stages = tiles * shares, tiling.warps, tiling.stages
     *_, partial_sums = launch(
-        _patch_embed_dw,
-        problem,
-        (count, share),
-        (x, dy),
-        Output((groups * shares, problem.width, depth), jnp.float32),
-        programs=tiles * shares,
-        warps=tiling.warps,
-        stages=tiling.stages,
+        _patch_embed_dw, problem, sizes, (x, dy), out, programs=programs, warps=warps, stages=stages
     )
     return row_sums(partial_sums, groups)
 

@@ -1,4 +1,4 @@
-"""A matrix as the sum of two in bfloat16, for the gradients' products.
+"""A matrix as the sum of two in bfloat16, for the gradients' matmuls.
 
     a·b ≈ a_high·b_high + a_low·b_high + a_high·b_low,    plus a_low·b_low at "tf32x3"
 
@@ -49,15 +49,10 @@ def _launch(
     tiling, depth = splitting_tiling(patches.depth), patches.depth
     half = Output((groups * count, pl.cdiv(depth, _ALIGNMENT) * _ALIGNMENT), jnp.bfloat16)
     bands = groups * pl.cdiv(count, tiling.rows)
+    settings, programs = _Settings(patches, tiling, rounded), bands * pl.cdiv(depth, tiling.columns)
+    out = (half, half), Output((bands, depth), jnp.float32) if summed else None
     *_, halves, sums = launch(
-        _split_in_halves,
-        _Settings(patches, tiling, rounded),
-        count,
-        lines,
-        (half, half),
-        Output((bands, depth), jnp.float32) if summed else None,
-        programs=bands * pl.cdiv(depth, tiling.columns),
-        warps=tiling.warps,
+        _split_in_halves, settings, count, lines, *out, programs=programs, warps=tiling.warps
     )
     return halves, sums
 

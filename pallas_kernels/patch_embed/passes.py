@@ -16,29 +16,21 @@ from pallas_kernels.runtime.card import Card
 def forward(
     x: Array, weight: Array, bias: Array | None, *, precision: str, card: Card
 ) -> tuple[Array]:
-    patches, width, kept = (
-        Patches.of(x.shape[2:], weight.shape[1:]),
-        len(weight),
-        Precision(precision),
-    )
+    patches = Patches.of(x.shape[2:], weight.shape[1:])
+    width, kept = len(weight), Precision(precision)
     count = math.prod((*x.shape[:2], *patches.grid))
     tiling = settings.forward_tiling(count, width, patches, (x.dtype, weight.dtype), kept, card)
-    y = (staged if tiling.staged else direct).forward(
-        Problem(patches, width, kept, tiling.within(width, patches.depth)),
-        count,
-        PatchInputs(patches.lines(x), weight.reshape(width, -1), bias),
-    )
+    problem = Problem(patches, width, kept, tiling.within(width, patches.depth))
+    inputs = PatchInputs(patches.lines(x), weight.reshape(width, -1), bias)
+    y = (staged if tiling.staged else direct).forward(problem, count, inputs)
     return (y.reshape(*x.shape[:2], -1, width),)
 
 
 def backward(
     x: Array, weight: Array, bias: Array | None, dy: Array, *, precision: str, card: Card
 ) -> tuple[Array, Array, Array | None]:
-    patches, width, kept = (
-        Patches.of(x.shape[2:], weight.shape[1:]),
-        len(weight),
-        Precision(precision),
-    )
+    patches = Patches.of(x.shape[2:], weight.shape[1:])
+    width, kept = len(weight), Precision(precision)
     groups, lines, dy = len(x), patches.lines(x), dy.reshape(-1, width)
     count, matrix = len(dy), weight.reshape(width, -1)
 
@@ -57,11 +49,8 @@ def backward(
         return halves.of_operand(layout, rows, operand, rounded=kept is Precision.TF32), dy_parts
 
     tiling = settings.dx_tiling(width, patches.depth, (dy.dtype, weight.dtype), kept)
-    dx = gradients.of_images(
-        Problem(patches, width, kept, tiling),
-        lines,
-        *parts(Patches.matrix(patches.depth), width, matrix),
-    )
+    operands = parts(Patches.matrix(patches.depth), width, matrix)
+    dx = gradients.of_images(Problem(patches, width, kept, tiling), lines, *operands)
     tiling = settings.dw_tiling(patches.depth, x.dtype, kept)
     d_weight = gradients.of_weight(
         Problem(patches, width, kept, tiling), groups, *parts(patches, count, lines), card

@@ -1,11 +1,12 @@
-"""Products of tiles at each precision."""
+"""Matmuls of tiles at each precision."""
 
 import enum
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pallas_kernels.common import tf32
 from pallas_kernels.runtime.launch import Index
@@ -14,7 +15,7 @@ _Carry = TypeVar("_Carry")
 
 
 class Precision(enum.Enum):
-    """What a product keeps of an operand."""
+    """What a matmul keeps of an operand."""
 
     TF32 = "tf32"
     TF32X3 = "tf32x3"
@@ -27,7 +28,7 @@ def dot(a: Array, b: Array, precision: lax.Precision = lax.Precision.DEFAULT) ->
     return lax.dot_general(a, b, contracted, precision, preferred_element_type=jnp.float32)
 
 
-def is_native(a_dtype: Any, b_dtype: Any) -> bool:
+def is_native(a_dtype: DTypeLike, b_dtype: DTypeLike) -> bool:
     """Whether the tensor cores take both operands as they are."""
     return a_dtype == b_dtype and a_dtype != jnp.float32
 

@@ -1,9 +1,9 @@
 """Launch settings, from the shape and the card."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels.common.tiles import tile_size
 from pallas_kernels.patch_embed.patches import Patches
@@ -14,13 +14,13 @@ from pallas_kernels.runtime.card import Card
 _STAGED_DEPTHS = range(129, 4097)
 _LEAST_STAGED_WIDTH = 128
 _LEAST_SHARE = 256
-# Tensor cores cut their sums short instead of rounding them, so the error grows with the length.
+# Tensor cores truncate their sums instead of rounding them, so the error grows with the length.
 LONGEST_GRADIENT_SUM = 4096
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A program computes `rows × columns` of a product, and contracts `depth` at each step."""
+    """A program computes `rows × columns` of a matmul, and contracts `depth` at each step."""
 
     rows: int
     columns: int
@@ -31,18 +31,15 @@ class Tiling:
 
     def within(self, columns: int, depth: int) -> "Tiling":
         """Shrinks the tile to fit an operand of the given size."""
-        return replace(
-            self,
-            columns=min(self.columns, tile_size(columns)),
-            depth=min(self.depth, tile_size(depth)),
-        )
+        columns, depth = min(self.columns, tile_size(columns)), min(self.depth, tile_size(depth))
+        return replace(self, columns=columns, depth=depth)
 
 
 def forward_tiling(
     rows: int,
     width: int,
     patches: Patches,
-    dtypes: tuple[Any, Any],
+    dtypes: tuple[DTypeLike, DTypeLike],
     precision: Precision,
     card: Card,
 ) -> Tiling:
@@ -57,11 +54,8 @@ def forward_tiling(
     stages = 4 if card.shared_bytes > 128 * 1024 else 3
     halves = Tiling(128, 128, 64) if large else Tiling(64, 64, 64, stages=stages)
     if native and patches.run >= 4:
-        return (
-            Tiling(128, 256, 64, warps=8, stages=4)
-            if large and card.shared_bytes > 192 * 1024
-            else halves
-        )
+        has_room = large and card.shared_bytes > 192 * 1024
+        return Tiling(128, 256, 64, warps=8, stages=4) if has_room else halves
     if patches.depth not in _STAGED_DEPTHS or width < _LEAST_STAGED_WIDTH:
         return Tiling(64, 64, 32)
     if 1 <= waves < 6:
@@ -83,7 +77,9 @@ def splitting_tiling(depth: int) -> Tiling:
     return Tiling(4096 // columns, columns, 0)
 
 
-def dx_tiling(width: int, depth: int, dtypes: tuple[Any, Any], precision: Precision) -> Tiling:
+def dx_tiling(
+    width: int, depth: int, dtypes: tuple[DTypeLike, DTypeLike], precision: Precision
+) -> Tiling:
     if precision is Precision.FLOAT32:
         tiling = _WITHOUT_TENSOR_CORES
     elif is_native(*dtypes):
@@ -93,7 +89,7 @@ def dx_tiling(width: int, depth: int, dtypes: tuple[Any, Any], precision: Precis
     return tiling.within(depth, width)
 
 
-def dw_tiling(depth: int, dtype: Any, precision: Precision) -> Tiling:
+def dw_tiling(depth: int, dtype: DTypeLike, precision: Precision) -> Tiling:
     if precision is Precision.FLOAT32:
         tiling = _WITHOUT_TENSOR_CORES
     elif is_native(dtype, dtype):
@@ -114,5 +110,5 @@ def dw_share(count: int, tiles: int, card: Card, *, is_split: bool) -> int:
 _NATIVE = Tiling(128, 128, 32)
 _WITHOUT_TENSOR_CORES = Tiling(64, 64, 16, stages=2)
 
-# Under 64 rows, so that Hopper's asynchronous products stay in the staged kernel's main loop.
+# Under 64 rows, so that Hopper's asynchronous matmuls stay in the staged kernel's main loop.
 REPAIR = Tiling(32, 128, 16)

@@ -1,4 +1,4 @@
-"""The forward pass as a float16 product, which has twice the rate of TF32 on half the bytes.
+"""The forward pass as a float16 matmul, which has twice the rate of TF32 on half the bytes.
 
 Float16 has TF32's 10 mantissa bits, so within its normal range a conversion to it is the rounding
 to TF32. One launch scales each row of X and of W into that range by a power of two, and writes
@@ -12,7 +12,7 @@ scale is then 0, and the second kernel computes what depends on it as `direct` d
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -35,9 +35,9 @@ _LOW_SCALE = 2.0**11
 class _Staged(NamedTuple):
     """An operand, with its rows padded by zeros to a whole number of steps."""
 
-    high: Any
-    low: Any
-    scale: Any
+    high: Ref
+    low: Ref
+    scale: Ref
 
 
 def forward(problem: Problem, count: int, inputs: PatchInputs) -> Array:
@@ -49,14 +49,9 @@ def forward(problem: Problem, count: int, inputs: PatchInputs) -> Array:
         low = part if problem.precision is Precision.TF32X3 else None
         return _Staged(part, low, Output((rows,), jnp.float32))
 
-    *_, staged = launch(
-        _stage_patches,
-        problem.patches,
-        (count, problem.width),
-        (inputs.x, inputs.weight),
-        (blank(count), blank(problem.width)),
-        programs=pl.cdiv(count, height) + pl.cdiv(problem.width, height),
-    )
+    counts, operands = (count, problem.width), (inputs.x, inputs.weight)
+    programs, out = sum(pl.cdiv(x, height) for x in counts), tuple(map(blank, counts))
+    *_, staged = launch(_stage_patches, problem.patches, counts, operands, out, programs=programs)
     return launch_tiles(_embed_staged, problem, count, inputs, staged)
 
 
@@ -115,7 +110,7 @@ def _embed_staged(
     (x, weight), (rows, columns) = staged, problem.own_tile(count)
     depth, padded = problem.tiling.depth, x.high.shape[1]
 
-    def step(index: Index, sums: tuple[Array, Any]) -> tuple[Array, Any]:
+    def step(index: Index, sums: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
         (y, small), part = sums, block(index, depth, padded)
         x_high, weight_high = load(x.high, rows, part), load(weight.high, columns, part)
         if small is not None:

@@ -8,8 +8,9 @@ import pytest
 from pallas_kernels.common.sequences import Rows
 from pallas_kernels.delta_rule.common.arguments import Options, Tokens
 from pallas_kernels.delta_rule.head_gate.hopper.lookback import find_lookback
-from pallas_kernels.delta_rule.scan.settings import choose_settings
+from pallas_kernels.delta_rule.scan.settings import Problem, choose_settings
 from pallas_kernels.delta_rule.scan.splits import SplitPoints
+from pallas_kernels.runtime.card import H100
 
 LENGTH, START, END = 3000, 5, 2900
 
@@ -34,7 +35,9 @@ def test_the_lookback_ends_where_a_head_has_forgotten(split, reverse, offsets, w
 
     def run(offsets, tokens):
         rows = Rows(LENGTH, 1, offsets)
-        points = SplitPoints.of(rows, split, k, reverse=reverse, subdivide=True)
+        points = SplitPoints.of(
+            Problem(settings, H100, rows, tokens), split, reverse=reverse, subdivide=True
+        )
         return find_lookback(settings, rows, points, tokens)
 
     assert jax.jit(run)(np.int32(offsets), tokens).tolist() == wanted

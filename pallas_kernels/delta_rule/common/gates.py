@@ -61,13 +61,9 @@ class Gates(NamedTuple):
         return len(self.g.shape) == 3
 
     def read(
-        self,
-        bound: float | None,
-        tokens: Span | Index,
-        head: Span | Index,
-        keys: Span | None = None,
+        self, bound: float | None, tokens: Index, head: Index, keys: Span | None = None
     ) -> Activation:
-        """Loads g, for these key channels if it has any, and activates it if it is raw."""
+        """Loads g, for these keys if it has channels, and activates it. Any index may be a span."""
         place = (head, keys) if self.has_channels else (head,)
         x = load_float(self.g, tokens, *place)
         if self.a_log is None:

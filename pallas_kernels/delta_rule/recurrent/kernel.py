@@ -64,8 +64,8 @@ def recur(
     rows: Rows, tokens: Tokens, options: Options, state_io: StateIO
 ) -> tuple[Array, StateBuffers]:
     """Runs flat tokens. With `rows.skips`, it takes only the sequences that the scans skip."""
-    _, heads, value_size = tokens.v.shape
-    states = rows.batch(tokens.v) * rows.count * heads
+    count, heads, value_size = tokens.v.shape
+    states = count // rows.length * rows.count * heads
     height, width = _tile(state_io.order, is_busy=states >= 4 * options.card.multiprocessors)
     if has_drafts := rows.length > 1 and serves(tokens):
         width = DRAFT_WIDTH

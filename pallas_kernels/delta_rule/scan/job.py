@@ -1,16 +1,21 @@
 """One scan of all rows: where it starts, and what it writes."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
 
 from pallas_kernels.delta_rule.common.states import StateIO
 from pallas_kernels.delta_rule.scan.chunks import States
+from pallas_kernels.delta_rule.scan.join import join
 from pallas_kernels.delta_rule.scan.schedule import Schedule
-from pallas_kernels.delta_rule.scan.settings import Settings
-from pallas_kernels.delta_rule.scan.splits import Starts
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
+from pallas_kernels.delta_rule.scan.splits import Starts, Summaries
 from pallas_kernels.runtime.launch import Index, Ref
+
+Summarize = Callable[[Problem, int, bool, StateIO], Summaries]
+"""Takes the tokens in a split too, and whether the scan runs in reverse."""
 
 
 class ScanMode(enum.Enum):
@@ -42,6 +47,23 @@ class Scan(NamedTuple):
     starts: Starts | None
     state_io: StateIO
     written: ScanOutputs
+
+    @classmethod
+    def plan(
+        cls,
+        problem: Problem,
+        mode: ScanMode,
+        schedule: Schedule,
+        summarize: Summarize,
+        state_io: StateIO,
+        written: ScanOutputs,
+    ) -> "Scan":
+        """Finds the states that the splits start from, if there are several."""
+        starts = None
+        if schedule.split_size < problem.rows.length:
+            summaries = summarize(problem, schedule.split_size, mode.in_reverse, state_io)
+            starts = join(problem.settings, problem.rows, summaries, state_io)
+        return cls(mode, problem.batch, schedule, starts, state_io, written)
 
     def blocks(self, settings: Settings) -> int:
         """The Mosaic programs among which a head's columns are divided."""

@@ -33,58 +33,32 @@ _WIDTH = 16
 _SEARCHED = 128  # Subsplits whose lookback is read at a time.
 
 
-def join(
-    settings: Settings,
-    rows: Rows,
-    points: SplitPoints,
-    lookback: Array,
-    summaries: Summaries,
-    state_io: StateIO,
-) -> Starts:
-    settings = replace(settings, width=min(settings.width, _WIDTH))
-    blocks = settings.value_blocks * settings.value_heads
-    in_place = summaries._replace(states=InPlace(summaries.states))
-    programs, stages = blocks * points.total // points.in_row, settings.gradient_stages
-    *_, joined = launch(
-        _delta_rule_join,
-        settings,
-        points,
-        lookback,
-        in_place,
-        programs=programs,
-        warps=8,
-        stages=stages,
-    )
-    states = joined.states
+def join(settings: Settings, rows: Rows, summaries: Summaries, state_io: StateIO) -> Starts:
+    settings, points = replace(settings, width=min(settings.width, _WIDTH)), summaries.points
+    blocks, stages = settings.value_blocks * settings.value_heads, settings.gradient_stages
+    out = summaries._replace(states=InPlace(summaries.states))
+    programs = blocks * points.total // points.in_row
+    _, out = launch(_delta_rule_join, settings, out, programs=programs, warps=8, stages=stages)
+    states = out.states
     if has_firsts := state_io.buffers.in_place:
-        given, out, programs = state_io.for_reading(), InPlace(states), blocks * points.total
+        given, programs = state_io.for_reading(), blocks * points.total
         *_, states = launch(
-            _copy_first_states, settings, rows, points, given, out, programs=programs
+            _copy_first_states, settings, rows, points, given, InPlace(states), programs=programs
         )
     elif not points.reverse:
         states = residual("starts", states)
     return Starts(points, states, has_firsts)
 
 
-def compose(
-    settings: Settings, points: SplitPoints, lookback: Array, summaries: Summaries
-) -> tuple[Array, Array]:
+def compose(settings: Settings, summaries: Summaries) -> list[Array]:
     """S₀ `[rows, Hv, K, V]` and M `[rows, Hv, K, K]` at each shard's end, from its subsplits."""
-    settings = replace(settings, width=min(settings.width, _WIDTH))
-    shape = points.total, settings.value_heads, settings.key_size
+    settings, count = replace(settings, width=min(settings.width, _WIDTH)), summaries.points.total
+    shape, stages = (count, settings.value_heads, settings.key_size), settings.gradient_stages
     out = [Output((*shape, x), jnp.float32) for x in (settings.value_size, settings.key_size)]
-    *_, (state, transition) = launch(
-        _delta_rule_compose,
-        settings,
-        points,
-        lookback,
-        summaries,
-        out,
-        programs=settings.summary_blocks * settings.value_heads * points.total,
-        warps=8,
-        stages=settings.gradient_stages,
-    )
-    return state, transition
+    programs = settings.summary_blocks * settings.value_heads * count
+    return launch(
+        _delta_rule_compose, settings, summaries, out, programs=programs, warps=8, stages=stages
+    )[-1]
 
 
 def for_joining(settings: Settings, transition: Array) -> Array:
@@ -95,11 +69,9 @@ def for_joining(settings: Settings, transition: Array) -> Array:
     return tf32.quick_operand(transition) if settings.product is Product.BF16 else transition
 
 
-def _delta_rule_join(
-    settings: Settings, points: SplitPoints, lookback_ref: Ref, summaries: Summaries
-) -> None:
+def _delta_rule_join(settings: Settings, summaries: Summaries) -> None:
     block, head, row = program_index(settings.value_blocks, settings.value_heads)
-    columns, keys = settings.values(block), settings.keys
+    points, columns, keys = summaries.points, settings.values(block), settings.keys
     subsplits = points.subsplits if points.has_subsplits else 1
     first, stop = (x * points.in_row * subsplits for x in (row, row + 1))
 
@@ -107,7 +79,7 @@ def _delta_rule_join(
         """Its split point, whether it is the last before that, and whether it links back."""
         point = div(subsplit, subsplits)
         distance = (point + 1) * subsplits - 1 - subsplit
-        return point, distance == 0, points.links(lookback_ref[point, head], distance)
+        return point, distance == 0, points.links(summaries.lookback[point, head], distance)
 
     def search(i: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         numbers = jnp.minimum(first + i * _SEARCHED + iota((_SEARCHED,), 0), stop - 1)
@@ -137,14 +109,12 @@ def _delta_rule_join(
         lax.fori_loop(begin + 1, end, link, (fetch(begin)[0], *fetch(begin + 1)))
 
 
-def _delta_rule_compose(
-    settings: Settings, points: SplitPoints, lookback_ref: Ref, summaries: Summaries, out: list[Ref]
-) -> None:
+def _delta_rule_compose(settings: Settings, summaries: Summaries, out: list[Ref]) -> None:
     block, head, row = program_index(settings.summary_blocks, settings.value_heads)
     (values, m_columns), keys = settings.summary_columns(block), settings.keys
-    state_ref, transition_ref = out
+    (state_ref, transition_ref), points = out, summaries.points
     count, stop = (
-        ceil_div(lookback_ref[row, head], points.subsplit_size),
+        ceil_div(summaries.lookback[row, head], points.subsplit_size),
         (row + 1) * points.subsplits,
     )
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from pallas_kernels.common.sequences import Rows
 from pallas_kernels.common.tiles import ceil_div
-from pallas_kernels.delta_rule.scan.settings import Settings
-from pallas_kernels.runtime.card import Card
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.runtime.launch import Index
 
 
@@ -26,9 +25,10 @@ _FEW_SUBSPLITS = 96  # Of all heads. A trained model needs a third of them, each
 _LONGEST_PARTITION = 8  # Chunks. Shorter ones even out the load, and longer ones start less often.
 
 
-def choose_schedule(settings: Settings, card: Card, rows: Rows, batch: int) -> Schedule:
+def choose_schedule(problem: Problem) -> Schedule:
     """For a Triton scan."""
-    programs = batch * settings.value_heads * settings.value_blocks
+    settings, card, rows = problem.settings, problem.card, problem.rows
+    programs = problem.batch * settings.value_heads * settings.value_blocks
     chunks = ceil_div(rows.length, settings.chunk)
     splits = min(2 * card.multiprocessors // programs, chunks // _SHORTEST_SPLIT)
     # Summaries can more than double the work, and their K × K tile has to fit the registers.
@@ -38,19 +38,14 @@ def choose_schedule(settings: Settings, card: Card, rows: Rows, batch: int) -> S
     return _divide(settings, rows, splits, wanted)
 
 
-def choose_mosaic_schedule(
-    settings: Settings,
-    card: Card,
-    rows: Rows,
-    batch: int,
-    limit: Callable[[int], int] = lambda n: n,
-) -> Schedule:
+def choose_mosaic_schedule(problem: Problem, limit: Callable[[int], int]) -> Schedule:
     """For a Mosaic scan, whose programs each fill an SM and start slowly.
 
     `limit` takes the number of splits that the card has room for, and returns the most that pay.
     """
-    chunks = ceil_div(rows.length, settings.chunk)
-    room = max(card.multiprocessors // (batch * settings.value_heads * settings.wide_blocks), 1)
+    settings, card, rows = problem.settings, problem.card, problem.rows
+    chunks, heads = ceil_div(rows.length, settings.chunk), problem.batch * settings.value_heads
+    room = max(card.multiprocessors // (heads * settings.wide_blocks), 1)
     splits = max(min(limit(room), chunks // _SHORTEST_SPLIT), 1)
     wanted = min(2 * rows.count - 2 + splits, max(chunks // _SHORTEST_SPLIT, room), 4 * room)
     return _divide(settings, rows, splits, wanted)

@@ -1,11 +1,15 @@
 """The tile sizes and precision that the chunked kernels are compiled for."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
+from pallas_kernels.common.sequences import Rows
 from pallas_kernels.common.tiles import Product, Span, block, ceil_div, div, tile_size
 from pallas_kernels.delta_rule.common.arguments import Options, Tokens
+from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index
 
 _SMALLEST_ROUNDED_KEY = 32  # Shorter keys are always correlated, and too few bits would show.
@@ -70,6 +74,22 @@ class Settings:
 
     def key_head(self, head: Index) -> Index:
         return div(head, self.group)
+
+
+class Problem(NamedTuple):
+    """A pass over flat tokens, before its launches."""
+
+    settings: Settings
+    card: Card
+    rows: Rows
+    tokens: Tokens
+
+    @property
+    def batch(self) -> int:
+        return len(self.tokens.v) // self.rows.length
+
+    def with_values(self, values: Array) -> "Problem":
+        return self._replace(tokens=self.tokens._replace(v=values))
 
 
 def choose_settings(tokens: Tokens, options: Options) -> Settings:

@@ -23,7 +23,7 @@ from pallas_kernels.common.sequences import Rows, SegmentVisitor, Sequence
 from pallas_kernels.common.tiles import ceil_div, div, pick
 from pallas_kernels.delta_rule.common.states import StateIO
 from pallas_kernels.delta_rule.scan.schedule import choose_subsplits
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.runtime.launch import Index, Output, Ref
 
 
@@ -40,12 +40,11 @@ class SplitPoints(NamedTuple):
     at_shard_end: bool
 
     @classmethod
-    def of(
-        cls, rows: Rows, split: int, values: Array, *, reverse: bool, subdivide: bool
-    ) -> "SplitPoints":
+    def of(cls, problem: Problem, split: int, *, reverse: bool, subdivide: bool) -> "SplitPoints":
         """Split points of the flattened batch. If a split is a whole row, the shards' ends."""
-        batch, in_row = rows.batch(values), max(ceil_div(rows.length, split) - 1, 1)
-        subsplits = choose_subsplits(split, in_row, batch * values.shape[1]) if subdivide else 1
+        rows, batch, heads = problem.rows, problem.batch, problem.settings.value_heads
+        in_row = max(ceil_div(rows.length, split) - 1, 1)
+        subsplits = choose_subsplits(split, in_row, batch * heads) if subdivide else 1
         subsplit, at_shard_end = ceil_div(split, subsplits * 64) * 64, split == rows.length
         return cls(
             reverse, split, in_row, batch * in_row, subsplits, subsplit, subsplits > 1, at_shard_end
@@ -93,6 +92,8 @@ class SplitPoints(NamedTuple):
 class Summaries(NamedTuple):
     """A launch argument. Subsplits are numbered `point · subsplits + step`, in scan order."""
 
+    points: SplitPoints
+    lookback: Ref  # 0 where there is no split point: [points, Hv]
     states: Ref  # S₀ᵀ of each point's last subsplit, and after the join Sᵀ: [points, Hv, V, K]
     others: Ref | None  # S₀ᵀ of the other subsplits: [subsplits, Hv, V, K]
     transitions: Ref  # Mᵀ: [subsplits, Hv, K, K]
@@ -106,6 +107,8 @@ class Summaries(NamedTuple):
 
         subsplits = points.total * points.subsplits
         return cls(
+            points,
+            Output((points.total, settings.value_heads), jnp.int32),
             output(points.total * (1 + state_io.buffers.in_place), settings.value_size),
             output(subsplits, settings.value_size) if points.has_subsplits else None,
             output(subsplits, settings.key_size),

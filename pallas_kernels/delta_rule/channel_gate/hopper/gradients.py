@@ -17,7 +17,7 @@ from pallas_kernels.delta_rule.scan.hopper.errors import Errors
 from pallas_kernels.delta_rule.scan.hopper.loader import Loader, WorkItem, Workspace, workspace
 from pallas_kernels.delta_rule.scan.job import ScanResults
 from pallas_kernels.delta_rule.scan.schedule import choose_partition_size
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.delta_rule.scan.triton.steps import Operands
 from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.mosaic.moves import Window, sync
@@ -25,16 +25,14 @@ from pallas_kernels.mosaic.permuted import store_permuted
 from pallas_kernels.mosaic.registers import unhoisted
 from pallas_kernels.mosaic.tiles import zeros
 from pallas_kernels.mosaic.vectors import columns, zero_vector
-from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, launch
 
 _Carry = tuple[Sequence, Index, list[Array]]  # A chunk, and the parameters' gradients so far.
 
 
-def gradients(
-    settings: Settings, rows: Rows, card: Card, tokens: Tokens, _: Operands, results: ScanResults
-) -> Tokens:
-    batch = rows.batch(tokens.v)
+def gradients(problem: Problem, _: Operands, results: ScanResults) -> Tokens:
+    settings, rows, tokens = problem.settings, problem.rows, problem.tokens
+    batch, card = problem.batch, problem.card
     partition = choose_partition_size(
         batch * settings.value_heads, rows.length, card.multiprocessors
     )

@@ -1,24 +1,20 @@
 """The kernels, as `delta_rule/passes.py` finds them."""
 
-from pallas_kernels.common.sequences import Rows
 from pallas_kernels.delta_rule.channel_gate.hopper.gradients import gradients
 from pallas_kernels.delta_rule.channel_gate.hopper.prepare import prepare
 from pallas_kernels.delta_rule.channel_gate.hopper.scan import scan
 from pallas_kernels.delta_rule.scan.schedule import Schedule, choose_mosaic_schedule
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem
 from pallas_kernels.delta_rule.scan.triton.passes import PreparedPasses
-from pallas_kernels.runtime.card import Card
 
 _FEWEST_SPLITS = 12
 
 
-def _choose_schedule(settings: Settings, card: Card, rows: Rows, batch: int) -> Schedule:
+def _choose_schedule(problem: Problem) -> Schedule:
     """A step is short and few heads forget, so few splits pay. Spare SMs halve a head instead."""
-    schedule = choose_mosaic_schedule(
-        settings, card, rows, batch, lambda n: n * (n >= _FEWEST_SPLITS)
-    )
-    room = card.multiprocessors // (batch * settings.value_heads)
-    return schedule._replace(is_narrow=rows.offsets is None and 2 <= room < _FEWEST_SPLITS)
+    schedule = choose_mosaic_schedule(problem, lambda room: room * (room >= _FEWEST_SPLITS))
+    room = problem.card.multiprocessors // (problem.batch * problem.settings.value_heads)
+    return schedule._replace(is_narrow=problem.rows.offsets is None and 2 <= room < _FEWEST_SPLITS)
 
 
 # E is bfloat16 in an array of dO's dtype, since the two pass through one tile.

@@ -28,7 +28,7 @@ from pallas_kernels.delta_rule.scan.hopper.inverse import (
 )
 from pallas_kernels.delta_rule.scan.hopper.pipeline import HALVES
 from pallas_kernels.delta_rule.scan.schedule import choose_partition_size
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.delta_rule.scan.triton.steps import Operands
 from pallas_kernels.mosaic.layouts import SIDE, tiles
 from pallas_kernels.mosaic.masks import lower_triangle, where_blocks
@@ -38,7 +38,6 @@ from pallas_kernels.mosaic.registers import materialize, unhoisted, zero_from
 from pallas_kernels.mosaic.tiles import divide, remainder, to_bfloat16, zeros
 from pallas_kernels.mosaic.vectors import by_row, columns, zero_vector
 from pallas_kernels.mosaic.wgmma import Transposed, matmul
-from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Ref, launch
 
 _WARPGROUPS = 2  # They hide each other's waits. A third would leave too few registers.
@@ -51,9 +50,12 @@ class _Vector(enum.IntEnum):
     ILL_CONDITIONED = 2  # In its first element.
 
 
-def prepare(settings: Settings, rows: Rows, card: Card, tokens: Tokens) -> Operands:
-    heads = settings.value_heads * rows.batch(tokens.v)
-    partition = choose_partition_size(heads, rows.length, _WARPGROUPS * card.multiprocessors)
+def prepare(problem: Problem) -> Operands:
+    settings, rows, tokens = problem.settings, problem.rows, problem.tokens
+    heads = settings.value_heads * problem.batch
+    partition = choose_partition_size(
+        heads, rows.length, _WARPGROUPS * problem.card.multiprocessors
+    )
     jobs = heads * ceil_div(rows.length, partition)
     *_, prepared = launch(
         _kda_fused_prepare,

@@ -46,7 +46,7 @@ class ChannelRing(NamedTuple):
     consumed: Ref
 
     @classmethod
-    def allocate(cls, dtype: DTypeLike, copies: int, scanners: int) -> "ChannelRing":
+    def allocate(cls, dtype: DTypeLike, copies: int, consumers: int) -> "ChannelRing":
         return cls(
             tiles((STAGES, Tile.SCORES + 1), jnp.bfloat16),
             tiles((2, 2), dtype),
@@ -55,7 +55,7 @@ class ChannelRing(NamedTuple):
             plgpu.Barrier(num_arrivals=3),
             plgpu.Barrier(num_barriers=4),
             plgpu.Barrier(num_barriers=KEY_STAGES),
-            plgpu.Barrier(num_arrivals=scanners, num_barriers=KEY_STAGES),
+            plgpu.Barrier(num_arrivals=consumers, num_barriers=KEY_STAGES),
         )
 
     def tile(self, step: Index, which: int) -> Ref:

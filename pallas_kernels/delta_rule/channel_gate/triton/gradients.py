@@ -47,23 +47,17 @@ from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON
 from pallas_kernels.delta_rule.scan.chunks import Chunk
 from pallas_kernels.delta_rule.scan.job import ScanResults
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.delta_rule.scan.triton.steps import Operands
-from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _BLOCK = 32  # Channels.
 _Sums = tuple[Array, Array, Array, Array]  # dQ, dK, dg and dβ.
 
 
-def gradients(
-    settings: Settings, rows: Rows, card: Card, tokens: Tokens, _: Operands, results: ScanResults
-) -> Tokens:
-    batch, inputs, masks = (
-        rows.batch(tokens.v),
-        tokens._replace(v=None),
-        anchor_masks(settings, tokens),
-    )
+def gradients(problem: Problem, _: Operands, results: ScanResults) -> Tokens:
+    settings, rows, tokens = problem.settings, problem.rows, problem.tokens
+    batch, inputs, masks = problem.batch, tokens._replace(v=None), anchor_masks(settings, tokens)
     partitions = batch * ceil_div(rows.length, settings.chunk)
     matrix = Output((len(tokens.v), settings.value_heads, settings.chunk), settings.product.dtype)
     out, programs = (

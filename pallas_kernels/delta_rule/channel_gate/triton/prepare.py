@@ -21,20 +21,20 @@ from pallas_kernels.delta_rule.channel_gate.triton.steps import channel_operands
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.numerics import ILL_CONDITIONED
 from pallas_kernels.delta_rule.scan.chunks import Chunk
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.delta_rule.scan.triton.inverse import invert, invert_precisely
 from pallas_kernels.delta_rule.scan.triton.steps import Operands
-from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Ref, launch
 
 _BLOCK = 32  # Channels.
 _FEW_CHANNELS = 64  # With fewer, any keys are correlated, and the rounding of Kr and Kw shows.
 
 
-def prepare(settings: Settings, rows: Rows, card: Card, tokens: Tokens) -> Operands:
+def prepare(problem: Problem) -> Operands:
+    settings, rows, tokens = problem.settings, problem.rows, problem.tokens
     inputs, masks = tokens._replace(v=None), anchor_masks(settings, tokens)
     out = ChannelPrepared.outputs(settings, rows, len(tokens.v))
-    programs = settings.value_heads * ceil_div(rows.length, settings.chunk) * rows.batch(tokens.v)
+    programs = settings.value_heads * ceil_div(rows.length, settings.chunk) * problem.batch
     *_, out = launch(_kda_prepare, settings, rows, inputs, masks, out, programs=programs)
     return channel_operands(tokens.v, out)
 

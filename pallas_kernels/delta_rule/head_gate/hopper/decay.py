@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
@@ -14,7 +15,7 @@ from pallas_kernels.delta_rule.common.numerics import MIN_LOG_DECAY
 from pallas_kernels.mosaic.layouts import MATRIX, ROWS, SIDE, TILE
 from pallas_kernels.mosaic.masks import lower_triangle
 from pallas_kernels.mosaic.moves import as_index
-from pallas_kernels.mosaic.registers import from_words, thread_number
+from pallas_kernels.mosaic.registers import Fragment, from_words, thread_number
 from pallas_kernels.runtime.launch import Ref
 
 
@@ -34,7 +35,7 @@ def weigh(
     c_ref: Ref,
     weights_ref: Ref,
     *,
-    dtype: Any,
+    dtype: DTypeLike,
     negate: bool = False,
     with_remainder: bool = False,
 ) -> Any:
@@ -47,16 +48,18 @@ def weigh(
     """
     types = MATRIX, MATRIX, ROWS, plgpu.RefType(), plgpu.RefType()
 
-    result = plgpu.ShapeDtypeStruct(TILE, dtype, layout=MATRIX)
+    result = plgpu.ShapeDtypeStruct(TILE, jnp.dtype(dtype), layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=types, return_type=[result] * (1 + with_remainder))
-    def apply(_: Any, tile: Any, visible: Any, rows: Any, *refs: Any) -> Any:
+    def apply(
+        _: object, tile: Fragment, visible: Fragment, rows: Fragment, *refs: ir.Value
+    ) -> list[Fragment]:
         pair, single = tile.registers.flat[0].type, tile.mlir_dtype
         narrow, first = mgpu.utils.dtype_to_ir_type(dtype), 2 * (thread_number() & 3)
         parts: list[list[Any]] = [[] for _ in range(1 + with_remainder)]
         pack = f"cvt.rn.{narrow}x2.f32 $0, $2, $1;"
 
-        def element(index: int, side: int, c: Any, weight: Any) -> Any:
+        def element(index: int, side: int, c: ir.Value, weight: ir.Value) -> Any:
             value, is_visible, c, weight = (
                 vector.extract(x, [], [side])
                 for x in (tile.registers.flat[index], visible.registers.flat[index], c, weight)

@@ -20,23 +20,25 @@ from pallas_kernels.delta_rule.scan.hopper.errors import Errors
 from pallas_kernels.delta_rule.scan.hopper.loader import Loader, WorkItem, Workspace, workspace
 from pallas_kernels.delta_rule.scan.job import ScanResults
 from pallas_kernels.delta_rule.scan.schedule import choose_partition_size
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.mosaic.moves import Window, fill_rows
 from pallas_kernels.mosaic.registers import unhoisted
 from pallas_kernels.mosaic.vectors import zero_vector
-from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, InPlace, Output, launch
 
 _Place = tuple[Sequence, Index, ChunkGates]  # A chunk, and its first head's gates.
 
 
-def gradients(
-    settings: Settings, rows: Rows, card: Card, inputs: GradientInputs, errors: Errors
-) -> Tokens:
-    k, gates = inputs.tokens.k, (inputs.tokens.g, inputs.tokens.beta)
-    heads, blocks = settings.key_heads * rows.batch(k), settings.wide_blocks
-    partition = choose_partition_size(heads, rows.length, card.multiprocessors)
+def gradients(problem: Problem, results: ScanResults, ill_conditioned: Array) -> Tokens:
+    """The problem has dO for v."""
+    settings, rows, tokens, errors = problem.settings, problem.rows, problem.tokens, results.errors
+    inputs = GradientInputs(
+        tokens, results.d_values, results.states, results.d_states, ill_conditioned, errors.others
+    )
+    k, gates = tokens.k, (tokens.g, tokens.beta)
+    heads, blocks = settings.key_heads * problem.batch, settings.wide_blocks
+    partition = choose_partition_size(heads, rows.length, problem.card.multiprocessors)
     dq, dk = (Output.like(k) if x is None else InPlace(x) for x in (errors.first, errors.second))
     shape = len(k), settings.value_heads * blocks
     dg, d_beta = (Output(shape, x.dtype if blocks == 1 else jnp.float32) for x in gates)

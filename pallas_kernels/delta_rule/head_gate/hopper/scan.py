@@ -19,30 +19,31 @@ from pallas_kernels.delta_rule.head_gate.hopper.steps import recurrence
 from pallas_kernels.delta_rule.scan.hopper.pipeline import KEY_STAGES, WARPS, Role, run_roles
 from pallas_kernels.delta_rule.scan.hopper.program import Program
 from pallas_kernels.delta_rule.scan.job import Scan
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.runtime.launch import Index, Ref, launch
 from pallas_kernels.runtime.mosaic import either
 
 
-def scan_outputs(settings: Settings, rows: Rows, inputs: Tokens, scan: Scan) -> Scan:
-    rows, programs = rows.for_mosaic(), scan.programs(settings)
+def scan_outputs(problem: Problem, scan: Scan) -> Scan:
+    settings, rows, inputs = problem.settings, problem.rows.for_mosaic(), problem.tokens
+    programs = scan.programs(settings)
     return launch(
         _delta_rule_fused, settings, rows, inputs, scan, programs=programs, warps=WARPS, mosaic=True
     )[-1]
 
 
 def scan_both_ways(
-    settings: Settings, rows: Rows, inputs: Tokens, d_out: Array, reverse: Scan, forward: Scan
+    problem: Problem, d_out: Array, reverse: Scan, forward: Scan
 ) -> tuple[Scan, Scan]:
     *_, reverse, forward = launch(
         _delta_rule_fused_both_ways,
-        settings,
-        rows.for_mosaic(),
-        inputs,
+        problem.settings,
+        problem.rows.for_mosaic(),
+        problem.tokens,
         d_out,
         reverse,
         forward,
-        programs=reverse.programs(settings) + forward.programs(settings),
+        programs=reverse.programs(problem.settings) + forward.programs(problem.settings),
         warps=WARPS,
         mosaic=True,
     )

@@ -16,7 +16,7 @@ from pallas_kernels.delta_rule.scan.settings import Settings
 from pallas_kernels.mosaic.moves import sync_first_two
 from pallas_kernels.mosaic.registers import materialize
 from pallas_kernels.mosaic.tiles import remainder, to_bfloat16
-from pallas_kernels.mosaic.wgmma import Transposed, add_matmuls, matmul
+from pallas_kernels.mosaic.wgmma import Pair, Transposed, add_matmuls, matmul
 from pallas_kernels.runtime.launch import Index, Ref
 
 
@@ -54,11 +54,8 @@ class _Step(ConsumerStep):
         return state, out
 
     def backward_step(self) -> tuple[State, Array]:
-        d_errors = materialize(
-            self._read(
-                self.rounded, Vector.KEY_WRITE, with_remainder=self.ill_conditioned is not None
-            )
-        )
+        compensated = self.ill_conditioned is not None
+        d_errors = materialize(self._read(self.rounded, Vector.KEY_WRITE, compensated))
         self.fetch_next()
         d_out = self._values()
         (d_errors,) = add_matmuls((d_errors, (to_bfloat16(d_out), self._scores())))
@@ -68,15 +65,12 @@ class _Step(ConsumerStep):
         d_values = self._times_inverse(d_errors, lambda ref: ref)
         keyed = self._with_remainder(d_values, Vector.KEY_READ)
         keyed, d_values = materialize((keyed, d_values.astype(self.values_ref.dtype)))
-        sums = (
-            (
-                self._decayed(half),
-                (queried, self._keys(half, query=True)),
-                *((x, self._keys(half)) for x in keyed),
-            )
-            for half in HALVES
-        )
-        return add_matmuls(*sums), d_values
+
+        def update(half: int) -> tuple[Array | Pair, ...]:
+            decayed, queries = self._decayed(half), self._keys(half, query=True)
+            return decayed, (queried, queries), *((x, self._keys(half)) for x in keyed)
+
+        return add_matmuls(*map(update, HALVES)), d_values
 
     def _read(self, state: State, factor: Vector, with_remainder: bool = False) -> Array:
         keys = [Transposed(self._keys(half, query=factor is Vector.QUERY_READ)) for half in HALVES]

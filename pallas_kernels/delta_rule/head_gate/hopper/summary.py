@@ -4,13 +4,13 @@ import operator
 from functools import partial
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import pick, program_index
 from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.common.states import NO_STATES, StateIO
+from pallas_kernels.delta_rule.common.states import StateIO
 from pallas_kernels.delta_rule.head_gate.hopper.lookback import find_lookback
 from pallas_kernels.delta_rule.head_gate.hopper.prepare import prepare_range
 from pallas_kernels.delta_rule.head_gate.hopper.ring import HeadRing
@@ -24,75 +24,42 @@ from pallas_kernels.delta_rule.scan.hopper.pipeline import (
     run_roles,
 )
 from pallas_kernels.delta_rule.scan.hopper.steps import State
-from pallas_kernels.delta_rule.scan.join import compose, for_joining, join
-from pallas_kernels.delta_rule.scan.schedule import Schedule
-from pallas_kernels.delta_rule.scan.settings import Settings
-from pallas_kernels.delta_rule.scan.splits import SplitPoints, Starts, Summaries
+from pallas_kernels.delta_rule.scan.join import for_joining
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
+from pallas_kernels.delta_rule.scan.splits import SplitPoints, Summaries
 from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.mosaic.masks import offset_is
 from pallas_kernels.mosaic.tiles import zeros
 from pallas_kernels.runtime.launch import Index, Ref, launch
 
 
-def split_starts(
-    settings: Settings,
-    rows: Rows,
-    schedule: Schedule,
-    inputs: Tokens,
-    state_io: StateIO,
-    reverse: bool,
-) -> Starts | None:
-    if schedule.split_size >= rows.length:
-        return None
-    points = SplitPoints.of(rows, schedule.split_size, inputs.v, reverse=reverse, subdivide=True)
-    lookback, summaries = _summarize(settings, rows, points, inputs, state_io)
-    return join(settings, rows, points, lookback, summaries, state_io)
-
-
-def summarize_shard(
-    settings: Settings, rows: Rows, inputs: Tokens, reverse: bool
-) -> tuple[Array, Array]:
-    points = SplitPoints.of(rows, rows.length, inputs.v, reverse=reverse, subdivide=True)
-    lookback, summaries = _summarize(settings, rows, points, inputs, NO_STATES)
-    return compose(settings, points, lookback, summaries)
-
-
-def _summarize(
-    settings: Settings, rows: Rows, points: SplitPoints, inputs: Tokens, state_io: StateIO
-) -> tuple[Array, Summaries]:
-    lookback = find_lookback(settings, rows, points, inputs)
-    *_, summaries = launch(
+def summarize(problem: Problem, split: int, reverse: bool, state_io: StateIO) -> Summaries:
+    settings, rows, tokens = problem.settings, problem.rows, problem.tokens
+    points = SplitPoints.of(problem, split, reverse=reverse, subdivide=True)
+    lookback = find_lookback(settings, rows, points, tokens)
+    programs = settings.value_heads * points.total * (settings.wide_blocks + 1) * points.subsplits
+    *_, summaries, _ = launch(
         _delta_rule_fused_summary,
         settings,
         rows.for_mosaic(),
-        points,
-        inputs if points.reverse else inputs._replace(q=None),
-        lookback,
+        tokens if reverse else tokens._replace(q=None),
+        Summaries.outputs(settings, points, state_io)._replace(lookback=lookback),
         state_io.for_reading(),
-        Summaries.outputs(settings, points, state_io),
-        programs=settings.value_heads
-        * points.total
-        * (settings.wide_blocks + 1)
-        * points.subsplits,
+        programs=programs,
         warps=WARPS,
         mosaic=True,
     )
-    return lookback, summaries
+    return summaries
 
 
 def _delta_rule_fused_summary(
-    settings: Settings,
-    rows: Rows,
-    points: SplitPoints,
-    inputs: Tokens,
-    lookback_ref: Ref,
-    state_io: StateIO,
-    out: Summaries,
+    settings: Settings, rows: Rows, inputs: Tokens, out: Summaries, state_io: StateIO
 ) -> None:
     """A program finds M or a block of S₀ of one subsplit. The nearest subsplits come first."""
+    points = out.points
     grid = settings.value_heads, points.total, settings.wide_blocks + 1
     head, index, kind, distance = program_index(*grid, program=lax.axis_index("program"))
-    finds_m, lookback = kind == settings.wide_blocks, lookback_ref[index, head]
+    finds_m, lookback = kind == settings.wide_blocks, out.lookback[index, head]
     near = distance * points.subsplit_size
     far = jnp.minimum(jnp.minimum(lookback, points.split_size), near + points.subsplit_size)
 
@@ -108,10 +75,8 @@ def _delta_rule_fused_summary(
         lambda: points.visit(rows, index, locate, nothing),
         lambda: nothing,
     )
-    tokens, subsplit = (
-        TokenRange(begin, stop, lambda _: stop, points.reverse),
-        (index + 1) * points.subsplits - 1,
-    )
+    tokens = TokenRange(begin, stop, lambda _: stop, points.reverse)
+    subsplit = (index + 1) * points.subsplits - 1
 
     def run(shared: HeadRing, half: Index) -> None:
         tile = half if settings.wide_blocks == 1 else pick(finds_m, 0, 2 * kind) + half

@@ -39,9 +39,8 @@ from pallas_kernels.delta_rule.common.numerics import MIN_LOG_DECAY, NORM_EPSILO
 from pallas_kernels.delta_rule.head_gate.triton.prepared import Factor, decay_matrix
 from pallas_kernels.delta_rule.scan.chunks import Chunk
 from pallas_kernels.delta_rule.scan.job import ScanResults
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.delta_rule.scan.triton.steps import Operands
-from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _Carry = TypeVar("_Carry")
@@ -55,21 +54,15 @@ class Sources(NamedTuple):
     results: ScanResults
 
 
-def gradients(
-    settings: Settings,
-    rows: Rows,
-    card: Card,
-    tokens: Tokens,
-    operands: Operands,
-    results: ScanResults,
-) -> Tokens:
+def gradients(problem: Problem, operands: Operands, results: ScanResults) -> Tokens:
+    settings, rows, tokens = problem.settings, problem.rows, problem.tokens
     *_, out = launch(
         _delta_rule_gradients,
         settings,
         rows,
         Sources(tokens._replace(v=None, beta=None), operands.prepared.factors, results),
         jax.tree.map(Output.like, tokens._replace(v=None)),
-        programs=settings.key_heads * ceil_div(rows.length, settings.chunk) * rows.batch(tokens.v),
+        programs=settings.key_heads * ceil_div(rows.length, settings.chunk) * problem.batch,
         warps=settings.gradient_warps,
         stages=settings.gradient_stages,
     )

@@ -21,16 +21,16 @@ from pallas_kernels.delta_rule.common.numerics import (
 from pallas_kernels.delta_rule.head_gate.triton.prepared import Factor, Prepared, decay_matrix
 from pallas_kernels.delta_rule.head_gate.triton.steps import HeadStep
 from pallas_kernels.delta_rule.scan.chunks import Chunk
-from pallas_kernels.delta_rule.scan.settings import Settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.delta_rule.scan.triton.inverse import invert
 from pallas_kernels.delta_rule.scan.triton.steps import Operands
-from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, launch
 from pallas_kernels.runtime.residuals import residual
 
 
-def prepare(settings: Settings, rows: Rows, card: Card, tokens: Tokens) -> Operands:
-    batch, inputs = rows.batch(tokens.v), tokens._replace(v=None)
+def prepare(problem: Problem) -> Operands:
+    settings, rows, tokens = problem.settings, problem.rows, problem.tokens
+    batch, inputs = problem.batch, tokens._replace(v=None)
     out = Prepared.outputs(settings, len(tokens.v), batch * rows.count)
     programs = settings.value_heads * ceil_div(rows.length, settings.chunk) * batch
     *_, out = launch(_delta_rule_prepare, settings, rows, inputs, out, programs=programs)

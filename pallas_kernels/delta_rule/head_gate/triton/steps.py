@@ -69,11 +69,8 @@ class HeadStep(Step):
         dot = self.chunk.settings.product
         state += dot(x, k)
         # Beside float16 keys, x is rounded to float16, which is fine enough.
-        return (
-            state + dot(dot.with_remainder(x)[1], k)
-            if self.compensated and k.dtype == dot.dtype
-            else state
-        )
+        is_needed = self.compensated and k.dtype == dot.dtype
+        return state + dot(dot.with_remainder(x)[1], k) if is_needed else state
 
     def _keys(self, ref: Ref) -> Array:
         return self.chunk.keys(ref, self.chunk.settings.key_head(self.head))

@@ -21,6 +21,7 @@ from pallas_kernels.delta_rule.common.numerics import ILL_CONDITIONED
 from pallas_kernels.mosaic.layouts import MATRIX, TILE
 from pallas_kernels.mosaic.moves import load_tile, store_tile, sync
 from pallas_kernels.mosaic.registers import (
+    Fragment,
     as_words,
     constant,
     from_words,
@@ -31,7 +32,7 @@ from pallas_kernels.mosaic.tiles import remainder, to_bfloat16, widen
 from pallas_kernels.mosaic.wgmma import add_matmuls, matmul, overlap
 from pallas_kernels.runtime.launch import Ref
 
-Registers = Sequence[Any]
+Registers = Sequence[ir.Value]
 _FLOAT16 = {"factors": jnp.float16, "dtype": jnp.float16}
 _ONE = 0x3C00  # In float16.
 
@@ -89,7 +90,7 @@ def mark_if_ill_conditioned(minus_a: Array, flag_ref: Ref) -> None:
     ]
 
     @plgpu.inline_mgpu(arg_types=(MATRIX, plgpu.RefType()))
-    def judge(_: Any, tile: Any, ref: Any) -> None:
+    def judge(_: object, tile: Fragment, ref: ir.Value) -> None:
         operands, text = [shared_address(ref), *as_words(tile)[1::2]], "{" + " ".join(lines) + "}"
         constraints = "r," * 9 + "~{memory}"
         llvm.inline_asm(
@@ -99,7 +100,7 @@ def mark_if_ill_conditioned(minus_a: Array, flag_ref: Ref) -> None:
     judge(minus_a, flag_ref)
 
 
-def _keep_below(size: int, registers: Registers, warp: Any, lane: Any) -> Registers:
+def _keep_below(size: int, registers: Registers, warp: Fragment, lane: Fragment) -> Registers:
     """Keeps the block below each pair of diagonal ones, which are `size` warps high."""
     # The block above each pair is 0 already. A constant 0 would make ptxas serialise the matmuls.
     return [
@@ -107,7 +108,7 @@ def _keep_below(size: int, registers: Registers, warp: Any, lane: Any) -> Regist
     ]
 
 
-def _invert_diagonal(registers: Registers, warp: Any, lane: Any) -> Registers:
+def _invert_diagonal(registers: Registers, warp: Fragment, lane: Fragment) -> Registers:
     a = registers[:4]
     for block in range(1, 4):
         a = [
@@ -160,7 +161,7 @@ def _product(c: Registers, a: Registers, b: Registers) -> Registers:
     return results
 
 
-def _where(condition: Any, a: Any, b: Any = None) -> Any:
+def _where(condition: Fragment, a: Any, b: Any = None) -> Any:
     return arith.select(condition.registers.item(), a, constant(0) if b is None else b)
 
 
@@ -169,7 +170,7 @@ def _on_registers(function: Callable[[Registers, Any, Any], Registers], tile: Ar
     result = plgpu.ShapeDtypeStruct(TILE, jnp.float16, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
-    def apply(_: Any, tile: Any) -> Any:
+    def apply(_: object, tile: Fragment) -> Fragment:
         thread = thread_number()
         return from_words(function(as_words(tile), thread >> 5, thread & 31), tile.mlir_dtype)
 

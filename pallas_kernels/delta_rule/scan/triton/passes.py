@@ -5,82 +5,55 @@ The summaries are always the Triton kernel's. The other kernels may be Mosaic on
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.sequences import Rows
-from pallas_kernels.common.state_buffers import StateBuffers
-from pallas_kernels.delta_rule.common.arguments import Options, Tokens
-from pallas_kernels.delta_rule.common.states import BackwardIO, StateIO
+from pallas_kernels.delta_rule.common.arguments import Tokens
+from pallas_kernels.delta_rule.common.states import NO_STATES, BackwardIO, StateIO
 from pallas_kernels.delta_rule.scan.chunks import States
 from pallas_kernels.delta_rule.scan.job import Scan, ScanMode, ScanOutputs, ScanResults
 from pallas_kernels.delta_rule.scan.schedule import Schedule, choose_schedule
-from pallas_kernels.delta_rule.scan.settings import Settings, choose_settings
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
+from pallas_kernels.delta_rule.scan.splits import Summaries
 from pallas_kernels.delta_rule.scan.triton.scan import scan
 from pallas_kernels.delta_rule.scan.triton.steps import Operands
-from pallas_kernels.delta_rule.scan.triton.summary import split_starts, summarize_shard
-from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import InPlace, Output
+from pallas_kernels.delta_rule.scan.triton.summary import summarize
+from pallas_kernels.runtime.launch import Output
 
 
 @dataclass(frozen=True)
 class PreparedPasses:
-    prepare: Callable[[Settings, Rows, Card, Tokens], Operands]
-    gradients: Callable[[Settings, Rows, Card, Tokens, Operands, ScanResults], Tokens]
+    prepare: Callable[[Problem], Operands]
+    gradients: Callable[[Problem, Operands, ScanResults], Tokens]
     scan: Callable[[Settings, Rows, Operands, Scan], Scan] = scan
-    choose_schedule: Callable[[Settings, Card, Rows, int], Schedule] = choose_schedule
+    choose_schedule: Callable[[Problem], Schedule] = choose_schedule
     errors_like_values: bool = False  # Whether E's array has v's dtype, and not the matmuls'.
 
-    def forward(
-        self, rows: Rows, tokens: Tokens, options: Options, state_io: StateIO, out: Output | InPlace
-    ) -> tuple[Array, StateBuffers]:
-        settings, card = choose_settings(tokens, options), options.card
-        operands = self.prepare(settings, rows, card, tokens)
-        done = self._scan(
-            ScanMode.OUTPUT, settings, rows, card, operands, state_io, ScanOutputs(out)
-        )
-        return done.written.tokens, done.state_io.buffers
+    def forward(self, problem: Problem, state_io: StateIO, out: ScanOutputs) -> Scan:
+        return self._run(problem, self.prepare(problem), ScanMode.OUTPUT, state_io, out)
 
-    def backward(
-        self, rows: Rows, tokens: Tokens, options: Options, state_ios: BackwardIO, d_out: Array
-    ) -> tuple[Tokens, StateBuffers]:
-        settings, card = choose_settings(tokens, options), options.card
-        operands = self.prepare(settings, rows, card, tokens)
+    def backward(self, problem: Problem, io: BackwardIO, d_out: Array) -> tuple[Tokens, Scan]:
+        settings, operands = problem.settings, self.prepare(problem)
 
         def run(mode: ScanMode, values: Array, state_io: StateIO, dtype: DTypeLike) -> Scan:
             states = States.outputs(settings, len(d_out), state_io.buffers.initial)
-            written, own = (
-                ScanOutputs(Output(d_out.shape, dtype), states),
-                operands._replace(values=values),
-            )
-            return self._scan(mode, settings, rows, card, own, state_io, written)
+            out = ScanOutputs(Output(d_out.shape, dtype), states)
+            return self._run(problem, operands._replace(values=values), mode, state_io, out)
 
         dtype = d_out.dtype if self.errors_like_values else settings.product.dtype
-        forward = run(ScanMode.ERRORS, tokens.v, state_ios.forward, dtype)
-        reverse = run(ScanMode.VALUE_GRADIENT, d_out, state_ios.reverse, d_out.dtype)
-        results = ScanResults.of(d_out, forward, reverse)
-        return self.gradients(
-            settings, rows, card, tokens, operands, results
-        ), reverse.state_io.buffers
+        forward = run(ScanMode.ERRORS, operands.values, io.forward, dtype)
+        reverse = run(ScanMode.VALUE_GRADIENT, d_out, io.reverse, d_out.dtype)
+        return self.gradients(problem, operands, ScanResults.of(d_out, forward, reverse)), reverse
 
-    def summarize(self, rows: Rows, tokens: Tokens, options: Options) -> tuple[Array, Array]:
-        settings = choose_settings(tokens, options)
-        operands = self.prepare(settings, rows, options.card, tokens)
-        return summarize_shard(settings, rows, operands, options.reverse)
+    def summarize(self, problem: Problem, reverse: bool) -> Summaries:
+        return summarize(self.prepare(problem), problem, problem.rows.length, reverse, NO_STATES)
 
-    def _scan(
-        self,
-        mode: ScanMode,
-        settings: Settings,
-        rows: Rows,
-        card: Card,
-        operands: Operands,
-        state_io: StateIO,
-        written: ScanOutputs,
+    def _run(
+        self, problem: Problem, operands: Operands, mode: ScanMode, io: StateIO, out: ScanOutputs
     ) -> Scan:
-        schedule = self.choose_schedule(settings, card, rows, batch := rows.batch(operands.values))
-        starts = split_starts(settings, rows, schedule, operands, state_io, mode.in_reverse)
-        return self.scan(
-            settings, rows, operands, Scan(mode, batch, schedule, starts, state_io, written)
-        )
+        schedule = self.choose_schedule(problem)
+        job = Scan.plan(problem, mode, schedule, partial(summarize, operands), io, out)
+        return self.scan(problem.settings, problem.rows, operands, job)

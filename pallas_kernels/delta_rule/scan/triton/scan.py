@@ -9,44 +9,24 @@ from jax import Array, lax
 
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import Span, ceil_div, load, pick, program_index, store
-from pallas_kernels.delta_rule.common.states import StateIO, StateTile
+from pallas_kernels.delta_rule.common.states import StateTile
 from pallas_kernels.delta_rule.scan.chunks import Chunk
-from pallas_kernels.delta_rule.scan.job import Scan, ScanMode, ScanOutputs
-from pallas_kernels.delta_rule.scan.schedule import Schedule
+from pallas_kernels.delta_rule.scan.job import Scan, ScanMode
 from pallas_kernels.delta_rule.scan.settings import Settings
-from pallas_kernels.delta_rule.scan.splits import Starts
 from pallas_kernels.delta_rule.scan.triton.steps import Operands, Step, take_steps
 from pallas_kernels.runtime.launch import Index, launch
 
 
 def scan(settings: Settings, rows: Rows, operands: Operands, job: Scan) -> Scan:
-    *_, state_io, written = launch(
-        _delta_rule_scan,
-        job.mode,
-        settings,
-        rows,
-        job.schedule,
-        operands,
-        job.starts,
-        job.state_io,
-        job.written,
-        programs=settings.value_blocks * settings.value_heads * job.schedule.partitions * job.batch,
-        warps=settings.scan_warps,
-        stages=settings.scan_stages,
-    )
-    return job._replace(state_io=state_io, written=written)
+    programs = settings.value_blocks * settings.value_heads * job.schedule.partitions * job.batch
+    job = job._replace(batch=None)  # The kernel has no use for it.
+    tuning = {"programs": programs, "warps": settings.scan_warps, "stages": settings.scan_stages}
+    return launch(_delta_rule_scan, settings, rows, operands, job, mosaic=False, **tuning)[-1]
 
 
-def _delta_rule_scan(
-    mode: ScanMode,
-    settings: Settings,
-    rows: Rows,
-    schedule: Schedule,
-    operands: Operands,
-    starts: Starts | None,
-    state_io: StateIO,
-    written: ScanOutputs,
-) -> None:
+def _delta_rule_scan(settings: Settings, rows: Rows, operands: Operands, job: Scan) -> None:
+    mode, schedule, starts = job.mode, job.schedule, job.starts
+    state_io, written = job.state_io, job.written
     value_block, head, partition, row = program_index(
         settings.value_blocks, settings.value_heads, schedule.partitions
     )

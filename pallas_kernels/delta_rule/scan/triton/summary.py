@@ -7,76 +7,43 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.sequences import Rows, Sequence, next_boundary
 from pallas_kernels.common.tiles import ceil_div, iota, program_index, store
 from pallas_kernels.delta_rule.common.numerics import MIN_LOG_DECAY
-from pallas_kernels.delta_rule.common.states import NO_STATES, StateIO, StateTile
+from pallas_kernels.delta_rule.common.states import StateIO, StateTile
 from pallas_kernels.delta_rule.scan.chunks import Chunk
-from pallas_kernels.delta_rule.scan.join import compose, for_joining, identity_block, join
-from pallas_kernels.delta_rule.scan.schedule import Schedule
-from pallas_kernels.delta_rule.scan.settings import Settings
-from pallas_kernels.delta_rule.scan.splits import SplitPoints, Starts, Summaries
+from pallas_kernels.delta_rule.scan.join import for_joining, identity_block
+from pallas_kernels.delta_rule.scan.settings import Problem, Settings
+from pallas_kernels.delta_rule.scan.splits import SplitPoints, Summaries
 from pallas_kernels.delta_rule.scan.triton.steps import Operands, Step, take_steps
-from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.launch import Index, launch
 
 _SEARCHED = 128  # Chunks next to a split point that are searched for the point of forgetting.
 
 
-def split_starts(
-    settings: Settings,
-    rows: Rows,
-    schedule: Schedule,
-    operands: Operands,
-    state_io: StateIO,
-    reverse: bool,
-) -> Starts | None:
-    if schedule.split_size >= rows.length:
-        return None
-    points = SplitPoints.of(
-        rows, schedule.split_size, operands.values, reverse=reverse, subdivide=False
-    )
-    lookback, summaries = _summarize(settings, rows, points, operands, state_io)
-    return join(settings, rows, points, lookback, summaries, state_io)
-
-
-def summarize_shard(
-    settings: Settings, rows: Rows, operands: Operands, reverse: bool
-) -> tuple[Array, Array]:
-    points = SplitPoints.of(rows, rows.length, operands.values, reverse=reverse, subdivide=False)
-    lookback, summaries = _summarize(settings, rows, points, operands, NO_STATES)
-    return compose(settings, points, lookback, summaries)
-
-
-def _summarize(
-    settings: Settings, rows: Rows, points: SplitPoints, operands: Operands, state_io: StateIO
-) -> tuple[Array, Summaries]:
-    *_, lookback, summaries = launch(
+def summarize(
+    operands: Operands, problem: Problem, split: int, reverse: bool, state_io: StateIO
+) -> Summaries:
+    points = SplitPoints.of(problem, split, reverse=reverse, subdivide=False)
+    settings = problem.settings
+    return launch(
         _delta_rule_summarize,
         settings,
-        rows,
-        points,
+        problem.rows,
         operands,
         state_io.for_reading(),
-        Output((points.total, settings.value_heads), jnp.int32),
         Summaries.outputs(settings, points, state_io),
         programs=settings.summary_blocks * settings.value_heads * points.total,
         warps=settings.scan_warps,
         stages=settings.scan_stages,
-    )
-    return lookback, summaries
+    )[-1]
 
 
 def _delta_rule_summarize(
-    settings: Settings,
-    rows: Rows,
-    points: SplitPoints,
-    operands: Operands,
-    state_io: StateIO,
-    lookback_ref: Ref,
-    out: Summaries,
+    settings: Settings, rows: Rows, operands: Operands, state_io: StateIO, out: Summaries
 ) -> None:
     block, head, index = program_index(settings.summary_blocks, settings.value_heads)
     size, keys, finds_m = settings.chunk, settings.keys, block >= settings.value_blocks
-    columns, m_columns = settings.summary_columns(block)
+    (columns, m_columns), points = settings.summary_columns(block), out.points
 
-    def summarize(sequence: Sequence, point: Index) -> Index:
+    def visit(sequence: Sequence, point: Index) -> Index:
         boundary = next_boundary(sequence, point, size)  # A shard may end inside a chunk.
 
         def chunk_at(distance: Array) -> Chunk:
@@ -102,20 +69,16 @@ def _delta_rule_summarize(
             state = take_steps(
                 operands, head, columns, lambda i: chunk_at(steps - 1 - i), steps, take, state
             )
+
+            def store_m() -> None:
+                m = for_joining(settings, state)
+                store(out.transitions, index, head, m_columns, keys, value=m)
+
             lax.cond(
-                finds_m,
-                lambda: store(
-                    out.transitions,
-                    index,
-                    head,
-                    m_columns,
-                    keys,
-                    value=for_joining(settings, state),
-                ),
-                lambda: store(out.states, index, head, columns, keys, value=state),
+                finds_m, store_m, lambda: store(out.states, index, head, columns, keys, value=state)
             )
 
         return lookback
 
-    lookback = points.visit(rows, index, summarize, otherwise=jnp.int32(0))
-    store(lookback_ref, index, head, value=lookback, where=block == 0)
+    lookback = points.visit(rows, index, visit, otherwise=jnp.int32(0))
+    store(out.lookback, index, head, value=lookback, where=block == 0)
