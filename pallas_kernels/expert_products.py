@@ -11,27 +11,19 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
-from pallas_kernels.common.tiles import (
-    Product,
-    Span,
-    block,
-    ceil_div,
-    load,
-    program_index,
-    store,
-    tile_size,
-)
+from pallas_kernels.common.tiles import Span, block, ceil_div, load, program_index, store, tile_size
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _STAGES = 3
-_PRODUCTS = {"bfloat16": Product.BF16, "float16": Product.F16, "float32": Product.TF32X3}
+_MATMULS = {"bfloat16": Matmul.BF16, "float16": Matmul.F16, "float32": Matmul.TF32X3}
 
 
 @dataclass(frozen=True)
 class _Settings:
-    dot: Product
+    dot: Matmul
     height: int  # Of a tile of the result.
     width: int
     depth: int  # Terms that are summed at a time.
@@ -41,7 +33,7 @@ class _Settings:
         most = 64 if dtype == jnp.float32 else 128
         height = min(tile_size(height), most)
         is_flat = height == 16  # Reading the matrices is then all of the cost.
-        return cls(_PRODUCTS[dtype.name], height, 64 if is_flat else most, most // (2 - is_flat))
+        return cls(_MATMULS[dtype.name], height, 64 if is_flat else most, most // (2 - is_flat))
 
     @property
     def warps(self) -> int:
@@ -58,9 +50,14 @@ def backward(
     rows, (_, experts, depth, width) = flat_rows(x.shape[1], offsets), weight.shape
     settings = _Settings.of(x.dtype, max(depth, 32))
     tiles = ceil_div(depth, settings.height) * ceil_div(width, settings.width)
+    (x_rows, dy_rows), out = flatten(x, dy), Output((len(x) * experts, depth, width), x.dtype)
     *_, d_weight = launch(
         _expert_weight_gradients,
-        *(settings, rows, *flatten(x, dy), Output((len(x) * experts, depth, width), x.dtype)),
+        settings,
+        rows,
+        x_rows,
+        dy_rows,
+        out,
         programs=tiles * experts * len(x),
         warps=settings.warps,
         stages=_STAGES,
@@ -73,9 +70,15 @@ def _multiply(x: Array, weight: Array, rows: Rows, *, transposed: bool) -> Array
     settings = _Settings.of(x.dtype, ceil_div(length, rows.count))
     # A partition's experts are taken in turn, so it should hold about one tile's start.
     partition = min(settings.height, ceil_div(length, rows.count))
+    x, weight = flatten(x, weight)
     *_, y = launch(
         _expert_products,
-        *(settings, transposed, rows, partition, *flatten(x, weight)),
+        settings,
+        transposed,
+        rows,
+        partition,
+        x,
+        weight,
         Output((batch * length, width), x.dtype),
         programs=ceil_div(width, settings.width) * ceil_div(length, partition) * batch,
         warps=settings.warps,

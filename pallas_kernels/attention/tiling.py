@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.tiles import (
-    Product,
     Span,
     all_of,
     block,
@@ -44,7 +44,7 @@ class Tiling:
         A program keeps `held` tiles of its own rows there, and two of the others for each stage.
         """
         row_bytes = tile_size(q.shape[4]) * q.dtype.itemsize
-        if q.dtype == jnp.float32:  # Its three products each want their own operands.
+        if q.dtype == jnp.float32:  # Its three matmuls each want their own operands.
             return cls(16, 16, 4, 1)
         rows = card.shared_bytes // row_bytes - 4
         while held * height + 4 * step > rows:
@@ -135,8 +135,8 @@ def channels_of(ref: Ref) -> Span:
     return block(0, tile_size(ref.shape[-1]), ref.shape[-1])
 
 
-def product_for(ref: Ref) -> Product:
-    return {"bfloat16": Product.BF16, "float16": Product.F16}.get(ref.dtype.name, Product.TF32X3)
+def matmul_for(ref: Ref) -> Matmul:
+    return {"bfloat16": Matmul.BF16, "float16": Matmul.F16}.get(ref.dtype.name, Matmul.TF32X3)
 
 
 def log2_scale(q: Ref) -> float:

@@ -9,8 +9,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common.tiles import Span, block, load, load_float, program_index, store
+from pallas_kernels.patch_embed.matmul import Precision, accumulate, multiply
 from pallas_kernels.patch_embed.patches import Patches
-from pallas_kernels.patch_embed.products import Precision, accumulate, multiply
 from pallas_kernels.patch_embed.settings import Tiling
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.row_tiles import own_rows, row_sums
 from pallas_kernels.common.tiles import Span, block, ceil_div, load, program_index, store
 from pallas_kernels.patch_embed.direct import Problem
-from pallas_kernels.patch_embed.products import Precision, accumulate, dot
+from pallas_kernels.patch_embed.matmul import Precision, accumulate, dot
 from pallas_kernels.patch_embed.settings import LONGEST_GRADIENT_SUM, dw_share
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, InPlace, Output, Ref, launch

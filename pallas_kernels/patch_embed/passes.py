@@ -8,8 +8,8 @@ from jax import Array
 from pallas_kernels.patch_embed import direct, gradients, halves, settings, staged
 from pallas_kernels.patch_embed.direct import PatchInputs, Problem
 from pallas_kernels.patch_embed.gradients import Parts
+from pallas_kernels.patch_embed.matmul import Precision, is_native
 from pallas_kernels.patch_embed.patches import Patches
-from pallas_kernels.patch_embed.products import Precision, is_native
 from pallas_kernels.runtime.card import Card
 
 

@@ -6,8 +6,8 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.tiles import tile_size
+from pallas_kernels.patch_embed.matmul import Precision, is_native
 from pallas_kernels.patch_embed.patches import Patches
-from pallas_kernels.patch_embed.products import Precision, is_native
 from pallas_kernels.runtime.card import Card
 
 # Staging holds a whole patch in registers, and pays only if several tiles read it.

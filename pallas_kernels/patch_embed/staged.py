@@ -21,8 +21,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.tf32 import from_bits, to_bits
 from pallas_kernels.common.tiles import Span, block, ceil_div, load, program_index, store
 from pallas_kernels.patch_embed.direct import PatchInputs, Problem, embed, launch_tiles, load_bias
+from pallas_kernels.patch_embed.matmul import Precision, accumulate, dot
 from pallas_kernels.patch_embed.patches import Patches
-from pallas_kernels.patch_embed.products import Precision, accumulate, dot
 from pallas_kernels.patch_embed.settings import REPAIR, staging_tile
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 

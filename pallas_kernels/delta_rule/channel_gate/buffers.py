@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.row_tiles import row_sums
 from pallas_kernels.common.sequences import Rows
-from pallas_kernels.common.tiles import Product
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.numerics import SMALL_BETA
 from pallas_kernels.delta_rule.scan.settings import Settings
@@ -35,13 +35,13 @@ class ChannelPrepared(NamedTuple):
 
     @classmethod
     def outputs(cls, settings: Settings, rows: Rows, count: int) -> "ChannelPrepared":
-        heads, dtype = settings.value_heads, settings.product.dtype
+        heads, dtype = settings.value_heads, settings.matmul.dtype
         matrix, keys = (
             Output((count, heads, x), dtype) for x in (settings.chunk, settings.key_size)
         )
         entries = count // settings.chunk + count // rows.length * rows.count
         rounded, scalar = Rounded(matrix, keys, keys), Output((entries, heads), jnp.float32)
-        low, flags = (rounded, scalar) if settings.product is Product.BF16 else (None, None)
+        low, flags = (rounded, scalar) if settings.matmul is Matmul.BF16 else (None, None)
         decay = Output((entries, heads, settings.key_size), jnp.float32)
         return cls(rounded, low, flags, keys, matrix, decay, scalar)
 

@@ -57,7 +57,7 @@ class States(NamedTuple):
         inner = ceil_div(tokens, settings.chunk)
         entries = inner + (0 if given is None else given.shape[0])
         shape = (entries, settings.value_heads, settings.value_size, settings.key_size)
-        return cls(Output(shape, settings.product.dtype), None if given is None else inner)
+        return cls(Output(shape, settings.matmul.dtype), None if given is None else inner)
 
     def place(self, chunk: Chunk, *, reverse: bool) -> tuple[Index, Array | None]:
         """Returns the chunk's index in the buffer, and a flag that is false if it has none.

@@ -11,18 +11,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import tf32
+from pallas_kernels.common.matmul import Matmul, plain_dot
 from pallas_kernels.common.sequences import Rows, Sequence
-from pallas_kernels.common.tiles import (
-    Product,
-    Span,
-    ceil_div,
-    div,
-    iota,
-    load,
-    plain_dot,
-    program_index,
-    store,
-)
+from pallas_kernels.common.tiles import Span, ceil_div, div, iota, load, program_index, store
 from pallas_kernels.delta_rule.common.states import StateIO, StateTile
 from pallas_kernels.delta_rule.scan.settings import Settings
 from pallas_kernels.delta_rule.scan.splits import SplitPoints, Starts, Summaries
@@ -66,7 +57,7 @@ def for_joining(settings: Settings, transition: Array) -> Array:
 
     A NaN that this loses is in S₀ too.
     """
-    return tf32.quick_operand(transition) if settings.product is Product.BF16 else transition
+    return tf32.quick_operand(transition) if settings.matmul is Matmul.BF16 else transition
 
 
 def _delta_rule_join(settings: Settings, summaries: Summaries) -> None:
@@ -148,9 +139,9 @@ def _own_state(
 
 
 def _carry(settings: Settings, state: Array, transition: Array) -> Array:
-    if settings.product is Product.BF16:
+    if settings.matmul is Matmul.BF16:
         return plain_dot(tf32.operand(state), transition)
-    return settings.product(state, transition)
+    return settings.matmul(state, transition)
 
 
 def _copy_first_states(

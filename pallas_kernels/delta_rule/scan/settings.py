@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.sequences import Rows
-from pallas_kernels.common.tiles import Product, Span, block, ceil_div, div, tile_size
+from pallas_kernels.common.tiles import Span, block, ceil_div, div, tile_size
 from pallas_kernels.delta_rule.common.arguments import Options, Tokens
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index
@@ -24,7 +25,7 @@ class Settings:
     scale: float
     normalize: bool
     lower_bound: float | None
-    product: Product
+    matmul: Matmul
     chunk: int  # Tokens in a chunk.
     width: int  # Value columns that are taken at a time.
     scan_stages: int
@@ -96,9 +97,9 @@ def choose_settings(tokens: Tokens, options: Options) -> Settings:
     """The fastest settings whose tiles fit the card."""
     k, v, chunk, card = tokens.k, tokens.v, options.chunk, options.card
     is_precise = k.dtype == jnp.float32 or k.shape[-1] < _SMALLEST_ROUNDED_KEY
-    product = Product.TF32X3 if is_precise else Product.BF16
+    matmul = Matmul.TF32X3 if is_precise else Matmul.BF16
     # The registers that a row of keys takes, against 128 of them in 16 bits.
-    weight = tile_size(k.shape[-1]) / 128 * (4 if product is Product.TF32X3 else 1)
+    weight = tile_size(k.shape[-1]) / 128 * (4 if matmul is Matmul.TF32X3 else 1)
     is_pipelined = card.shared_bytes > 160 * 1024
     longest = 64 if weight <= 1 else 32 if weight <= 2 else 16
     widest = 64 if weight <= 1 else 32 if weight <= 4 else 16
@@ -118,7 +119,7 @@ def choose_settings(tokens: Tokens, options: Options) -> Settings:
         scale=options.scale,
         normalize=options.normalize,
         lower_bound=options.lower_bound,
-        product=product,
+        matmul=matmul,
         chunk=chunk,
         width=width,
         scan_stages=2 if is_pipelined else 1,

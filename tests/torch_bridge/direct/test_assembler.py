@@ -9,7 +9,8 @@ import torch
 
 import q7x2_jax
 import torch_bridge
-from pallas_kernels.common.tiles import Product, Span, load, store
+from pallas_kernels.common.matmul import Matmul
+from pallas_kernels.common.tiles import Span, load, store
 from pallas_kernels.runtime.lowering.kernel import triton_module
 from q7x2_jax._core.dispatch import warn_once
 from tests.support import assert_close, exact_with_gradients, tolerance
@@ -34,7 +35,7 @@ def image(function, **options):
 
 
 def square(x):
-    return Product.BF16(x, x)
+    return Matmul.BF16(x, x)
 
 
 @pytest.mark.parametrize(("function", "capability"), [(jnp.negative, 90), (square, 80)])

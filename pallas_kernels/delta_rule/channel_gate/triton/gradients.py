@@ -21,9 +21,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import (
-    Product,
     Span,
     block,
     ceil_div,
@@ -59,7 +59,7 @@ def gradients(problem: Problem, _: Operands, results: ScanResults) -> Tokens:
     settings, rows, tokens = problem.settings, problem.rows, problem.tokens
     batch, inputs, masks = problem.batch, tokens._replace(v=None), anchor_masks(settings, tokens)
     partitions = batch * ceil_div(rows.length, settings.chunk)
-    matrix = Output((len(tokens.v), settings.value_heads, settings.chunk), settings.product.dtype)
+    matrix = Output((len(tokens.v), settings.value_heads, settings.chunk), settings.matmul.dtype)
     out, programs = (
         gradient_outputs(settings, tokens, partitions),
         settings.value_heads * partitions,
@@ -167,7 +167,7 @@ class _ChunkGradients(NamedTuple):
         cls, tokens: Tokens, results: ScanResults, matrices: list[Ref], chunk: Chunk, head: Index
     ) -> "_ChunkGradients":
         settings, shape = chunk.settings, (chunk.settings.chunk,) * 2
-        dot = settings.product
+        dot = settings.matmul
 
         def add(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_out, errors, d_values = (
@@ -192,7 +192,7 @@ class _ChunkGradients(NamedTuple):
 
     def of_channels(self, at: Channels, from_states: tuple[Array, ...]) -> _Sums:
         """dQ, dK, dg and these channels' share of dβ, from normalised and scaled q and k."""
-        dot, beta = self.chunk.settings.product, self.factors.beta[:, None]
+        dot, beta = self.chunk.settings.matmul, self.factors.beta[:, None]
         q, k, place = at.q, at.k, (self.chunk.tokens, self.head, self.chunk.whole)
 
         def rounded(x: Array) -> Array:
@@ -228,7 +228,7 @@ class _ChunkGradients(NamedTuple):
             state, d_state = found
             pairs = (results.d_out, state), (results.d_values, state), (results.errors, d_state)
             terms = [
-                settings.product(load(ref, self.chunk.tokens, self.head, columns), x)
+                settings.matmul(load(ref, self.chunk.tokens, self.head, columns), x)
                 for ref, x in pairs
             ]
             terms.append(jnp.sum(state.astype(jnp.float32) * d_state.astype(jnp.float32), axis=0))
@@ -240,8 +240,8 @@ class _ChunkGradients(NamedTuple):
 
     def _from_the_end(self, x: Array, later: Array) -> Array:
         """A running sum, as a matmul that keeps far more than 16 bits."""
-        dot = self.chunk.settings.product
+        dot = self.chunk.settings.matmul
         first, *others = (
-            dot(later, y) for y in (dot.with_remainder(x) if dot is Product.BF16 else [x])
+            dot(later, y) for y in (dot.with_remainder(x) if dot is Matmul.BF16 else [x])
         )
         return sum(others, first + x)

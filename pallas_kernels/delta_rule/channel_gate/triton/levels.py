@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.tiles import Product, Span, iota, load, load_float, pick, store
+from pallas_kernels.common.matmul import Matmul
+from pallas_kernels.common.tiles import Span, iota, load, load_float, pick, store
 from pallas_kernels.delta_rule.channel_gate.levels import LOWEST_GATE, RANGE, SHIFT
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON, nan_if_growing
@@ -39,12 +40,12 @@ class Decay(NamedTuple):
     """
 
     gates: Array
-    dot: Product
+    dot: Matmul
     masks: Ref
 
     @classmethod
     def of(cls, g: Array, chunk: Chunk, masks: Ref) -> "Decay":
-        dot = _gate_product(chunk.settings)
+        dot = _gate_matmul(chunk.settings)
         g = jnp.where(g < LOWEST_GATE, LOWEST_GATE, g)  # Unlike `maximum`, this keeps a NaN.
         g = jnp.where(chunk.tokens.exists()[:, None], nan_if_growing(g, g), 0.0)
         return cls((g * math.log2(math.e)).astype(dot.dtype), dot, masks)
@@ -93,7 +94,7 @@ def anchor_masks(settings: Settings, tokens: Tokens) -> Array:
     """
     size = settings.chunk
     count = _FIRST_LEVEL + (size // _LAST_BLOCK).bit_length()
-    masks = Output((count, size, size), _gate_product(settings).dtype)
+    masks = Output((count, size, size), _gate_matmul(settings).dtype)
     # XLA merges two passes' launches only if they have an input.
     return launch(_kda_masks, tokens.beta, masks, programs=count)[1]
 
@@ -107,8 +108,8 @@ def _kda_masks(_: Ref, ref: Ref) -> None:
     store(ref, number, Span(0, size), Span(0, size), value=(t <= i) != (t < anchor))
 
 
-def _gate_product(settings: Settings) -> Product:
-    return Product.F16 if settings.product is Product.BF16 else settings.product
+def _gate_matmul(settings: Settings) -> Matmul:
+    return Matmul.F16 if settings.matmul is Matmul.BF16 else settings.matmul
 
 
 class Channels(NamedTuple):

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.sequences import Rows, Sequence
-from pallas_kernels.common.tiles import Product, block, ceil_div, iota, program_index, store
+from pallas_kernels.common.tiles import block, ceil_div, iota, program_index, store
 from pallas_kernels.delta_rule.channel_gate.buffers import ChannelPrepared, Rounded
 from pallas_kernels.delta_rule.channel_gate.levels import LOWEST_GATE
 from pallas_kernels.delta_rule.channel_gate.triton.levels import (
@@ -42,7 +43,7 @@ def prepare(problem: Problem) -> Operands:
 def _kda_prepare(
     settings: Settings, rows: Rows, tokens: Tokens, masks: Ref, out: ChannelPrepared
 ) -> None:
-    size, dot, width = settings.chunk, settings.product, min(settings.key_tile, _BLOCK)
+    size, dot, width = settings.chunk, settings.matmul, min(settings.key_tile, _BLOCK)
     head, partition, row = program_index(settings.value_heads, ceil_div(rows.length, size))
     blocks = ceil_div(settings.key_size, width)
 
@@ -113,7 +114,7 @@ def _kda_prepare(
         lax.cond(
             ill_conditioned,
             compensated,
-            lambda: write_matrix(out.rounded.inverse, invert(a, Product.F16)),
+            lambda: write_matrix(out.rounded.inverse, invert(a, Matmul.F16)),
         )
 
     rows.for_each_segment(row, partition, size, size, visit)

@@ -23,19 +23,19 @@ class ChannelStep(Step):
         return self.operands.prepared
 
     def forward_step(self, state: Array) -> tuple[Array, Array]:
-        dot = self.chunk.settings.product
+        dot = self.chunk.settings.matmul
         residual = self._values() - dot(state, self._with_remainder("read")[0].T)
         first, *others = (dot(residual, x.T) for x in self._with_remainder("inverse"))
         errors = sum(others, first)
         return self._add(self._decayed(state), errors, *self._with_remainder("written")), errors
 
     def output(self, state: Array, errors: Array) -> Array:
-        dot, prepared = self.chunk.settings.product, self.prepared
+        dot, prepared = self.chunk.settings.matmul, self.prepared
         recalled = dot(state, self._tile(prepared.queries).T)
         return recalled + dot(errors, self._tile(prepared.scores).T)
 
     def backward_step(self, d_state: Array) -> tuple[Array, Array]:
-        dot, prepared, d_out = self.chunk.settings.product, self.prepared, self._values()
+        dot, prepared, d_out = self.chunk.settings.matmul, self.prepared, self._values()
         keys, *remainder = (x.T for x in self._with_remainder("written"))
         d_errors = self._add(dot(d_out, self._tile(prepared.scores)), d_state, keys, *remainder)
         first, *others = (dot(d_errors, x) for x in self._with_remainder("inverse"))
@@ -45,7 +45,7 @@ class ChannelStep(Step):
 
     def _add(self, total: Array, x: Array, keys: Array, *remainder: Array) -> Array:
         """`total + x @ keys`. If the keys have a remainder, x gets one too."""
-        dot = self.chunk.settings.product
+        dot = self.chunk.settings.matmul
         total += dot(x, keys)
         return (
             total + dot(dot.with_remainder(x)[1], keys) + dot(x, *remainder) if remainder else total

@@ -22,9 +22,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import (
-    Product,
     Span,
     ceil_div,
     div,
@@ -70,7 +70,7 @@ def gradients(problem: Problem, operands: Operands, results: ScanResults) -> Tok
 
 
 def _delta_rule_gradients(settings: Settings, rows: Rows, sources: Sources, out: Tokens) -> None:
-    size, dot = settings.chunk, settings.product
+    size, dot = settings.chunk, settings.matmul
     key_head, partition, row = program_index(settings.key_heads, ceil_div(rows.length, size))
     heads = Span(key_head * settings.group, tile_size(settings.group), settings.group)
 
@@ -87,7 +87,7 @@ def _delta_rule_gradients(settings: Settings, rows: Rows, sources: Sources, out:
 
         # A matmul, since Triton fails to compile a running sum in the tensor cores' layout.
         later = iota((size, size), 0) <= iota((size, size), 1)
-        dg = Product.TF32X3(later.astype(jnp.float32), sums.dc)
+        dg = Matmul.TF32X3(later.astype(jnp.float32), sums.dc)
         # A clamped gate's gradient is only rounding error, which a huge g would magnify.
         dg = jnp.where(load(sources.tokens.g, tokens, heads) < MIN_LOG_DECAY, 0.0, dg)
         store(out.g, tokens, heads, value=dg)
@@ -169,7 +169,7 @@ class _Group(NamedTuple):
 
 def _within_chunk(group: _Group, q: Array, k: Array) -> tuple[Array, Array, _Sums]:
     """The gradients of the raw QKᵀ and KKᵀ, the second made symmetric, and W's sums."""
-    results, dot = group.sources.results, group.chunk.settings.product
+    results, dot = group.sources.results, group.chunk.settings.matmul
     shape = (q.shape[0], q.shape[0])
     query_scale, key_scale = group.factor(Factor.QUERY_SCALE), group.factor(Factor.KEY_SCALE)
     qk, kk = dot(q, k.T), dot(k, k.T)
@@ -202,7 +202,7 @@ def _query_gradient(group: _Group, q: Array, dq: Array, sums: _Sums) -> tuple[Ar
 
     def step(at: _Block, carry: tuple[Array, _Sums]) -> tuple[Array, _Sums]:
         dq, sums = carry
-        read = settings.product(at.tile(group.sources.results.d_out), at.state(gradient=False))
+        read = settings.matmul(at.tile(group.sources.results.d_out), at.state(gradient=False))
         factor = at.factor(Factor.QUERY_READ)
         return dq + read * factor[:, None], sums.add(at.member, factor * _row_dots(read, q))
 
@@ -218,12 +218,12 @@ def _key_gradient(group: _Group, k: Array, dk: Array, sums: _Sums) -> tuple[Arra
     def step(at: _Block, carry: tuple[Array, _Sums]) -> tuple[Array, _Sums]:
         dk, sums = carry
         state, d_state = at.state(gradient=False), at.state(gradient=True)
-        read = settings.product(at.tile(results.d_values), state)
+        read = settings.matmul(at.tile(results.d_values), state)
         factor = at.factor(Factor.KEY_READ)
         dc = -factor * _row_dots(read, k)
         dk -= read * factor[:, None]
 
-        written = settings.product(at.tile(results.errors), d_state)
+        written = settings.matmul(at.tile(results.errors), d_state)
         dk += written * at.factor(Factor.KEY_WRITE)[:, None]
         c, beta = at.factor(Factor.LOG_DECAY), at.factor(Factor.BETA)
         c_last = factors[at.chunk.entry, at.head, int(Factor.LOG_DECAY), settings.chunk - 1]

@@ -9,8 +9,9 @@ an SM: the inverse is a chain of small matmuls that wait for each other.
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.sequences import Rows, Sequence
-from pallas_kernels.common.tiles import Product, ceil_div, iota, load_float, program_index, store
+from pallas_kernels.common.tiles import ceil_div, iota, load_float, program_index, store
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.numerics import (
     ILL_CONDITIONED,
@@ -40,7 +41,7 @@ def prepare(problem: Problem) -> Operands:
 
 
 def _delta_rule_prepare(settings: Settings, rows: Rows, tokens: Tokens, out: Prepared) -> None:
-    size, dot = settings.chunk, settings.product
+    size, dot = settings.chunk, settings.matmul
     head, partition, row = program_index(settings.value_heads, ceil_div(rows.length, size))
     key_head = settings.key_head(head)
 
@@ -90,7 +91,7 @@ def _delta_rule_prepare(settings: Settings, rows: Rows, tokens: Tokens, out: Pre
         if out.ill_conditioned is not None:
             ill_conditioned = jnp.max(jnp.sum(jnp.abs(a), axis=1)) > ILL_CONDITIONED * size / 64
             out.ill_conditioned[chunk.entry, head] = ill_conditioned.astype(jnp.float32)
-        inverse = invert(a, Product.F16 if dot is Product.BF16 else dot)
+        inverse = invert(a, Matmul.F16 if dot is Matmul.BF16 else dot)
         store(out.inverse, chunk.tokens, head, chunk.whole, value=inverse)
 
     rows.for_each_segment(row, partition, size, size, visit)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.common.tiles import Product, iota, load
+from pallas_kernels.common.matmul import Matmul
+from pallas_kernels.common.tiles import iota, load
 from pallas_kernels.delta_rule.scan.chunks import Chunk
 from pallas_kernels.delta_rule.scan.settings import Settings
 from pallas_kernels.runtime.launch import Index, Output, Ref
@@ -41,10 +42,10 @@ class Prepared(NamedTuple):
     def outputs(cls, settings: Settings, tokens: int, sequences: int) -> "Prepared":
         heads, chunk = settings.value_heads, settings.chunk
         entries = tokens // chunk + sequences
-        matrix = Output((tokens, heads, chunk), settings.product.dtype)
+        matrix = Output((tokens, heads, chunk), settings.matmul.dtype)
         scalar = Output((entries, heads), jnp.float32)
         factors = Output((entries, heads, len(Factor), chunk), jnp.float32)
-        ill_conditioned = scalar if settings.product is Product.BF16 else None
+        ill_conditioned = scalar if settings.matmul is Matmul.BF16 else None
         return cls(matrix, ill_conditioned, matrix, factors, scalar, scalar)
 
 

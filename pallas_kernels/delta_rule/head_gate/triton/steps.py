@@ -19,19 +19,19 @@ from pallas_kernels.runtime.launch import Ref
 
 class HeadStep(Step):
     def forward_step(self, state: Array) -> tuple[Array, Array]:
-        dot, k = self.chunk.settings.product, self._keys(self.operands.k)
+        dot, k = self.chunk.settings.matmul, self._keys(self.operands.k)
         residual = self._values() - dot(state, k.T) * self._factor(Factor.KEY_READ)
         errors = self._times_inverse(residual, transpose=True)
         written = errors * self._factor(Factor.KEY_WRITE)
         return self._add_to_state(state * self._decay(), written, k), errors
 
     def output(self, state: Array, errors: Array) -> Array:
-        dot = self.chunk.settings.product
+        dot = self.chunk.settings.matmul
         recalled = dot(state, self._keys(self.operands.q).T) * self._factor(Factor.QUERY_READ)
         return recalled + dot(errors, self._matrix(self.operands.prepared.scores).T)
 
     def backward_step(self, d_state: Array) -> tuple[Array, Array]:
-        dot, prepared = self.chunk.settings.product, self.operands.prepared
+        dot, prepared = self.chunk.settings.matmul, self.operands.prepared
         q, k, d_out = self._keys(self.operands.q), self._keys(self.operands.k), self._values()
         first, *others = (
             dot(x, k.T) for x in (dot.with_remainder(d_state) if self.compensated else [d_state])
@@ -43,7 +43,7 @@ class HeadStep(Step):
         return self._add_to_state(d_state, d_values * -self._factor(Factor.KEY_READ), k), d_values
 
     def _times_inverse(self, x: Array, *, transpose: bool) -> Array:
-        dot, prepared = self.chunk.settings.product, self.operands.prepared
+        dot, prepared = self.chunk.settings.matmul, self.operands.prepared
         parts = [self._matrix(prepared.inverse)]
         if self.compensated:
             parts = lax.cond(
@@ -63,10 +63,10 @@ class HeadStep(Step):
         )
         weights = decay_matrix(c) * (beta * key_scale)[None, :] * key_scale[:, None]
         is_below = iota(weights.shape, 0) > iota(weights.shape, 1)
-        return jnp.where(is_below, self.chunk.settings.product(k, k.T) * weights, 0.0)
+        return jnp.where(is_below, self.chunk.settings.matmul(k, k.T) * weights, 0.0)
 
     def _add_to_state(self, state: Array, x: Array, k: Array) -> Array:
-        dot = self.chunk.settings.product
+        dot = self.chunk.settings.matmul
         state += dot(x, k)
         # Beside float16 keys, x is rounded to float16, which is fine enough.
         is_needed = self.compensated and k.dtype == dot.dtype

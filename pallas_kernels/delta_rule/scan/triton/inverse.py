@@ -3,10 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.common.tiles import Product, iota
+from pallas_kernels.common.matmul import Matmul
+from pallas_kernels.common.tiles import iota
 
 
-def invert(a: Array, dot: Product) -> Array:
+def invert(a: Array, dot: Matmul) -> Array:
     """T, by doubling the blocks on the diagonal.
 
     With X the inverse of the diagonal blocks, the block below each pair of them is `−X a X`. The
@@ -24,7 +25,7 @@ def invert(a: Array, dot: Product) -> Array:
 
 def invert_precisely(a: Array) -> Array:
     """T in float32, by a Newton step from float16."""
-    dot = Product.F16
+    dot = Matmul.F16
     x = invert(a, dot)
     missed = jnp.where(iota(a.shape, 0) == iota(a.shape, 1), 1.0, 0.0) - x.astype(jnp.float32)
     for part in dot.with_remainder(a):

@@ -43,7 +43,7 @@ class PreparedPasses:
             out = ScanOutputs(Output(d_out.shape, dtype), states)
             return self._run(problem, operands._replace(values=values), mode, state_io, out)
 
-        dtype = d_out.dtype if self.errors_like_values else settings.product.dtype
+        dtype = d_out.dtype if self.errors_like_values else settings.matmul.dtype
         forward = run(ScanMode.ERRORS, operands.values, io.forward, dtype)
         reverse = run(ScanMode.VALUE_GRADIENT, d_out, io.reverse, d_out.dtype)
         return self.gradients(problem, operands, ScanResults.of(d_out, forward, reverse)), reverse
