@@ -37,8 +37,9 @@ class CausalLM(nnx.Module):
             MLPs' and experts' widths, and the vocabulary.
         remat: Whether the backward pass computes each layer again, to save memory.
         implementation: As for `GatedDeltaNet`. `"xla"` also keeps attention off cuDNN.
-        allow_16bit_gradients: Differentiating 16-bit parameters raises, since updates would be lost
-            in them. This permits it, for an optimizer that keeps float32 copies of its own.
+        allow_16bit_gradients: Differentiating 16-bit parameters, or any through float16
+            activations, raises, since updates would be lost. This permits it, for a training loop
+            that keeps float32 copies or scales the loss by itself.
         mixers: Subclasses of `Mixer`, which the config's `layer_types` may name.
         rngs: The source of the first values.
     """

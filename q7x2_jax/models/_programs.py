@@ -170,4 +170,6 @@ def _project_to_logits(model: "CausalLM", hidden: Array) -> Array:
 
 
 def _guarded(model: "CausalLM") -> "CausalLM":
-    return model if model.allow_16bit_gradients else without_16bit_gradients(model)
+    if model.allow_16bit_gradients:
+        return model
+    return without_16bit_gradients(model, model.options.dtype)

@@ -21,6 +21,7 @@ from tests.support.causal_lm import (
 )
 
 SMALL = with_layers(DENSE, FULL)
+HALF = {"param_dtype": "float32", "dtype": "float16"}
 
 
 def test_the_manuals_step_trains_a_bfloat16_checkpoint_as_far_as_a_float32_one(
@@ -53,6 +54,8 @@ def test_16_bit_parameters_are_not_differentiated_unasked(objective, tmp_path):
     for model in CausalLM.from_pretrained(tmp_path), abstract_model(SMALL, param_dtype="float16"):
         with pytest.raises(ValueError, match='load it with param_dtype="float32"'):
             jax.eval_shape(jax.grad(objective), model)
+    with pytest.raises(ValueError, match=r"activations are float16, .* If you scale the loss"):
+        jax.eval_shape(jax.grad(objective), CausalLM.from_pretrained(tmp_path, **HALF))
 
 
 def test_a_frequent_tokens_gradient_is_as_accurate_as_any_other():
