@@ -1,171 +1,282 @@
-"""A whole model in JAX, beside patched transformers. Run `python -m benchmarks.model`.
+"""Whole jobs of `CausalLM`, beside transformers. Run `python -m benchmarks.model`.
 
-Both have the same random weights, in Qwen3.5-0.8B's shape and with a trained model's decays.
-Generation comes first, because launches stay slower once the profiler has run.
+The models have Qwen3.5-0.8B's shape and vocabulary, random bfloat16 weights, and a trained model's
+decays. Times are elapsed, through the public calls. Stock transformers runs FLA if it is installed.
 """
 
 import argparse
 import math
+import re
 import statistics
-import tempfile
 import time
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 import torch
-import transformers
 from flax import nnx
 
-import q7x2_jax
 import torch_bridge
 from benchmarks import clock
 from benchmarks.clock import DEVICE, ON_GPU
 from benchmarks.config import CONFIG
-from q7x2_jax._command.blocks import ModelStep
-from q7x2_jax._command.decoder import Decoder
 from q7x2_jax.cost._calibration.gates import trained_rates
 from q7x2_jax.models import CausalLM
 
-REAL_VOCABULARY = 248_320
-LENGTH, PROMPT, NEW_TOKENS = (8192, 60, 256) if ON_GPU else (64, 12, 4)
-DOCUMENTS = 8
-BOUND = 2e-2  # On the relative difference between the frameworks' losses.
+DENSE = CONFIG | {"model_type": "qwen3_5_text", "vocab_size": 248_320 if ON_GPU else 1024}
+EXPERTS = CONFIG | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+PEAK_FLOPS, PEAK_BYTES = 989.5e12, 3.35e12  # An H100's, in a second.
+_SHRINK = 1 if ON_GPU else 128
+_DT_BIAS = math.log(math.e - 1)  # Its softplus is 1.
+_TIMED_TOKENS = 100 if ON_GPU else 2
+
+Timer = Callable[[], str]
+"""Times a job that is ready to run, and describes the result."""
 
 
-def make_models() -> tuple[CausalLM, Any]:
+def our_model(config: dict[str, Any], **options: Any) -> CausalLM:
+    model = CausalLM(config, param_dtype="bfloat16", rngs=nnx.Rngs(0), **options)
+    for seed, layer in enumerate(model.layers):
+        if (a_log := getattr(layer.mixer, "a_log", None)) is not None:
+            rates = trained_rates(a_log.size, seed).reshape(a_log.shape)
+            a_log[...] = np.log(rates).astype(a_log.dtype)
+            layer.mixer.dt_bias[...] = np.full(a_log.shape, _DT_BIAS, a_log.dtype)
+    return model
+
+
+def their_model(config: dict[str, Any], is_patched: bool) -> Any:
+    import transformers
+
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        theirs = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**CONFIG))
-    for seed, layer in enumerate(theirs.model.layers):
+        settings = transformers.AutoConfig.for_model(**config)
+        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
+    for seed, layer in enumerate(model.model.layers):
         if mixer := getattr(layer, "linear_attn", None):
             mixer.A_log.data.copy_(torch.tensor(trained_rates(len(mixer.A_log), seed)).log())
-            mixer.dt_bias.data.fill_(math.log(math.e - 1))  # Its softplus is 1.
-    with tempfile.TemporaryDirectory() as folder:
-        theirs.to(torch.bfloat16).save_pretrained(folder)
-        ours = CausalLM.from_pretrained(folder, allow_16bit_gradients=True)
-        return ours, torch_bridge.patch_transformers(theirs)
+            mixer.dt_bias.data.fill_(_DT_BIAS)
+    return torch_bridge.patch_transformers(model) if is_patched else model
 
 
-def tokens(length: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(CONFIG["vocab_size"], size=(1, length), dtype=np.int32)
+def token_ids(config: dict[str, Any], rows: int, length: int) -> np.ndarray:
+    shape = rows, max(length // _SHRINK, 2)
+    return np.random.default_rng(0).integers(config["vocab_size"], size=shape, dtype=np.int32)
 
 
-def seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    clock.finish(call)
-    return time.perf_counter() - start
+def seconds(call: Callable[[], Any], repeats: int = 9) -> float:
+    """The median. The first few calls are slower, while XLA records its CUDA graphs."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        clock.finish(call)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
-def report(name: str, text: str) -> None:
-    print(f"{name:44}{text}", flush=True)
+def head_channels(config: dict[str, Any]) -> int:
+    """Of one head in each layer of full attention, together."""
+    return config["num_hidden_layers"] // 4 * config["head_dim"]
 
 
-def generation(ours: CausalLM, theirs: Any) -> None:
-    ids = tokens(PROMPT)
-    calls = {"q7x2": partial(ours.generate, ids, max_new_tokens=NEW_TOKENS)}
-    if theirs is not None:
-        calls["transformers, static cache"] = partial(
-            theirs.eval().generate,
-            torch.tensor(ids, device=DEVICE).long(),
-            max_new_tokens=NEW_TOKENS,
-            do_sample=False,
-            cache_implementation="static",  # On a GPU, transformers then compiles the step.
+@dataclass(frozen=True)
+class Training:
+    """The loss and its gradients. Packed documents have lengths from a log-normal distribution."""
+
+    rows: int
+    length: int
+    is_packed: bool = False
+    remat: bool = False
+    by_log_probs: bool = False
+    lora_rank: int = 0
+    config: dict[str, Any] = field(default_factory=lambda: DENSE)
+
+    def batch(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens, their segment ids and their positions."""
+        ids = token_ids(self.config, self.rows, self.length)
+        places, starts = np.indices(ids.shape, np.int32)[1], np.zeros(ids.size, bool)
+        if self.is_packed:
+            lengths = np.random.default_rng(0).lognormal(6.3, 1, ids.size).clip(16, 8192)
+            ends = lengths.astype(int).cumsum() // _SHRINK
+            starts[ends[ends < ids.size]] = True
+        firsts = np.maximum.accumulate(places * starts.reshape(ids.shape), axis=1)
+        return ids, firsts + 1, places - firsts
+
+    def flops(self, model: CausalLM) -> float:
+        """Three times those of the forward pass's projections and attention."""
+        config, (ids, _, positions) = self.config, self.batch()
+        used = config.get("num_experts_per_tok", 1) / config.get("num_experts", 1)
+        weights = model.embedding.size + sum(
+            x.size * (used if "experts_" in name else 1)
+            for path, x in jax.tree.leaves_with_path(model)
+            if "_kernel" in (name := jax.tree_util.keystr(path))
         )
-    for name, call in calls.items():
-        first, *later = (seconds(call) for _ in range(4))
-        speed = NEW_TOKENS / statistics.median(later)
-        report(f"generate: {name}", f"{speed:.0f} tokens/s, first call {first:.1f} s")
+        scores = (positions + 1.0).sum() * config["num_attention_heads"] * head_channels(config)
+        return 6 * weights * ids.size + 12 * scores
+
+    def ours(self) -> Timer:
+        model, (ids, segment_ids, _) = our_model(self.config, remat=self.remat), self.batch()
+        flops = self.flops(model)
+        if self.lora_rank:
+            model.add_lora(self.lora_rank, rngs=nnx.Rngs(0))
+        graph, trained, frozen = nnx.split(
+            model, nnx.LoRAParam if self.lora_rank else nnx.Param, ...
+        )
+
+        def loss(trained: Any, frozen: Any, ids: Any, segment_ids: Any) -> Any:
+            model = nnx.merge(graph, trained, frozen)
+            if self.by_log_probs:
+                return -model.log_probs(ids, segment_ids=segment_ids).mean()
+            return model.loss(ids, segment_ids=segment_ids)
+
+        start = time.perf_counter()
+        arrays = jax.device_put((trained, frozen, ids, segment_ids if self.is_packed else None))
+        step = jax.jit(jax.value_and_grad(loss)).lower(*arrays).compile()
+        memory: Any = step.memory_analysis()
+        size = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        rest = f"{(size + memory.output_size_in_bytes) / 2**30:.1f} GiB"
+        rest += f", compiled in {time.perf_counter() - start:.0f} s"
+
+        def timer() -> str:
+            taken = seconds(partial(step, *arrays))
+            share = "" if self.lora_rank else f"{flops / PEAK_FLOPS / taken:.0%} of the peak, "
+            return f"{taken * 1e3:.1f} ms, {share}{rest}"
+
+        return timer
+
+    def theirs(self, is_patched: bool) -> Timer:
+        model = their_model(self.config, is_patched).train()
+        if self.remat:
+            model.gradient_checkpointing_enable()
+        if self.lora_rank:
+            import peft
+
+            lora = peft.LoraConfig(r=self.lora_rank, target_modules="all-linear")
+            model = peft.get_peft_model(model, lora)
+        ids, _, positions = (torch.tensor(x, device=DEVICE).long() for x in self.batch())
+        batch = {"position_ids": positions, "labels": ids.where(positions > 0, -100)}
+        if self.is_packed and not is_patched:  # Its linear layers go by these alone.
+            starts = (positions.flatten() == 0).nonzero()[:, 0].tolist()
+            batch["cu_seq_lens_q"] = torch.tensor([*starts, ids.numel()], device=DEVICE).int()
+
+        def step() -> None:
+            model(ids, **batch, use_cache=False).loss.backward()
+            model.zero_grad()
+
+        def timer() -> str:
+            taken, weights = seconds(step), sum(x.nbytes for x in model.parameters())
+            gib = ((clock.torch_peak_bytes(step) or math.nan) + weights) / 2**30
+            return f"{taken * 1e3:.1f} ms, {gib:.1f} GiB"
+
+        return timer
 
 
-def prefill(ours: CausalLM, _: Any) -> None:
-    call = partial(ours.generate, tokens(LENGTH), max_new_tokens=1)
-    first = seconds(call)
-    decoder = Decoder(ours.options.settings.stack, ModelStep(1, LENGTH, 0))
-    estimate = q7x2_jax.cost.estimate(decoder, decoder.arrays).total_us
-    ((us, _),) = clock.microseconds([call])
-    report("prefill: q7x2", f"{us / 1e3:.1f} ms, first call {first:.1f} s")
-    report("prefill: q7x2 estimate", f"{estimate / 1e3:.1f} ms on an H100")
+@dataclass(frozen=True)
+class Generation:
+    """Reading the prompts, and each further token. The cache has `room` for so many of those."""
+
+    rows: int
+    prompt: int
+    room: int = 256
+    top_p: float | None = None
+
+    def bytes(self, model: CausalLM) -> float:
+        """Of a step: the weights and the keys are read, and the states read and written."""
+        keys = (self.prompt + _TIMED_TOKENS / 2) * head_channels(DENSE)
+        caches = jax.eval_shape(lambda: model.init_cache(self.rows, 1)).layers
+        states = sum(8 * x.recurrent.size for x in caches if hasattr(x, "recurrent"))
+        weights = sum(x.nbytes for x in jax.tree.leaves(model))
+        return weights + states + 4 * self.rows * DENSE["num_key_value_heads"] * keys
+
+    def ours(self) -> Timer:
+        model, ids = our_model(DENSE), token_ids(DENSE, self.rows, self.prompt)
+        sampling = {"top_p": self.top_p, "key": jax.random.key(0)} if self.top_p else {}
+
+        def generate(count: int) -> Any:
+            # As for a larger `max_new_tokens`, with rows that end after `count` tokens.
+            with mock.patch("q7x2_jax.models._causal_lm.round_up", return_value=self.room):
+                return model.generate(ids, max_new_tokens=count, **sampling)
+
+        first = seconds(partial(generate, 1), 1)
+
+        def timer() -> str:
+            prompt, token = prompt_and_token(generate)
+            share = self.bytes(model) / PEAK_BYTES / token
+            return f"{describe(prompt, token)}, {share:.0%} of the peak, first call {first:.0f} s"
+
+        return timer
+
+    def theirs(self, is_patched: bool) -> Timer:
+        """With a static cache, for which transformers compiles its step on a GPU."""
+        model = their_model(DENSE, is_patched).eval()
+        ids = torch.tensor(token_ids(DENSE, self.rows, self.prompt), device=DEVICE).long()
+        options = {"top_p": self.top_p, "top_k": 0, "do_sample": True} if self.top_p else {}
+        options |= {"cache_implementation": "static", "max_cache_len": ids.shape[1] + self.room}
+
+        def generate(count: int) -> Any:
+            return model.generate(ids, max_new_tokens=count, **options)
+
+        first = seconds(partial(generate, _TIMED_TOKENS + 1), 1)
+        return lambda: f"{describe(*prompt_and_token(generate))}, first call {first:.0f} s"
 
 
-def compile_step(model: CausalLM, *arrays: Any) -> tuple[Any, float]:
-    """The loss and its gradients, and the GiB that they take with the weights."""
-
-    def step(model: CausalLM, ids: Any, segment_ids: Any) -> Any:
-        return jax.value_and_grad(lambda x: x.loss(ids, segment_ids=segment_ids))(model)
-
-    compiled = jax.jit(step).lower(model, *arrays).compile()
-    memory: Any = compiled.memory_analysis()
-    size = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
-    return compiled, size / 2**30
+def prompt_and_token(generate: Callable[[int], Any]) -> tuple[float, float]:
+    prompt, more = (seconds(partial(generate, 1 + count), 5) for count in (0, _TIMED_TOKENS))
+    return prompt, (more - prompt) / _TIMED_TOKENS
 
 
-def step_times(call: Callable[[], Any]) -> str:
-    """The two differ by the gaps between kernels, and by the copies that run beside others."""
-    elapsed = statistics.median(seconds(call) for _ in range(9))
-    ((us, _),) = clock.microseconds([call])
-    return f"{elapsed * 1e3:.1f} ms elapsed, {us / 1e3:.1f} ms of kernels"
+def describe(prompt: float, token: float) -> str:
+    return f"prompt {prompt * 1e3:.1f} ms, token {token * 1e3:.2f} ms"
 
 
-def training(ours: CausalLM, theirs: Any, *, is_packed: bool) -> None:
-    name, ids = "packed step" if is_packed else "step", tokens(LENGTH)
-    segment_ids = 1 + np.arange(LENGTH, dtype=np.int32)[None] * DOCUMENTS // LENGTH
-    arrays = ids, segment_ids if is_packed else None
-    start = time.perf_counter()
-    step, gib = compile_step(ours, *arrays)
-    loss, first = float(step(ours, *arrays)[0]), time.perf_counter() - start
-    times = step_times(partial(step, ours, *arrays))
-    report(f"{name}: q7x2", f"{times}, {gib:.1f} GiB, first call {first:.1f} s")
-    if theirs is None:
-        return
-
-    ids = torch.tensor(ids, device=DEVICE).long()
-    positions = torch.arange(LENGTH, device=DEVICE)[None] % (
-        LENGTH // DOCUMENTS if is_packed else LENGTH
-    )
-    labels, weights = ids.where(positions > 0, -100), list(theirs.train().parameters())
-
-    def their_step() -> Any:
-        loss = theirs(ids, position_ids=positions, labels=labels).loss
-        return loss.detach(), torch.autograd.grad(loss, weights)
-
-    if not math.isclose(loss, wanted := float(their_step()[0]), rel_tol=BOUND):
-        raise SystemExit(f"The losses differ: {loss} in JAX and {wanted} in torch")
-    gib = (
-        (clock.torch_peak_bytes(their_step) or math.nan) + sum(x.nbytes for x in weights)
-    ) / 2**30
-    report(f"{name}: transformers", f"{step_times(their_step)}, {gib:.1f} GiB")
-
-
-def vocabulary(ours: CausalLM, _: Any) -> None:
-    config = ours.config | {"vocab_size": REAL_VOCABULARY}
-    build = partial(CausalLM, config, param_dtype="bfloat16", allow_16bit_gradients=True)
-    model = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
-    _, gib = compile_step(model, tokens(LENGTH), None)
-    report(f"step with {REAL_VOCABULARY:,} tokens: q7x2", f"{gib:.1f} GiB")
-
-
-CASES: dict[str, Callable[[CausalLM, Any], None]] = {
-    "generate": generation,
-    "prefill": prefill,
-    "step": partial(training, is_packed=False),
-    "packed": partial(training, is_packed=True),
-    "vocabulary": vocabulary,
+JOBS: dict[str, Training | Generation] = {
+    "step": Training(1, 8192),
+    "packed step": Training(1, 8192, is_packed=True),
+    "8 rows": Training(8, 2048),
+    "8 packed rows": Training(8, 2048, is_packed=True),
+    "long packed step": Training(1, 32768, is_packed=True, remat=True),
+    "experts": Training(1, 8192, config=EXPERTS),
+    "log_probs": Training(1, 8192, by_log_probs=True),
+    "LoRA": Training(1, 8192, lora_rank=16),
+    "batch 1": Generation(1, 1024),
+    "batch 32": Generation(32, 1024),
+    "batch 32, room for 8,192": Generation(32, 1024, room=8192),
+    "batch 128, top_p": Generation(128, 1024, top_p=0.9),
+    "prompt of 8,192": Generation(1, 8192),
+    "prompt of 8,193": Generation(1, 8193),
 }
+CONTENDERS: dict[str, Callable[[Training | Generation], Timer]] = {
+    "q7x2": lambda job: job.ours(),
+    "patched": lambda job: job.theirs(is_patched=True),
+    "stock": lambda job: job.theirs(is_patched=False),
+}
+warnings.filterwarnings("ignore", "the model's parameters have 16 bits")  # None is updated.
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
-    parser.add_argument("--case", action="append", choices=CASES, help="all by default")
-    parser.add_argument("--alone", action="store_true", help="leave transformers out")
+    parser.add_argument("jobs", nargs="?", default="", help=f"a pattern over: {'; '.join(JOBS)}")
+    parser.add_argument("--only", default="", help=f"a pattern over: {'; '.join(CONTENDERS)}")
     arguments = parser.parse_args()
-    ours, theirs = make_models()
     print(torch.cuda.get_device_name() if ON_GPU else "CPU, with fewer layers and tokens")
-    for name, case in CASES.items():
-        if name in (arguments.case or CASES):
-            case(ours, None if arguments.alone else theirs)
+    for name, job in JOBS.items():
+        for contender, prepare in CONTENDERS.items():
+            if re.search(arguments.jobs, name) and re.search(arguments.only, contender):
+                try:
+                    result = prepare(job)()
+                except torch.OutOfMemoryError:
+                    result = "out of memory"
+                print(f"{name:28}{contender:10}{result}", flush=True)
 
 
 if __name__ == "__main__":

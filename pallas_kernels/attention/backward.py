@@ -123,7 +123,9 @@ def _attention_key_gradients(
     start, stop = 0, length  # With a cache, any query may see these keys.
     if mask.last is None:
         start = keys.span.start
-        stop = length if mask.ends is None else jnp.minimum(mask.block_ends[row, tile], length)
+        stop = (
+            length if mask.block_ends is None else jnp.minimum(mask.block_ends[row, tile], length)
+        )
 
     def add_up(out_ref: Ref, of_keys: bool) -> None:
         k, v = keys.load(given.k), keys.load(given.v) if of_keys else None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -53,9 +54,20 @@ def project_each(
         rows = multiply_row(x.reshape(1, 1, depth), matrices, transposed, implementation)
         shapes = (w.shape[:1] if transposed else w.shape[summed:] for w in kernels)
         return [y.reshape(x.shape[:-summed] + own) for y, own in zip(rows, shapes, strict=True)]
-    # XLA would merge products of one x, and so copy their weights at each call.
-    apart = (lax.optimization_barrier(x) if i else x for i in range(len(kernels)))
-    return [jnp.einsum(formula, y, w.astype(x.dtype)) for y, w in zip(apart, kernels, strict=True)]
+    pairs = [(x, w.astype(x.dtype)) for w in kernels]
+    return [jnp.einsum(formula, *pair) for pair in (map(apart, pairs) if len(pairs) > 1 else pairs)]
+
+
+@jax.custom_jvp
+def apart(operands: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Keeps XLA from merging the matmuls of one x, for which it would copy their weights.
+
+    The gradients pass no barrier, so that their matmuls can add up x's in place.
+    """
+    return lax.optimization_barrier(operands)
+
+
+apart.defjvp(lambda primals, tangents: (apart(*primals), *tangents), symbolic_zeros=True)
 
 
 def rows_at(table: Array, indices: Array) -> Array:

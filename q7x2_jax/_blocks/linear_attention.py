@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.slots import SlotIndices
 from pallas_kernels.mixer_step import MixerInputs, MixerOptions
 from q7x2_jax import parallel
+from q7x2_jax._blocks.common import apart
 from q7x2_jax._blocks.padding import Padding, past_tokens
 from q7x2_jax._core.checks import sequences_in_row
 from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
@@ -221,10 +222,10 @@ def _project(
 ) -> list[Array]:
     if is_one_row(x, x.shape[2]):
         return multiply_row(x, kernels, False, implementation)
-    # XLA would merge products that share x, and so copy their weights and results at each call.
     pairs = [(x, kernel.astype(x.dtype)) for kernel in kernels]
-    apart = map(jax.lax.optimization_barrier, pairs) if len(pairs) > 1 else pairs
-    return [_multiply(x, kernel, like=like) for x, kernel in apart]
+    return [
+        _multiply(*pair, like=like) for pair in (map(apart, pairs) if len(pairs) > 1 else pairs)
+    ]
 
 
 def _multiply(x: Array, kernel: Array, *, like: Array | None) -> Array:

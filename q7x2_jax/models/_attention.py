@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from q7x2_jax._blocks import attention
 from q7x2_jax._blocks.common import Arrays
 from q7x2_jax._core.configs.stack import Attention as Heads
-from q7x2_jax._ops.rope.op import rope_cache
+from q7x2_jax._core.rope_table import table_at
 from q7x2_jax.models._attend import attend
 from q7x2_jax.models._modules import Block, Mixer, Options
 from q7x2_jax.models._placement import on_each_device
@@ -43,12 +43,10 @@ class Attention(Block, Mixer):
 
     def mix(self, x: Array, tokens: Tokens, cache: KeyValueCache | None) -> tuple[Array, Any]:
         weights, spec = self.weights, self.cache_specs(self.options, len(x))
-        span = x.shape[1] if cache is None else cache.max_length
-        angles = rope_cache(span, self.heads.rotary_dim, base=self.options.settings.rope_base)
         mix = on_each_device(
-            partial(_mix, self.options), (P(spec[0]), P(), P(), spec, spec), (spec, spec)
+            partial(_mix, self.options, self.heads), (P(spec[0]), P(), spec, spec), (spec, spec)
         )
-        mix = partial(mix, tokens, angles, (weights["q_norm"], weights["k_norm"]), cache)
+        mix = partial(mix, tokens, (weights["q_norm"], weights["k_norm"]), cache)
         return attention.attention(weights, x, mix, self.options.others)
 
     def empty_cache(self, rows: int, max_length: int) -> KeyValueCache:
@@ -87,14 +85,14 @@ class Attention(Block, Mixer):
 
 
 def _mix(
-    options: Options, tokens: Tokens, angles: Array, norms: Any, cache: Any, qkv: Array
+    options: Options, heads: Heads, tokens: Tokens, norms: Any, cache: Any, qkv: Array
 ) -> tuple[Array, KeyValueCache | None]:
     """From the projection to the attention's output, for one device's rows and heads."""
-    implementation = options.others
+    implementation, positions = options.others, tokens.positions
     q, k, v = attention.split_heads(
         qkv,
-        angles,
-        tokens.positions,
+        table_at(jnp, positions.ravel(), heads.rotary_dim, options.settings.rope_base),
+        jnp.arange(positions.size, dtype=jnp.int32).reshape(positions.shape),
         *norms,
         eps=options.settings.eps,
         implementation=implementation,
@@ -109,8 +107,7 @@ def _mix(
                 for old, new in zip(cache, (k, v), strict=True)
             )
         )
-    run = partial(attend, may_use_cudnn=implementation != "xla")
     if tokens.is_first:
-        return run(q, k, v, first=tokens.first), cache
-    last = jnp.minimum(tokens.positions, cache.keys.shape[1] - 1)
-    return run(q, cache.keys, cache.values, last=last), cache
+        return attend(q, k, v, ends=tokens.ends, implementation=implementation), cache
+    last = jnp.minimum(positions, cache.max_length - 1)
+    return attend(q, cache.keys, cache.values, last=last, implementation=implementation), cache

@@ -20,7 +20,7 @@ from q7x2_jax.models._feed_forward import Balance
 from q7x2_jax.models._layers import MIXERS, DecoderLayer, read_layers
 from q7x2_jax.models._modules import Mixer, Options
 from q7x2_jax.models._placement import Placement
-from q7x2_jax.models._sampling import Sampler, round_up
+from q7x2_jax.models._sampling import Sampler, padded_length, round_up
 from q7x2_jax.models._settings import token_ids
 from q7x2_jax.models._tokens import Batch
 from q7x2_jax.nn._parameters import MeshAxes, check_sharding, float_dtype
@@ -37,9 +37,6 @@ class CausalLM(nnx.Module):
             MLPs' and experts' widths, and the vocabulary.
         remat: Whether the backward pass computes each layer again, to save memory.
         implementation: As for `GatedDeltaNet`. `"xla"` also keeps attention off cuDNN.
-        allow_16bit_gradients: Differentiating 16-bit parameters, or any through float16
-            activations, raises, since updates would be lost. This permits it, for a training loop
-            that keeps float32 copies or scales the loss by itself.
         mixers: Subclasses of `Mixer`, which the config's `layer_types` may name.
         rngs: The source of the first values.
     """
@@ -53,15 +50,12 @@ class CausalLM(nnx.Module):
         sharding: Mapping[str, MeshAxes] | None = None,
         remat: bool = False,
         implementation: Implementation | None = None,
-        allow_16bit_gradients: bool = False,
         mixers: Sequence[type[Mixer]] = (),
         rngs: nnx.Rngs,
     ) -> None:
         check_sharding(sharding)
         check_flag("remat", remat)
-        check_flag("allow_16bit_gradients", allow_16bit_gradients)
         check_implementation(implementation)
-        self.allow_16bit_gradients = bool(allow_16bit_gradients)
         param_dtype = float_dtype("param_dtype", param_dtype)
         dtype = param_dtype if dtype is None else float_dtype("dtype", dtype)
         (settings, classes), placement = read_layers(config, mixers), Placement.of(sharding)
@@ -276,7 +270,7 @@ class CausalLM(nnx.Module):
             "eos_token_id", self.eos_token_ids if eos_token_id is None else eos_token_id
         )
         batch = Batch(input_ids, attention_mask).as_prompts(*self.embedding.shape)
-        batch = batch.padded(round_up(batch.ids.shape[1], 64))
+        batch = batch.padded(padded_length(*batch.ids.shape))
         limit, room = np.int32(max_new_tokens), round_up(max_new_tokens, 256)
         tokens, scores = _programs.generate(
             self,

@@ -18,7 +18,7 @@ from q7x2_jax._blocks.common import in_blocks
 from q7x2_jax._ops.common.reference import nan_factor
 from q7x2_jax.models._tokens import IGNORED
 
-_MOST_LOGITS = 2**28  # In a block, for each device.
+_MOST_LOGITS = 2**29  # In a block, for each device.
 _MOST_TOKENS = 2048  # Likewise.
 
 
@@ -71,7 +71,7 @@ def _log_probs(inputs: _Inputs) -> Float[Array, "B T"]:
 
     def visit(block: tuple[Array, Array]) -> Array:
         x, targets = block
-        return _from_logits(x @ head.T, targets, inputs.temperature)
+        return _from_logits(x @ head.T, targets, inputs.temperature)[0]
 
     blocks = _split(inputs, inputs.hidden), _split(inputs, inputs.targets, IGNORED)
     return _joined(inputs, lax.map(visit, blocks))
@@ -114,9 +114,14 @@ def _weighted_gradients(inputs: _Inputs, weights: Float[Array, "B T"]) -> tuple[
 
     def visit(d_head: Array, block: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         x, targets, weights = block
-        score = partial(_from_logits, targets=targets, temperature=inputs.temperature)
-        log_probs, pull_back = jax.vjp(score, x @ head.T)
-        (d_logits,) = pull_back(weights)
+        logits = x @ head.T
+        log_probs, normalizers = _from_logits(logits, targets, inputs.temperature)
+        # XLA would keep the exponentials of that pass in float32. It is faster to find them again.
+        logits, normalizers = lax.optimization_barrier((logits, normalizers))
+        shares = jnp.exp(_tempered(logits, inputs.temperature) - normalizers[..., None])
+        slopes = _tempered(weights, inputs.temperature)[..., None]
+        d_logits = ((_is_target(logits, targets) - shares) * slopes).astype(logits.dtype)
+        d_logits = jnp.where(targets[..., None] == IGNORED, 0, d_logits)
         d_head += jnp.einsum("btv,btd->vd", d_logits, x, preferred_element_type=jnp.float32)
         return d_head, (log_probs, d_logits @ head)
 
@@ -126,13 +131,21 @@ def _weighted_gradients(inputs: _Inputs, weights: Float[Array, "B T"]) -> tuple[
     return _joined(inputs, log_probs), _Gradients(_joined(inputs, d_hidden), d_head, peak)
 
 
-def _from_logits(logits: Array, targets: Array, temperature: Array | None) -> Array:
-    logits, vocabulary = logits.astype(jnp.float32), logits.shape[2]
-    logits = logits if temperature is None else logits / temperature
-    chosen = jnp.sum(jnp.where(jnp.arange(vocabulary) == targets[..., None], logits, 0), axis=2)
-    scores = chosen - jax.nn.logsumexp(logits, axis=2)
-    scores *= nan_factor((targets != IGNORED) & ((targets < 0) | (targets >= vocabulary)), scores)
-    return jnp.where(targets == IGNORED, 0, scores)
+def _from_logits(logits: Array, targets: Array, temperature: Array | None) -> tuple[Array, Array]:
+    """The targets' log-probabilities, and the logsumexp. A target past the vocabulary gives NaN."""
+    logits, vocabulary = _tempered(logits, temperature), logits.shape[2]
+    chosen = jnp.sum(jnp.where(_is_target(logits, targets), logits, 0), axis=2)
+    normalizers = jax.nn.logsumexp(logits, axis=2)
+    normalizers *= nan_factor((targets < 0) | (targets >= vocabulary), normalizers)
+    return jnp.where(targets == IGNORED, 0, chosen - normalizers), normalizers
+
+
+def _tempered(x: Array, temperature: Array | None) -> Array:
+    return x.astype(jnp.float32) / (1 if temperature is None else temperature)
+
+
+def _is_target(logits: Array, targets: Array) -> Array:
+    return jnp.arange(logits.shape[2]) == targets[..., None]
 
 
 def _split(inputs: _Inputs, x: Array, fill: int = 0) -> Array:

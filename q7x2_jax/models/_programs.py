@@ -16,9 +16,9 @@ from q7x2_jax.models._embedding import embed
 from q7x2_jax.models._feed_forward import Balance, Loads
 from q7x2_jax.models._loss import mean_cross_entropy, target_log_probs
 from q7x2_jax.models._placement import on_automatic_axes, rows_like
-from q7x2_jax.models._precision import without_16bit_gradients
+from q7x2_jax.models._precision import watched
 from q7x2_jax.models._sampling import Sampler, decode
-from q7x2_jax.models._scan import call_layer, run_layers
+from q7x2_jax.models._stack import run_layers
 from q7x2_jax.models._tokens import IGNORED, Batch, Tokens
 
 if TYPE_CHECKING:
@@ -130,19 +130,15 @@ def _forward(
 ) -> _Output:
     """`flags` are those of `Tokens`."""
     options = model.options
-    loads: list[Loads] = []
     tokens = replace(Tokens.of(batch, cache and cache.lengths), **flags)  # type: ignore[arg-type]
     x = nan_where(tokens.refused, _embeddings(model, batch, tokens))
-    if cache is None:
-        x, loads = run_layers(list(model.layers), x, tokens)
-    else:
-        if cache.max_length is not None:
-            x = nan_where(tokens.positions >= cache.max_length, x)
-        caches = list(cache.layers)
-        for i, layer in enumerate(model.layers):
-            x, caches[i], _ = call_layer(layer, x, tokens, caches[i])
-        lengths = cache.lengths + jnp.sum(tokens.real, axis=1, dtype=jnp.int32)
-        cache = CausalLMCache(tuple(caches), lengths)
+    if cache is not None and cache.max_length is not None:
+        x = nan_where(tokens.positions >= cache.max_length, x)
+    x, caches, loads = run_layers(
+        list(model.layers), x, tokens, None if cache is None else cache.layers
+    )
+    if cache is not None:
+        cache = CausalLMCache(caches, cache.lengths + jnp.sum(tokens.real, axis=1, dtype=jnp.int32))
     x = jnp.where(tokens.real[..., None], options.norm(x, model.norm[...], options.settings.eps), 0)
     stacked = jax.tree.map(lambda *rows: jnp.stack(rows), *loads) if loads else None
     return _Output(options.placement.by_rows(x), tokens, cache, stacked)
@@ -170,6 +166,4 @@ def _project_to_logits(model: "CausalLM", hidden: Array) -> Array:
 
 
 def _guarded(model: "CausalLM") -> "CausalLM":
-    if model.allow_16bit_gradients:
-        return model
-    return without_16bit_gradients(model, model.options.dtype)
+    return watched(model, model.options.dtype)

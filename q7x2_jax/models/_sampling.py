@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from q7x2_jax._core.checks import check_count, check_number
+from q7x2_jax.models._draw import draw
 
 FAILED = -1
 """The token of a row whose logits are NaN."""
@@ -51,13 +52,12 @@ class Sampler:
         return cls(key, float(temperature), top_p, top_k and int(top_k))
 
     def pick(self, logits: Float[Array, "B V"], step: Any) -> Int[Array, " B"]:
-        logits = logits.astype(jnp.float32)
-        best = logits.max(axis=1, keepdims=True)
         if self.key is None:
             tokens = jnp.argmax(logits, axis=1)
         else:
-            tokens = self._draw((logits - best) / self.temperature, step)
-        is_broken = jnp.isnan(logits).any(axis=1) | jnp.isinf(best[:, 0])
+            key = jax.random.fold_in(self.key, step)
+            tokens = draw(key, logits, self.temperature, self.top_k, self.top_p)
+        is_broken = jnp.isnan(logits).any(axis=1) | jnp.isinf(logits.max(axis=1))
         return jnp.where(is_broken, FAILED, tokens).astype(jnp.int32)
 
     def log_probs(self, logits: Float[Array, "B V"], tokens: Array) -> Float[Array, " B"] | None:
@@ -68,17 +68,6 @@ class Sampler:
         logits -= logits.max(axis=1, keepdims=True)
         scores = jax.nn.log_softmax(logits if self.key is None else logits / self.temperature)
         return jnp.take_along_axis(scores, tokens[:, None], axis=1)[:, 0]
-
-    def _draw(self, logits: Array, step: Any) -> Array:
-        key, vocabulary = jax.random.fold_in(self.key, step), logits.shape[1]
-        if self.top_k is None and self.top_p is None:
-            return jax.random.categorical(key, logits)
-        logits, tokens = lax.top_k(logits, min(self.top_k or vocabulary, vocabulary))
-        if self.top_p is not None:  # Keeps the fewest tokens whose probabilities reach it.
-            shares = jax.nn.softmax(logits)
-            logits = jnp.where(jnp.cumsum(shares, axis=1) - shares < self.top_p, logits, -jnp.inf)
-        ranks = jax.random.categorical(key, logits)
-        return jnp.take_along_axis(tokens, ranks[:, None], axis=1)[:, 0]
 
 
 def decode(
@@ -125,3 +114,10 @@ def round_up(length: int, smallest: int) -> int:
     while smallest < length:
         smallest *= 4 if smallest < 1024 else 2
     return smallest
+
+
+def padded_length(rows: int, length: int) -> int:
+    """For prompts. Where padding costs time, there are four sizes between powers of two."""
+    coarse = round_up(length, 64)
+    step = max(coarse // 8, 256, 1024 >> rows.bit_length() - 1)
+    return min(length + -length % step, coarse)

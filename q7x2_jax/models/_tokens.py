@@ -135,7 +135,7 @@ class Tokens:
         real: The tokens that are not padding.
         refused: The rows whose mask has no meaning.
         order: The caller's place of each token, or None without a mask.
-        first: The place at which each token's segment starts, or None without segments.
+        ends: The place after each token's segment, or None without segments.
         offsets: The sequences' bounds, as `cu_seqlens`, or None if each row is one whole sequence.
         is_first: No token comes before these, so a cache need not be read.
         in_place: A cache may be taken as a pool, which spares a loop's step a copy of it.
@@ -146,7 +146,7 @@ class Tokens:
     real: Bool[Array, "B T"]
     refused: Bool[Array, " B"]
     order: Int[Array, "B T"] | None
-    first: Int[Array, "B T"] | None
+    ends: Int[Array, "B T"] | None
     offsets: Int[Array, "B offsets"] | None
     is_first: bool = field(default=True, metadata={"static": True})
     in_place: bool = field(default=False, metadata={"static": True})
@@ -165,10 +165,11 @@ class Tokens:
             tokens = cls(places, places < ends, refused, order, None, offsets)
         if batch.segment_ids is not None:
             ids = jnp.where(tokens.real, tokens.moved(batch.segment_ids), 0)
-            first = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), places, 0), axis=1)
+            is_last = ids != jnp.roll(ids, -1, axis=1)
+            ends = lax.cummin(jnp.where(is_last, places + 1, length), axis=1, reverse=True)
             offsets = cu_seqlens_from_segment_ids(ids, length)
-            tokens = replace(tokens, real=ids != 0, first=first, offsets=offsets)
-            places -= first
+            tokens = replace(tokens, real=ids != 0, ends=ends, offsets=offsets)
+            places -= lax.cummax(jnp.where(jnp.roll(is_last, 1, axis=1), places, 0), axis=1)
         places += 0 if cached is None else cached[:, None]
         return replace(tokens, positions=jnp.where(tokens.real, places, 0))
 

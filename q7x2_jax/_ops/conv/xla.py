@@ -82,8 +82,8 @@ def forward_in_pool(
             windows = jnp.where(has_token, windows, rows[:, :, None])
         windows = windows.reshape(*use.targets.shape, columns, *slots.shape[3:]).astype(pool.dtype)
         pool = pool.at[use.targets, :columns, ..., own].set(windows, mode="drop")
-    outputs = [use.blank(y, offsets) for y in outputs if y is not None]
-    return *outputs, pool.mT if channels_first else pool
+    blanked = (use.blank(y, offsets) for y in outputs if y is not None)
+    return *blanked, pool.mT if channels_first else pool
 
 
 def _whole_rows(x: Array, taps: Array, state: Array | None) -> tuple[Array, Array]:

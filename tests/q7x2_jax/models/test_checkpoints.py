@@ -165,7 +165,7 @@ def test_a_name_is_looked_up_on_the_hub(folder, tmp_path, monkeypatch):
 def test_dtypes(folder):
     narrow = CausalLM.from_pretrained(folder, param_dtype="bfloat16")
     assert {x.dtype.name for x in jax.tree.leaves(narrow)} == {"bfloat16"}
-    mixed = CausalLM.from_pretrained(folder, dtype="float16", allow_16bit_gradients=True)
+    mixed = CausalLM.from_pretrained(folder, dtype="float16")
     loss, gradients = jax.eval_shape(jax.value_and_grad(lambda x: x.loss(IDS)), mixed)
     assert {x.dtype.name for x in jax.tree.leaves((mixed, loss, gradients))} == {"float32"}
     assert jax.eval_shape(lambda: mixed(IDS)[0]).dtype == "float16"

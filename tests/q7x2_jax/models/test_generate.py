@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from q7x2_jax.models import _programs
-from q7x2_jax.models._sampling import Sampler, decode
+from q7x2_jax.models._sampling import Sampler, decode, padded_length
 from tests.support.causal_lm import IDS, MASK, MIXED, make_model
 
 STEPS = 10
@@ -157,3 +157,10 @@ def test_under_jit_a_row_without_a_meaning_gives_minus_one():
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         generate(**options)
+
+
+def test_a_long_prompt_is_padded_by_at_most_a_quarter_to_one_of_a_few_sizes():
+    for rows in (1, 3, 128):
+        sizes = {length: padded_length(rows, length) for length in range(1, 32769)}
+        assert len({*sizes.values()}) <= 25
+        assert all(n <= size <= max(1.25 * n, n + 1024 // rows + 256) for n, size in sizes.items())

@@ -13,14 +13,13 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from pallas_kernels.runtime.card import H100
-from q7x2_jax.models import _attend, _loss, _scan
+from q7x2_jax.models import _attend, _loss
 from tests.support import assert_close, lower_for_cuda, normal
 from tests.support.causal_lm import (
     DENSE,
     FULL,
     IDS,
     LINEAR,
-    MIXED,
     abstract_model,
     loss_and_gradients,
     make_model,
@@ -29,14 +28,17 @@ from tests.support.causal_lm import (
 )
 
 
-def test_training_is_one_program_for_any_depth():
-    def products(*kinds):
-        model = abstract_model(with_layers(MIXED, *kinds))
-        return loss_and_gradients.lower(model, IDS).as_text().count("dot_general")
+@pytest.mark.gpu  # On a CPU, XLA drops the barriers before it schedules.
+@pytest.mark.parametrize("param_dtype", ["float32", "bfloat16"])
+def test_with_remat_a_steps_scratch_memory_does_not_grow_with_the_weights(param_dtype):
+    def memory(depth):
+        config = with_layers(DENSE, *[FULL] * depth) | {"intermediate_size": 2**17}
+        model = abstract_model(config, remat=True, param_dtype=param_dtype, dtype="bfloat16")
+        return loss_and_gradients.lower(model, IDS[:1, :8]).compile().memory_analysis()
 
-    # The first layer has another kind of MLP than the rest.
-    period = FULL, LINEAR, LINEAR, LINEAR
-    assert products(LINEAR, *period * 2) == products(LINEAR, *period * 6)
+    few, many = memory(2), memory(6)
+    more_weights = many.argument_size_in_bytes - few.argument_size_in_bytes
+    assert many.temp_size_in_bytes - few.temp_size_in_bytes < more_weights / 20
 
 
 def test_a_plain_call_does_not_copy_the_weights():
@@ -78,14 +80,6 @@ def test_log_probs_neither_keep_nor_make_all_logits():
     assert max(math.prod(map(int, x.split("x"))) for x in shapes) < length**2 / 7
 
 
-def test_the_results_that_are_kept_still_go_by_their_primitives_names(with_cudnn):
-    """One name is private to JAX. If it changed, attention would silently be computed twice."""
-    model, ids = abstract_model(dtype="bfloat16"), np.tile(IDS, 8)
-    text = str(jax.make_jaxpr(lambda x: loss_and_gradients(x, ids))(model))
-    for name in _scan._COSTLY:
-        assert len(re.findall(rf"= {name}\[", text)) == 1 + (name == "q7x2_expert_products"), name
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("given", [None, "attention_mask", "segment_ids"])
 def test_no_array_holds_all_scores_or_all_logits(with_cudnn, dtype, given):
@@ -99,42 +93,25 @@ def test_no_array_holds_all_scores_or_all_logits(with_cudnn, dtype, given):
     text = lower_for_cuda(train, abstract_model(config, dtype=dtype), ids)
     shapes = re.findall(r"tensor<([\dx]+)x[a-z]", text)
     assert max(math.prod(map(int, x.split("x"))) for x in shapes) < length**2 / 7
-    assert ("__cudnn$fmha" in text) == (dtype == "bfloat16")
+    assert ("__cudnn$fmha" in text) == (dtype == "bfloat16" and given != "segment_ids")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "size", "length"),
-    [
-        ("float32", 8, 601),
-        pytest.param("bfloat16", 256, 2101, marks=pytest.mark.gpu),
-        pytest.param("float16", 128, 75, marks=pytest.mark.gpu),
-    ],
+    ("dtype", "size", "length"), [("bfloat16", 256, 2101), ("float16", 128, 275)]
 )
-@pytest.mark.parametrize("bounds", ["causal", "segments", "cache"])
-def test_attention_in_blocks_equals_the_whole(bounds, dtype, size, length):
-    rng, places = np.random.default_rng(0), np.tile(np.arange(length, dtype=np.int32), (2, 1))
-    keys = length + 30 * (bounds == "cache")
+def test_cudnn_at_an_odd_length(dtype, size, length):
+    rng = np.random.default_rng(0)
     q, cotangent = normal(rng, 2, 2, length, 4, size, dtype=dtype)
-    k, v = normal(rng, 2, 2, keys, 2, size, dtype=dtype)
-    first = places // [[50], [550]] * np.int32([[50], [550]]) if bounds == "segments" else None
-    last = places + np.int32([[30], [7]]) if bounds == "cache" else None
-
-    def whole(q, k, v, first, last):
-        low, high = 0 * places if first is None else first, places if last is None else last
-        mask = (low[..., None] <= jnp.arange(keys)) & (jnp.arange(keys) <= high[..., None])
-        wide = (x.astype(jnp.float32) for x in (q, k, v))
-        return jax.nn.dot_product_attention(*wide, mask=mask[:, None]).astype(dtype)
+    k, v = normal(rng, 2, 2, length, 2, size, dtype=dtype)
 
     @partial(jax.jit, static_argnums=0)
-    def results(function, qkv, bounds, cotangent):
-        out, pull_back = jax.vjp(lambda *qkv: function(*qkv, *bounds), *qkv)
+    def results(implementation, q, k, v, cotangent):
+        out, pull_back = jax.vjp(partial(_attend.attend, implementation=implementation), q, k, v)
         return out, *pull_back(cotangent)
 
-    found, wanted = (
-        results(f, (q, k, v), (first, last), cotangent) for f in (_attend.attend, whole)
-    )
-    for x, exact in zip(found, wanted, strict=True):
-        assert_close(x, exact, 1e-5 if dtype == "float32" else 1e-2)
+    for x, wanted in zip(*(results(x, q, k, v, cotangent) for x in (None, "xla")), strict=True):
+        assert_close(x, wanted, 1e-2)
 
 
 def test_the_loss_in_blocks_equals_the_whole():

@@ -49,19 +49,19 @@ def test_the_manuals_step_trains_a_bfloat16_checkpoint_as_far_as_a_float32_one(
 @pytest.mark.parametrize(
     "objective", [lambda x: x.loss(IDS), lambda x: x(IDS)[0].sum()], ids=["loss", "logits"]
 )
-def test_16_bit_parameters_are_not_differentiated_unasked(objective, tmp_path):
+def test_16_bit_parameters_are_differentiated_with_a_warning(objective, tmp_path):
     make_model(SMALL, param_dtype="bfloat16").save_pretrained(tmp_path)
     for model in CausalLM.from_pretrained(tmp_path), abstract_model(SMALL, param_dtype="float16"):
-        with pytest.raises(ValueError, match='load it with param_dtype="float32"'):
+        with pytest.warns(UserWarning, match='load it with param_dtype="float32"'):
             jax.eval_shape(jax.grad(objective), model)
-    with pytest.raises(ValueError, match=r"activations are float16, .* If you scale the loss"):
+    with pytest.warns(UserWarning, match=r"activations are float16, .* or scale the loss"):
         jax.eval_shape(jax.grad(objective), CausalLM.from_pretrained(tmp_path, **HALF))
 
 
 def test_a_frequent_tokens_gradient_is_as_accurate_as_any_other():
     ids = np.random.default_rng(0).integers(1, 40, (4, 1024), np.int32)
     ids[:, 400:] = 0
-    narrow = make_model(SMALL, param_dtype="bfloat16", allow_16bit_gradients=True)
+    narrow = make_model(SMALL, param_dtype="bfloat16")
     leaves = [x.astype(jnp.float32) for x in jax.tree.leaves(narrow)]
     wide = jax.tree.unflatten(jax.tree.structure(make_model(SMALL)), leaves)
     found, wanted = (loss_and_gradients(x, ids)[1].embedding[...] for x in (narrow, wide))
