@@ -1,5 +1,6 @@
 """One suite for every machine: without a GPU, the kernels run in the Pallas interpreter."""
 
+import gc
 import os
 from importlib import util
 
@@ -20,7 +21,16 @@ os.environ["XLA_FLAGS"] = " ".join([*QUICK, os.getenv("XLA_FLAGS", "")])
 
 jax.config.update("jax_num_cpu_devices", 8)  # Only the tests of sharding use more than the first.
 
+gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects, and collecting took a tenth.
+
 from tests.support import HAS_GPU, HAS_HOPPER  # noqa: E402
+
+
+def pytest_configure(config):
+    """Compiled programs are kept in pytest's cache, which `--cache-clear` empties."""
+    if hasattr(config, "cache") and jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_collection_modifyitems(items):
