@@ -8,7 +8,7 @@ from q7x2_jax._core.extras import needs
 with needs("torch", "torch_bridge"):
     import torch  # noqa: F401
 
-from torch_bridge import _markers, _ops, _tensorcast, fla, nn  # noqa: F401
+from torch_bridge import _markers, _ops, _tensorcast, fla, nn, parallel  # noqa: F401
 from torch_bridge._estimate import estimate
 from torch_bridge._exchange import to_jax, to_torch
 from torch_bridge._ops import *  # noqa: F403
@@ -22,6 +22,7 @@ __all__ = [
     "fla",
     "jax_op",
     "nn",
+    "parallel",
     "patch_transformers",
     "rope_cache",
     "streams",

@@ -44,7 +44,7 @@ class Mixer(layer.Mixer[Tensor]):
         """The mixer and the tokens with which the state is forgotten at the `[B, T]` `starts`."""
         mixer, g = self, tokens.g
         if self.has_channel_gates and self.a_log is not None and self.dt_bias is not None:
-            g = channel_decay(g, self.a_log, self.dt_bias, self.lower_bound)
+            g = log_decay(g, self.a_log, self.dt_bias, self.lower_bound)
             mixer = Mixer(self.key_size, self.value_size, None, None, self.implementation)
         g = g.masked_fill(starts[(..., *[None] * (g.ndim - 2))], -torch.inf)
         return mixer, tokens._replace(g=g)
@@ -75,9 +75,12 @@ class Mixer(layer.Mixer[Tensor]):
         return y.flatten(2), past, state
 
 
-def channel_decay(g: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
-    """Activates `[B, T, H, K]` raw gates as the rule's kernels would."""
-    x, rate = g.float() + dt_bias, a_log.float().exp()[:, None]
+def log_decay(
+    g: Tensor, a_log: Tensor, dt_bias: Tensor | None, lower_bound: float | None
+) -> Tensor:
+    """Activates `[B, T, H]` or `[B, T, H, K]` raw gates as the rule's kernels would."""
+    x = g.float() if dt_bias is None else g.float() + dt_bias
+    rate = a_log.float().exp().view(-1, *[1] * (g.ndim - 3))
     return lower_bound * (rate * x).sigmoid() if lower_bound else -rate * functional.softplus(x)
 
 

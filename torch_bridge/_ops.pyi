@@ -211,6 +211,20 @@ def row_products(
 ) -> tuple[
     Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None
 ]: ...
+def rule_summary(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    g: Tensor,
+    beta: Tensor,
+    cu_seqlens: Tensor | None = None,
+    reverse: bool = False,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    chunk_size: int = 64,
+    implementation: Literal["triton", "mosaic", "xla"] | None = None,
+) -> tuple[Tensor, Tensor]: ...
 def split_qkv_rmsnorm_rope(
     qkv: Tensor,
     cos_sin_cache: Tensor,

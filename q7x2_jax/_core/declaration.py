@@ -88,7 +88,8 @@ class Declaration:
         cost: The work of one pass, for the cost model.
         cost_variants: What the formula may add to the op's kind, after a slash.
         token_axes: How many leading axes of the first array count independent tokens. A negative
-            number counts the axes that do not, and None stands for all.
+            number counts the axes that do not, and None stands for all. With 0, a call cannot
+            be padded.
         has_gradient: Whether any call of it can be differentiated.
         has_kernels: Whether a call consists of kernel launches on an NVIDIA GPU.
         is_private: Whether only q7x2's layers call it.

@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from q7x2_jax._core.checks import as_arrays, by_row
 from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.part import describe_part
+from q7x2_jax._core.relay import conv_starts
 from q7x2_jax._ops.conv.op import conv
-from q7x2_jax.parallel._part import Part, describe_part, where
 from q7x2_jax.parallel._peers import AxisName, Peers
 
 
@@ -54,24 +55,20 @@ def causal_conv1d(
         **options,
     )
     (batch, length, _), memory = x.shape, weight.shape[1] - 1
-    part = Part.of(peers, batch, length, cu_seqlens)
+    part = peers.part(batch, length, cu_seqlens)
     _, given = by_row(batch, cu_seqlens, initial_state)
     local = partial(conv, parts=x.shape[2:], **options)
     if peers.count > 1 and length:
         given = None if given is None else jnp.asarray(given, jnp.float32)
-        size = min(length, memory)
-        x, edge = _with_edge(x, size)
-        offsets = part.tail_offsets(size)
-        state = own = part.own_start(given)
-        for _ in range(min(-(-memory // size), peers.count - 1)):  # Short parts pass tokens on.
-            _, leaving = local(
-                edge, lax.stop_gradient(weight), None, state, offsets, final_state=True
-            )
-            received = peers.shift(leaving, 1).astype(jnp.float32)
-            state = where(part.passes, received, 0 if own is None else own)
-        given = part.starts(given, received)
+        x, edge = _with_edge(x, min(length, memory))
+
+        def advance(state: Array | None, offsets: Array) -> Array:
+            taps = lax.stop_gradient(weight)
+            return local(edge, taps, None, state, offsets, final_state=True)[1].astype(jnp.float32)
+
+        given = conv_starts(part, given, memory, advance)
     y, state = local(x, weight, bias, given, part.offsets, final_state=final is not None)
-    return y, None if final is None else part.finals(peers, state).reshape(final.shape)
+    return y, None if final is None else part.finals(state).reshape(final.shape)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from q7x2_jax._core.checks import by_row
+from q7x2_jax._core.part import Part
+
 AxisName = str | tuple[str, ...]
 
 
@@ -16,6 +19,7 @@ class Peers:
 
     axis_name: AxisName
     count: int
+    xp = jnp
 
     @classmethod
     def along(cls, axis_name: Any) -> "Peers":
@@ -34,16 +38,24 @@ class Peers:
                 f"axis_name must be an axis of a jax.shard_map around this call, got {axis_name!r}"
             ) from None
 
+    def part(self, batch: int, length: int, cu_seqlens: Any) -> Part:
+        (offsets,) = by_row(batch, cu_seqlens)
+        if offsets is None:
+            offsets = jnp.broadcast_to(jnp.array([0, self.count * length], jnp.int32), (batch, 2))
+        return Part.of(self, length, offsets, cu_seqlens is not None)
+
     def rank(self) -> Array:
         return lax.axis_index(self.axis_name)
 
     def shift(self, arrays: Any, distance: int) -> Any:
-        """The arrays of the device `distance` ranks before this one, around a ring."""
         pairs = [(i, (i + distance) % self.count) for i in range(self.count)]
         return lax.ppermute(arrays, self.axis_name, pairs)
 
     def sum(self, x: Array) -> Array:
         return lax.psum(x, self.axis_name)
+
+    def product(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
     def join(self, x: Array) -> Array:
         """Every device's small `x`, end to end along axis 1, and typed as equal on all of them."""

@@ -1,4 +1,4 @@
-"""The gated delta rule, cut along time. Each pass runs at full length once, after a `relay`."""
+"""The gated delta rule, cut along time. Each pass runs at full length once, after an exchange."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from q7x2_jax._core.checks import as_arrays, by_row
 from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.part import Part, describe_part
+from q7x2_jax._core.relay import rule_starts
 from q7x2_jax._core.sharding import sharded_like, vary_alike
 from q7x2_jax._ops.delta_rule.chunked import chunk_rule
 from q7x2_jax._ops.delta_rule.shared import StateLayout, rescaled, split_scale
 from q7x2_jax._ops.delta_rule.summary import summarize_shard
 from q7x2_jax._ops.delta_rule.xla import log_decay, swap_layout
-from q7x2_jax.parallel._part import Part, describe_part, where
 from q7x2_jax.parallel._peers import AxisName, Peers
-from q7x2_jax.parallel._relay import relay
 
 
 def chunk_gated_delta_rule(
@@ -114,7 +114,7 @@ class Rule(NamedTuple):
 def run(rule: Rule, tokens: Tokens, given: Any, cu_seqlens: Any, final_state: bool) -> Any:
     """The output, and the final states as `[B, N, Hv, K, V]` or None, for checked arguments."""
     batch, length = tokens.v.shape[:2]
-    part = Part.of(rule.peers, batch, length, cu_seqlens)
+    part = rule.peers.part(batch, length, cu_seqlens)
     _, given = by_row(batch, cu_seqlens, given)
     if given is not None:
         given = given.astype(jnp.float32)
@@ -123,7 +123,7 @@ def run(rule: Rule, tokens: Tokens, given: Any, cu_seqlens: Any, final_state: bo
         out, final = rule.local(tokens, given, part.offsets, final_state)
     else:
         out, final = _across(rule, final_state, tokens, given, part)
-    return out, None if final is None else part.finals(rule.peers, final)
+    return out, None if final is None else part.finals(final)
 
 
 def _vary_alike(*trees: Any) -> Any:
@@ -134,7 +134,7 @@ def _vary_alike(*trees: Any) -> Any:
 def _starts(rule: Rule, tokens: Tokens, given: Any, part: Part) -> Array:
     call = Arguments(tokens, offsets=part.offsets)
     summary = summarize_shard(call, reverse=part.reverse, **rule.options)
-    return relay(rule.peers, part, given, *(x[:, None] for x in summary))
+    return rule_starts(part, given, *summary)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -153,8 +153,8 @@ def _backward(rule: Rule, final_state: bool, saved: Any, cotangents: Any) -> Any
     (pull_back, tokens, given, part), (d_out, d_final) = saved, cotangents
     d_ends = _starts(rule, tokens._replace(v=d_out), d_final, part.reversed())
     d_tokens, d_starts = pull_back((d_out, d_ends))
-    d_given = None if given is None else sharded_like(where(~part.entering, d_starts, 0), given)
-    return d_tokens, d_given, None
+    d_given = part.where(~part.entering, d_starts, 0)
+    return d_tokens, None if given is None else sharded_like(d_given, given), None
 
 
 _across.defvjp(_forward, _backward)

@@ -2,7 +2,7 @@
 
 import torch
 
-LAYER_ONLY = ("_causal_conv1d_split", "_gdn_gates", "_mixer_step", "_row_products")
+LAYER_ONLY = ("_causal_conv1d_split", "_gdn_gates", "_mixer_step", "_row_products", "_rule_summary")
 
 
 def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
@@ -106,6 +106,7 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
         ],
         "_mixer_step": [(layer_step(batch), {}), (layer_step(batch * count + 1), in_pool)],
         "_row_products": [(tuple(normal(*x, 24, grad=False) for x in ((1, 1), (40,), (3,))), {})],
+        "_rule_summary": [(step[0], step[1] | {"cu_seqlens": offsets, "reverse": True})],
         "causal_conv1d_update": [
             ((x, normal(batch, 3, 24), *parameters), {}),
             (

@@ -1,6 +1,7 @@
 """flash-linear-attention's signatures, against transformers' torch version of its functions."""
 
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch_bridge import fla
 
 FORMS = {"chunk": fla.chunk_gated_delta_rule, "recurrent": fla.fused_recurrent_gated_delta_rule}
 OPTIONS = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+ZIGZAG = SimpleNamespace(is_first_rank=None, layout="zigzag")
 both_forms = pytest.mark.parametrize("rule", FORMS.values(), ids=FORMS)
 
 
@@ -118,7 +120,8 @@ def test_there_is_no_final_state_by_default(rule):
 @pytest.mark.parametrize(
     ("form", "options", "error", "message"),
     [
-        ("chunk", {"cp_context": object()}, NotImplementedError, "cp_context"),
+        ("chunk", {"cp_context": object()}, TypeError, "cp_context must be FLA's"),
+        ("chunk", {"cp_context": ZIGZAG}, NotImplementedError, "'contiguous', got 'zigzag'"),
         ("chunk", {"return_intermediate_states": True}, NotImplementedError, "intermediate_states"),
         ("chunk", {"head_first": True}, TypeError, "head_first"),
         ("chunk", {"seq_idx": torch.zeros(BATCH, LENGTH)}, TypeError, "seq_idx"),

@@ -56,6 +56,8 @@ def _run_padded(job: Job, tensors: Sequence[Any]) -> list[Tensor]:
 def _runs_exact(job: Job, declaration: Declaration, tensors: Sequence[Any]) -> bool:
     if len(job.definition.pools) > 1 or any(x is not None and x.numel() == 0 for x in tensors):
         return True
+    if declaration.token_axes == 0:
+        return True
     if short_length(declaration, tensors[0]):
         return False
     shapes = tuple(None if x is None else x.shape for x in tensors)

@@ -21,6 +21,10 @@ _HINTS = {
 _LACKING = "cp_context", "return_intermediate_states", "gk", "gv"
 
 
+class UnknownKeywordError(TypeError):
+    """FLA may know it."""
+
+
 def run(
     rule: Callable[..., Any], qkv: tuple[Tensor, Tensor, Tensor], like: Tensor, **arguments: Any
 ) -> tuple[Tensor, Tensor | None]:
@@ -89,7 +93,7 @@ def state_layout(state_v_first: bool, kwargs: dict[str, Any], cu_seqlens: Tensor
     """`kwargs` holds the keywords that nothing else has taken. An unknown one raises."""
     older, rest = "transpose_state_layout", _own_keywords(kwargs, cu_seqlens)
     if unknown := [name for name in rest if name != older]:
-        raise TypeError(f"got unexpected keyword arguments: {', '.join(unknown)}")
+        raise UnknownKeywordError(f"got unexpected keyword arguments: {', '.join(unknown)}")
     if state_v_first and older in rest:
         raise ValueError(f"give state_v_first or its older name {older}, not both")
     return "vk" if rest.get(older, state_v_first) else "kv"

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torch_bridge import _ops as ops
 from torch_bridge.fla._arguments import gates, refuse, run, state_layout, strength
+from torch_bridge.fla._context import with_rule
 
 
 def chunk_gated_delta_rule(
@@ -38,7 +39,7 @@ def chunk_gated_delta_rule(
     and `max_num_seqs` only steer FLA's launches, and have no effect.
 
     Raises:
-        NotImplementedError: For `cp_context` and `return_intermediate_states`.
+        NotImplementedError: For `return_intermediate_states`, and a zigzag `cp_context`.
 
     Example:
         >>> import torch
@@ -47,23 +48,27 @@ def chunk_gated_delta_rule(
         >>> chunk_gated_delta_rule(x, x, x, -gates, gates, use_qk_l2norm_in_kernel=True)[0].shape
         torch.Size([1, 5, 2, 16])
     """
-    refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
-    chunk_size = kwargs.pop("chunk_size", 64)
-    a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
-    return run(
-        ops.chunk_gated_delta_rule,
-        (q, k, v),
-        q,
-        **gates(g, v, kwargs.pop("use_gate_in_kernel", False), a_log, dt_bias),
-        beta=strength(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        initial_state=initial_state,
-        state_layout=state_layout(state_v_first, kwargs, cu_seqlens),
-        scale=scale,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        normalize_qk=use_qk_l2norm_in_kernel,
-        chunk_size=chunk_size,
-    )
+
+    def call(rule: Any) -> tuple[Tensor, Tensor | None]:
+        refuse(return_intermediate_states=return_intermediate_states)
+        chunk_size = kwargs.pop("chunk_size", 64)
+        a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+        return run(
+            rule,
+            (q, k, v),
+            q,
+            **gates(g, v, kwargs.pop("use_gate_in_kernel", False), a_log, dt_bias),
+            beta=strength(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+            initial_state=initial_state,
+            state_layout=state_layout(state_v_first, kwargs, cu_seqlens),
+            scale=scale,
+            output_final_state=output_final_state,
+            cu_seqlens=cu_seqlens,
+            normalize_qk=use_qk_l2norm_in_kernel,
+            chunk_size=chunk_size,
+        )
+
+    return with_rule(cp_context, q, call)
 
 
 def fused_recurrent_gated_delta_rule(

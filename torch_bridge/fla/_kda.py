@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torch_bridge import _ops as ops
 from torch_bridge.fla._arguments import gates, refuse, run, state_layout, strength
+from torch_bridge.fla._context import with_rule
 
 
 def chunk_kda(
@@ -40,7 +41,7 @@ def chunk_kda(
     `use_graph` and `max_num_seqs`, which only steer FLA's launches.
 
     Raises:
-        NotImplementedError: For `cp_context` and `return_intermediate_states`.
+        NotImplementedError: For `return_intermediate_states`, and a zigzag `cp_context`.
 
     Example:
         >>> import torch
@@ -49,25 +50,29 @@ def chunk_kda(
         >>> chunk_kda(x, x, x, -x, beta, use_qk_l2norm_in_kernel=True)[0].shape
         torch.Size([1, 5, 2, 16])
     """
-    refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
-    if safe_gate and use_gate_in_kernel and lower_bound is None:
-        raise ValueError("safe_gate with use_gate_in_kernel needs a lower_bound, got None")
-    chunk_size = kwargs.pop("chunk_size", 64)
-    a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
-    return run(
-        ops.chunk_gated_delta_rule,
-        (q, k, v),
-        q,
-        **gates(g, v, use_gate_in_kernel, a_log, dt_bias, lower_bound),
-        beta=strength(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        initial_state=initial_state,
-        state_layout=state_layout(state_v_first, kwargs, cu_seqlens),
-        scale=scale,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        normalize_qk=use_qk_l2norm_in_kernel,
-        chunk_size=chunk_size,
-    )
+
+    def call(rule: Any) -> tuple[Tensor, Tensor | None]:
+        refuse(return_intermediate_states=return_intermediate_states)
+        if safe_gate and use_gate_in_kernel and lower_bound is None:
+            raise ValueError("safe_gate with use_gate_in_kernel needs a lower_bound, got None")
+        chunk_size = kwargs.pop("chunk_size", 64)
+        a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+        return run(
+            rule,
+            (q, k, v),
+            q,
+            **gates(g, v, use_gate_in_kernel, a_log, dt_bias, lower_bound),
+            beta=strength(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+            initial_state=initial_state,
+            state_layout=state_layout(state_v_first, kwargs, cu_seqlens),
+            scale=scale,
+            output_final_state=output_final_state,
+            cu_seqlens=cu_seqlens,
+            normalize_qk=use_qk_l2norm_in_kernel,
+            chunk_size=chunk_size,
+        )
+
+    return with_rule(cp_context, q, call)
 
 
 def fused_recurrent_kda(

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_bridge._core.torch_internals import without_modes
+from torch_bridge.fla._arguments import UnknownKeywordError
+from torch_bridge.fla._context import context_obstacle
 
 _UNREAD = "cu_seqlens_cpu", "chunk_indices"
 
@@ -24,13 +26,16 @@ def obstacle(function: Callable[..., Any], call: dict[str, Any]) -> str | None:
     if len(devices) != 1 or not _is_served(*devices):
         found = ", ".join(sorted(map(str, devices)))
         return f"it needs one CPU or NVIDIA GPU of compute capability 8.0 or more, got {found}"
-    if call.get("cp_context") is not None:
-        return "q7x2 lacks flash-linear-attention's option cp_context"
+    context, errors = call.pop("cp_context", None), (NotImplementedError, TypeError, ValueError)
+    if context is not None and (reason := context_obstacle(context)):
+        return reason
+    # All ranks must take the same back end. If one has a bad argument, q7x2 raises on all.
+    declined = errors if context is None else (NotImplementedError, UnknownKeywordError)
     kinds = [(k, _Like(x.shape, x.dtype) if isinstance(x, Tensor) else x) for k, x in call.items()]
     try:
-        return _error_on_meta(function, tuple(kinds))
-    except TypeError as error:  # An argument has no hash.
-        return str(error)
+        return _error_on_meta(function, tuple(kinds), declined)
+    except errors as error:  # One that is not declined, or an argument that has no hash.
+        return str(error) if context is None else None
 
 
 @lru_cache
@@ -41,7 +46,9 @@ def _is_served(device: torch.device) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _error_on_meta(function: Callable[..., Any], kinds: tuple[tuple[str, Any], ...]) -> str | None:
+def _error_on_meta(
+    function: Callable[..., Any], kinds: tuple[tuple[str, Any], ...], errors: Any
+) -> str | None:
     """Makes the call on tensors without data, which runs all its checks and no kernel."""
     with without_modes():  # Selective checkpointing counts ops, and would not see these again.
         call = {
@@ -50,6 +57,6 @@ def _error_on_meta(function: Callable[..., Any], kinds: tuple[tuple[str, Any], .
         }
         try:
             function(**call)
-        except (NotImplementedError, TypeError, ValueError) as error:
+        except errors as error:
             return str(error)
     return None

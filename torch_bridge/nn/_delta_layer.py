@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache as cached
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +17,14 @@ from q7x2_jax._core.checks import (
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import Memory, by_head, is_decode_step, unless_mosaic
 from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone
+from q7x2_jax._core.part import Part
 from q7x2_jax._core.pool_checks import NAMES, SlotIndices, by_name, check_layer_pool
 from torch_bridge import _ops as ops
 from torch_bridge._masks import Padding, check_beside, check_offsets
 from torch_bridge._mixer import Mixer, Projected, project_each
 from torch_bridge.nn._submodules import Convolution, GatedNorm, is_plain
+from torch_bridge.parallel._layer import spread
+from torch_bridge.parallel._rule import mix
 
 
 class GatedDeltaNetCache(NamedTuple):
@@ -89,6 +93,7 @@ class DeltaLayer(DeltaSettings, nn.Module):
         start_indices: Tensor | None = None,
         snapshot_at: Tensor | None = None,
         snapshot_indices: Tensor | None = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
     ) -> tuple[Tensor, GatedDeltaNetCache | None]:
         """Mixes the tokens of `x: [B, T, hidden_size]` along time.
 
@@ -107,37 +112,44 @@ class DeltaLayer(DeltaSettings, nn.Module):
             start_indices: As for the rules.
             snapshot_at: Likewise.
             snapshot_indices: Likewise.
+            group: The ranks over which the rows' tokens are spread, as in `torch_bridge.parallel`.
+                `cu_seqlens` and the cache are then those of whole rows, and the mask is whole or
+                is cut like x. It goes with no pool and no `segment_ids`.
 
         Returns:
             The output in x's shape, and the new cache if one was given.
         """
-        check_segments_alone(segment_ids, cu_seqlens, attention_mask=attention_mask, cache=cache)
         given = SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices)
-        check_layer_pool(given, cache)
         indices = None if state_indices is None else given
-        self._check(x, attention_mask, cu_seqlens, cache, indices)
+        check = partial(self._check, x, attention_mask, cu_seqlens, segment_ids, cache, given)
+        part, padding = None, Padding(offsets=cu_seqlens)  # A step gives 0 for padding by itself.
+        if group is None:
+            check()
+        else:
+            rows = {"attention_mask": attention_mask, "cu_seqlens": cu_seqlens, "cache": cache}
+            rows |= {"segment_ids": segment_ids, "state_indices": state_indices}
+            part, padding = spread(self, group, check, x, **rows)
         parts, keys, values = self._parts(), self.head_k_dim, self.head_v_dim
         scale, bound = 1.0 + self.allow_neg_eigval, self.lower_bound
         mixer = Mixer(keys, values, parts.a_log, parts.dt_bias, self.implementation, scale, bound)
-        is_step = cache is not None and is_decode_step(x.shape[1], indices)
+        is_step = cache is not None and part is None and is_decode_step(x.shape[1], indices)
         is_step = is_step and is_plain(self.conv1d, Convolution) and is_plain(parts.norm, GatedNorm)
         sequences = x.shape[0] * sequences_in_row(cu_seqlens)
         is_step = is_step and mixer.can_step(x, sequences, self.conv1d, parts.norm)
 
-        padding = Padding(offsets=cu_seqlens)  # The step's kernel gives 0 for padding by itself.
-        if attention_mask is not None:
+        if attention_mask is not None and part is None:
             padding = Padding.of_mask(attention_mask, x)
             if cache is None:
                 check_mask_without_cache(attention_mask.shape[-1], x.shape[1])
         elif segment_ids is not None:
             padding = Padding.of_segments(segment_ids, x)
-        elif cu_seqlens is not None and not is_step:
+        elif cu_seqlens is not None and not is_step and part is None:
             padding = Padding.of_offsets(cu_seqlens, x)
         if state_indices is not None and not is_step:
             padding = padding.without_rows(state_indices, x)
         conv, recurrent = cache or (None, None)
         memory = Memory(conv, recurrent, padding.offsets, indices)
-        run = self._step if is_step else self._run_ops
+        run = self._step if is_step else partial(self._run_ops, part=part)
         y, conv, recurrent = run(parts, mixer, padding.remove(x), memory)
         (y,) = project_each(y, [parts.out], self.implementation)
         return padding.restore(y), cache and GatedDeltaNetCache(conv, recurrent)
@@ -154,14 +166,17 @@ class DeltaLayer(DeltaSettings, nn.Module):
             Projected(qkv, z, b, a), self.conv1d.weight, norm.weight, cache, **options
         )
 
-    def _run_ops(self, parts: Parts, mixer: Mixer, x: Tensor, memory: Memory) -> tuple[Tensor, ...]:
+    def _run_ops(
+        self, parts: Parts, mixer: Mixer, x: Tensor, memory: Memory, part: Part | None
+    ) -> tuple[Tensor, ...]:
         qkv, others = [linear(x) for linear in parts.qkv], unless_mosaic(self.implementation)
         b, a = parts.b(x), through(parts.a, parts.a_up, x)
         if memory.indices and self.implementation and not torch.compiler.is_compiling():
             keys, values, dtype = self.head_k_dim, self.head_v_dim, qkv[0].dtype
             _check_rule(self.implementation, dtype, x.device, keys, values, mixer.has_channel_gates)
-        *qkv, past = self.conv1d(qkv, memory, others)
-        out, state = mixer.rule(mixer.tokens(qkv, b, a), memory)
+        *qkv, past = self.conv1d(qkv, memory, others, part)
+        rule = None if part is None else partial(mix, part)
+        out, state = mixer.rule(mixer.tokens(qkv, b, a), memory, op=rule)
         del qkv, a  # Without gradients, the gate can take their memory.
         out = parts.norm(out, by_head(through(parts.z, parts.z_up, x), self.head_v_dim), others)
         return out.flatten(2), past, state
@@ -171,9 +186,12 @@ class DeltaLayer(DeltaSettings, nn.Module):
         x: Tensor,
         mask: Tensor | None,
         cu_seqlens: Tensor | None,
+        segment_ids: Tensor | None,
         cache: GatedDeltaNetCache | None,
-        indices: SlotIndices | None,
+        indices: SlotIndices,
     ) -> None:
+        check_segments_alone(segment_ids, cu_seqlens, attention_mask=mask, cache=cache)
+        check_layer_pool(indices, cache)
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a tensor, got {type(x).__name__}")
         if x.ndim != 3 or x.shape[2] != self.hidden_size:
@@ -191,7 +209,7 @@ class DeltaLayer(DeltaSettings, nn.Module):
         check_beside("cache.conv", conv, x)
         check_beside("cache.recurrent", recurrent, x)
         rows = sequences = x.shape[0] * sequences_in_row(cu_seqlens)
-        if indices is not None:
+        if indices.state is not None:
             self._check_pool(x, cache, indices, sequences)
             rows = conv.shape[0] if conv.ndim else 0
         shapes = self._cache_shapes(rows)
@@ -199,7 +217,7 @@ class DeltaLayer(DeltaSettings, nn.Module):
             if state.shape != shape:
                 raise ValueError(
                     f"cache.{name} must have shape {list(shape)}, with a row for each "
-                    f"{'sequence' if indices is None else 'slot'}, got {list(state.shape)}"
+                    f"{'sequence' if indices.state is None else 'slot'}, got {list(state.shape)}"
                 )
 
     def _check_pool(

@@ -9,7 +9,7 @@ from torch import nn
 from q7x2_jax._core.configs.channel_weights import standardize
 from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
-from torch_bridge._mixer import channel_decay
+from torch_bridge._mixer import log_decay
 from torch_bridge.nn._delta_layer import DeltaLayer, Parts, through
 from torch_bridge.nn._submodules import Convolution, GatedNorm, Like, draw_gates, is_plain
 
@@ -110,9 +110,7 @@ class _ForgetGate(nn.Module):
         first, second = _projections(self, self.names)
         x = through(first, second, x)
         dt_bias = self.dt_bias.view(self.A_log.numel(), -1)
-        return channel_decay(
-            x.unflatten(2, dt_bias.shape), self.A_log.view(-1), dt_bias, lower_bound
-        )
+        return log_decay(x.unflatten(2, dt_bias.shape), self.A_log.view(-1), dt_bias, lower_bound)
 
 
 def _standardize(

@@ -28,8 +28,8 @@ MESH_AXES = {
 SIZES = {"data": 2, "time": 2, "model": 2}
 # Their sequences share an axis or a pool.
 UNCUT = [("parametric_attention", 0), ("parametric_attention_pool", 0), ("_causal_conv1d_split", 1)]
-# The torch layers give these two only plain tensors.
-CALLS = [x for x in sample_ids() if x[0] not in ("_mixer_step", "_row_products")]
+# The torch layers give these only plain tensors.
+CALLS = [x for x in sample_ids() if x[0] not in ("_mixer_step", "_row_products", "_rule_summary")]
 
 
 def with_gradients(function, arrays):

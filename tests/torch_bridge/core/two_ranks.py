@@ -109,10 +109,10 @@ def a_pool_that_is_cut_by_slots_raises(mesh):
         torch_bridge.to_jax(args[0])
 
 
-def losses(model, x, target):
+def losses(model, x, target, **options):
     optimizer, found = torch.optim.SGD(model.parameters(), lr=1.0), []
     for _ in range(3):
-        loss = (model(x)[0] - target).square().mean()
+        loss = (model(x, **options)[0] - target).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -120,16 +120,14 @@ def losses(model, x, target):
     return torch.stack(found)
 
 
-def trains_as_one_process(wrap):
+def trains_as_one_process(wrap, along_time=False):
     layer = torch_bridge.nn.GatedDeltaNet(
         8, num_k_heads=1, num_v_heads=2, head_k_dim=8, head_v_dim=4
     )
     x, target = torch.randn(2, 2, 12, 8)
-    wanted, own = (
-        losses(copy.deepcopy(layer), x, target),
-        slice(dist.get_rank(), dist.get_rank() + 1),
-    )
-    got = losses(wrap(layer), x[own], target[own])
+    wanted, rank = losses(copy.deepcopy(layer), x, target), dist.get_rank()
+    x, target = (each.chunk(2, dim=int(along_time))[rank] for each in (x, target))
+    got = losses(wrap(layer), x, target, group=dist.group.WORLD if along_time else None)
     dist.all_reduce(got)
     assert wanted[-1] < 0.99 * wanted[0]
     close(got / 2, wanted)
@@ -137,6 +135,10 @@ def trains_as_one_process(wrap):
 
 def ddp(mesh):
     trains_as_one_process(DistributedDataParallel)
+
+
+def ddp_along_time(mesh):
+    trains_as_one_process(DistributedDataParallel, along_time=True)
 
 
 def fsdp(mesh):
@@ -150,6 +152,7 @@ CHECKS = [
     dtensors_compile_and_infer,
     a_pool_that_is_cut_by_slots_raises,
     ddp,
+    ddp_along_time,
     fsdp,
 ]
 

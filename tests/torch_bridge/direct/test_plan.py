@@ -73,7 +73,13 @@ def go_directly(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "index"),
-    [("causal_conv1d", 0), ("chunk_gated_delta_rule", 1), ("_mixer_step", 0), ("_mixer_step", 1)],
+    [
+        ("causal_conv1d", 0),
+        ("chunk_gated_delta_rule", 1),
+        ("_mixer_step", 0),
+        ("_mixer_step", 1),
+        ("_rule_summary", 0),
+    ],
 )
 def test_a_plan_gives_what_xla_does_however_the_tensors_lie(go_directly, name, index):
     def run(change):

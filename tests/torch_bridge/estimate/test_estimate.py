@@ -111,9 +111,8 @@ def test_a_backward_pass_runs_on_stream_0_even_from_a_checkpoint():
 def test_each_op_is_one_event_and_so_is_its_backward(name, index):
     args, kwargs = samples("cpu")[name][index]
     report = estimate(with_backward(getattr(ops, name)), *args, kwargs=kwargs)
-    event = {"_causal_conv1d_split": "causal_conv1d", "_gdn_gates": "fused_gdn_gating"}.get(
-        name, name.lstrip("_")
-    )
+    renamed = {"_causal_conv1d_split": "causal_conv1d", "_gdn_gates": "fused_gdn_gating"}
+    event = (renamed | {"_rule_summary": "chunk_gated_delta_rule"}).get(name, name.lstrip("_"))
     has_gradient = any(x.requires_grad for x in tensors_of((args, kwargs)))
     assert names(report) == [event, f"{event}_backward"][: 1 + has_gradient]
     assert not report.unknown

@@ -94,7 +94,7 @@ def test_a_slow_compilation_is_announced_once(monkeypatch, caplog):
     assert [x.getMessage().split(",")[0] for x in caplog.records] == ["slow is compiling"]
 
 
-@pytest.mark.parametrize(("name", "index"), sample_ids())
+@pytest.mark.parametrize(("name", "index"), [x for x in sample_ids() if x[0] != "_rule_summary"])
 def test_padded_calls_give_what_exact_ones_do(monkeypatch, name, index):
     op = getattr(torch.ops.q7x2, name)
     found = []
