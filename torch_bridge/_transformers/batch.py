@@ -96,7 +96,8 @@ class Batch:
 
     def without_numbers(self) -> dict[str, Any]:
         """The arguments that say with a mask of 0 and 1 what one of document numbers says."""
-        mask, is_told = self.call.get("attention_mask"), self._first(*packing.KEYWORDS) is not None
+        mask: Any = self.call.get("attention_mask")
+        is_told = self._first(*packing.KEYWORDS) is not None
         if not (self.has_numbers or is_told) or getattr(mask, "ndim", None) != 2:
             return {}
         refuse(Padding(), self.flaws, self.may_wait)  # Nothing could tell afterwards.

@@ -65,7 +65,7 @@ def check_keywords(given: dict[str, Any]) -> None:
     if given.get("cp_context") is not None:
         raise NotImplementedError("a patched model does not take cp_context")
     tree = [name for name, x in given.items() if name.startswith("tree_") and x is not None]
-    parents = given.get("tree_segment_parents")
+    parents: Any = given.get("tree_segment_parents")
     # TRL also describes a plain pack as a tree in which every segment is a root.
     is_pack = parents is not None and given.get("cu_seq_lens_q") is not None
     if tree and not (is_pack and may_wait(parents) and (parents < 0).all()):

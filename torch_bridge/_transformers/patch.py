@@ -126,7 +126,8 @@ def _wrap(model: Any, behaviour: type) -> None:
     """Unlike a layer, a model keeps a `forward` that another library gave it."""
     if isinstance(model, behaviour):
         return
-    original, name = type(model), _forward_name(model)
+    original: Any = type(model)
+    name = _forward_name(model)
     model.__class__ = _subclass(behaviour, original)
     if getattr(vars(model).get(name), "__func__", None) is original.forward:
         setattr(model, name, MethodType(type(model).forward, model))

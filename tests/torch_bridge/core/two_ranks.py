@@ -137,8 +137,9 @@ def ddp(mesh):
     trains_as_one_process(DistributedDataParallel)
 
 
-def ddp_along_time(mesh):
-    trains_as_one_process(DistributedDataParallel, along_time=True)
+def ddp_and_fsdp_along_time(mesh):
+    for wrap in (DistributedDataParallel, lambda layer: fully_shard(layer, mesh=mesh)):
+        trains_as_one_process(wrap, along_time=True)
 
 
 def fsdp(mesh):
@@ -152,7 +153,7 @@ CHECKS = [
     dtensors_compile_and_infer,
     a_pool_that_is_cut_by_slots_raises,
     ddp,
-    ddp_along_time,
+    ddp_and_fsdp_along_time,
     fsdp,
 ]
 
