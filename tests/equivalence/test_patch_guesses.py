@@ -234,7 +234,8 @@ def pickled(model):
     [
         (patch_transformers, adapted),
         (hooked, adapted, patch_transformers),
-        (patch_transformers, with_own_forward),
+        (patch_transformers, with_own_forward, adapted),
+        (with_own_forward, patch_transformers, copy.deepcopy, adapted),
         (patch_transformers, patch_transformers, hooked, copy.deepcopy),
         (patch_transformers, pickled),
     ],

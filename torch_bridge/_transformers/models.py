@@ -4,6 +4,8 @@ These are mixins and not hooks, since PEFT calls a model's `forward` directly, w
 """
 
 from collections.abc import Callable
+from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +32,13 @@ class Model:
         if "forward" in self.__dict__ or type(self).forward is not type(self)._q7x2_forward:
             return self._q7x2_run(run, args, kwargs)
         return run(*args, **kwargs)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        """Libraries such as Liger give a model a `forward` of their own, which PEFT then calls."""
+        is_method = name in ("forward", "_old_forward") and isinstance(value, MethodType)
+        if is_method and value.__self__ is self and value.__func__ is not type(self)._q7x2_forward:
+            value = MethodType(_reading_first(value.__func__), self)
+        super().__setattr__(name, value)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._q7x2_run(super().forward, args, kwargs)  # type: ignore[misc]
@@ -74,6 +83,14 @@ class LanguageModel(Model):
             kept = kept if isinstance(kept, Tensor) else slice(-labels.shape[-1], None)
             changes["labels"] = labels.masked_fill(ignored[:, kept], call.get("ignore_index", -100))
         return changes
+
+
+def _reading_first(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
+        return model._q7x2_run(partial(forward, model), args, kwargs)
+
+    return wrapper
 
 
 def _has_router_loss(model: Any, call: dict[str, Any]) -> bool:

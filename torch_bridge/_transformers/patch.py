@@ -127,10 +127,9 @@ def _wrap(model: Any, behaviour: type) -> None:
     if isinstance(model, behaviour):
         return
     original: Any = type(model)
-    name = _forward_name(model)
     model.__class__ = _subclass(behaviour, original)
-    if getattr(vars(model).get(name), "__func__", None) is original.forward:
-        setattr(model, name, MethodType(type(model).forward, model))
+    if (name := _forward_name(model)) in vars(model):
+        setattr(model, name, vars(model)[name])  # The subclass wraps what is set.
 
 
 @cache
