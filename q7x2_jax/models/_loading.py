@@ -15,8 +15,8 @@ from q7x2_jax.models import _checkpoint as files
 from q7x2_jax.models._checkpoint import CONFIG, GENERATION_CONFIG, Source, Stored, some
 from q7x2_jax.models._end_tokens import with_end_tokens
 from q7x2_jax.models._folder import locked
+from q7x2_jax.models._migration import migrate
 from q7x2_jax.models._names import by_expert, parts, with_progress
-from q7x2_jax.models._settings import with_implied_sizes
 
 _DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 _OTHER_MODELS = "visual.", "mtp."  # A vision tower, and draft layers.
@@ -43,7 +43,7 @@ def load(
         return nnx.eval_shape(lambda: cls(config, **options, param_dtype=chosen, rngs=nnx.Rngs(0)))
 
     with locked(source.folder), ExitStack() as stack:
-        config = with_implied_sizes(source.json(CONFIG)) | dict(overrides or {})
+        config = migrate(source.json(CONFIG), overrides or {})
         if isinstance(text := config.get("text_config"), dict):
             config["text_config"] = text | dict(overrides or {})
         is_tied = build(config).head is None  # It checks the config before the weights are fetched.

@@ -7,7 +7,8 @@ from typing import Any
 
 from q7x2_jax._core.configs.config import Config
 from q7x2_jax._core.configs.families import FAMILIES, read_family
-from q7x2_jax._core.configs.stack import Attention, Stack
+from q7x2_jax._core.configs.stack import Stack
+from q7x2_jax.models._migration import OLD, READS_AS, TRANSFORMERS, check_undisputed, read_old
 
 # These may be absent, or have this value.
 _FIXED = {
@@ -54,15 +55,19 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
         text["tie_word_embeddings"] = values["tie_word_embeddings"]
 
     config = Config("config", text)
-    stack = reader.stack(config)
+    reads_as = config.choice(READS_AS, text.setdefault(READS_AS, TRANSFORMERS), (TRANSFORMERS, OLD))
+    is_old = reads_as == OLD
+    stack, base = read_old(config) if is_old else (reader.stack(config), reader.rope_base(config))
     for each in (config, Config("config", values)):  # Users also add these at the top.
-        _check_honoured(each, stack)
+        _check_honoured(each)
+        if not is_old:
+            check_undisputed(each, reader.attention(config))
     pad_ids = token_ids("config's pad_token_id", text.get("pad_token_id"))
     ends = text.get("eos_token_id")
     return Settings(
         stack=stack,
         eps=config.positive("rms_norm_eps", 1e-6),
-        rope_base=reader.rope_base(config),
+        rope_base=base,
         initial_deviation=config.positive("initializer_range", 0.02),
         # As in `torch.nn.Embedding`, a negative one counts from the end.
         pad_id=pad_ids[0] + stack.vocabulary * (pad_ids[0] < 0) if pad_ids else None,
@@ -72,23 +77,6 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
     ).with_generation_config(
         {"eos_token_id": values.get("eos_token_id") if ends is None else ends}, "config"
     )
-
-
-def with_implied_sizes(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint's config, with the sizes that version 0.2.0 took for those that it lacks."""
-    implied = {
-        "num_key_value_heads": saved.get("num_attention_heads"),
-        "num_experts": 0,
-        "moe_intermediate_size": saved.get("intermediate_size"),
-        "shared_expert_intermediate_size": 0,
-    }
-    if "text_config" in saved:  # q7x2 saves only text models.
-        return dict(saved)
-    if not saved.get("num_experts"):
-        del implied["moe_intermediate_size"], implied["shared_expert_intermediate_size"]
-    if saved.get("model_type") != "qwen3_next":
-        del implied["num_experts"]
-    return {**saved, **{key: x for key, x in implied.items() if saved.get(key) is None}}
 
 
 def token_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -106,18 +94,13 @@ def _check_fixed(config: Config, fixed: Mapping[str, Any], reader: str) -> None:
             raise config.wrong(key, f"{json.dumps(wanted)} for {reader}", config.get(key))
 
 
-def _check_honoured(config: Config, stack: Stack) -> None:
-    """Raises for what the model lacks, and for what transformers ignores and other readers obey."""
+def _check_honoured(config: Config) -> None:
+    """Raises for what the model lacks."""
     if config.get("quantization_config"):
         raise ValueError(
             "config has a quantization_config, and CausalLM reads no quantised weights"
         )
     _check_fixed(config, _FIXED, "CausalLM")
-    heads = stack.attention
-    assert isinstance(heads, Attention)
-    rotary = {"rotary_dim": heads.rotary_dim, "rotary_pct": heads.rotary_dim / heads.head_dim}
-    _check_fixed(config, rotary, "this head_dim and partial_rotary_factor")
-    config.choice("output_gate_type", config.get("output_gate_type") or "silu", ("silu", "swish"))
     for key in ("rope_parameters", "rope_scaling"):
         section = config.section(key)
         for own in (section, section.section("full_attention")):

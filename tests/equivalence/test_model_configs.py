@@ -86,6 +86,6 @@ def test_a_checkpoint_that_was_saved_without_some_sizes_still_opens(implied, tmp
     model = make_model(MIXED | implied)
     model.save_pretrained(tmp_path)
     saved = json.loads((file := tmp_path / "config.json").read_text())
-    file.write_text(json.dumps(without(saved, *implied)))
+    file.write_text(json.dumps(without(saved, *implied, "q7x2_reads_as")))
     loaded = CausalLM.from_pretrained(tmp_path)
     np.testing.assert_equal(*(named_leaves(jax.tree.map(np.asarray, x)) for x in (loaded, model)))
