@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from q7x2_jax._core.cost.program import BIND
 from torch_bridge import _markers
+from torch_bridge._core.torch_internals import in_backward
 from torch_bridge._watching import Watcher, is_allocation, is_view, storage, tensors_in, written
 
 
@@ -21,7 +23,8 @@ def streams() -> Iterator[None]:
 
     Stream 0 is torch's current stream. An op waits for its tokens, for the ops that made its
     inputs, and for the readers of what it overwrites. So results are those of a single stream, and
-    can be used as usual after the block. On a CPU it changes nothing.
+    can be used as usual after the block. A bare Triton kernel runs after all that came before it,
+    and before all that follows. On a CPU it changes nothing.
 
     Example:
         >>> import torch, torch_bridge
@@ -34,11 +37,10 @@ def streams() -> Iterator[None]:
     """
     router = _Router()
     try:
-        with router:
+        with router, _ForeignKernels(router):
             yield
     finally:
-        for side in router.sides:
-            torch.cuda.current_stream(side.device).wait_stream(side)
+        router.join()
 
 
 @cache
@@ -83,6 +85,13 @@ class _Router(Watcher):
         self.bindings = WeakIdKeyDictionary()  # By tensor.
         self.tokens = WeakIdKeyDictionary()
         self.bound = 0
+        self.caught_up: set[Any] | None = None  # The side streams that ran since the last `join`.
+
+    def join(self) -> None:
+        """Orders all streams around a kernel that the current stream is about to get unseen."""
+        for side in self.sides:
+            torch.cuda.current_stream(side.device).wait_stream(side)
+        self.caught_up = set()
 
     def watch(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if op is _markers.mark:
@@ -103,7 +112,8 @@ class _Router(Watcher):
         results = op(*args, **kwargs)
         for x in filter(_on_gpu, tensors_in(results)):
             stream = torch.cuda.current_stream(x.device)
-            # Empty memory may be filled by a kernel that does not come through the dispatcher.
+            if is_allocation(op):  # A C++ extension's kernel may be about to fill it.
+                self.join()
             moment = _Moment(stream, None if is_allocation(op) else stream.record_event())
             self.memories[storage(x)] = _Memory(moment)
         return results
@@ -131,9 +141,12 @@ class _Router(Watcher):
         bindings = [b for x in inputs for b in self.bindings.get(x, ()) if not b.is_spent]
         number = max(bindings, key=lambda b: b.order).number if bindings else 0
         # torch joins devices through their current streams, so such an op stays on those.
-        if number and all(x.device == device for x in inputs):
+        if number and all(x.device == device for x in inputs) and not in_backward():
             stream = _side_stream(device, number)
             self.sides.add(stream)
+            if self.caught_up is not None and stream not in self.caught_up:
+                stream.wait_stream(home)
+                self.caught_up.add(stream)
 
         def stream_of(x: Tensor) -> Any:
             return stream if x.device == device else torch.cuda.current_stream(x.device)
@@ -163,6 +176,33 @@ class _Router(Watcher):
             _hold(inputs, stream)
             _hold(outputs, home)  # Also for the ops after the block, which nothing watches.
         return results
+
+
+class _ForeignKernels(TorchFunctionMode):
+    """A kernel that bypasses the dispatcher still has to ask for its tensors' addresses.
+
+    This mode is off during a backward pass, so all of that pass counts as one such kernel.
+    """
+
+    CALLS = (
+        Tensor.data_ptr,
+        Tensor.__dlpack__,
+        vars(Tensor)["__cuda_array_interface__"].__get__,
+        Tensor.backward,
+        torch.autograd.backward,
+        torch.autograd.grad,
+    )
+
+    def __init__(self, router: _Router) -> None:
+        super().__init__()
+        self.router = router
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func in self.CALLS:
+            self.router.join()
+        return func(*args, **kwargs or {})
 
 
 def _hold(tensors: Sequence[Tensor], stream: Any) -> None:

@@ -111,14 +111,19 @@ class PretendGpu(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_an_op_waits_for_what_it_needs_and_no_more(monkeypatch, mode):
+@pytest.fixture
+def gpu(monkeypatch):
     gpu = PretendGpu()
     monkeypatch.setattr(_streams, "_on_gpu", lambda x: x.ndim > 0)
     monkeypatch.setattr(_streams, "_side_stream", lambda device, number: gpu.streams[number])
     monkeypatch.setattr(_streams, "_hold", lambda tensors, stream: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: gpu.current)
     monkeypatch.setattr(torch.cuda, "stream", gpu.use)
+    return gpu
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_op_waits_for_what_it_needs_and_no_more(gpu, mode):
     with mode(), gpu:
         x, other = torch.ones(4).neg(), torch.ones(4)
         with torch_bridge.streams():
@@ -140,6 +145,42 @@ def test_an_op_waits_for_what_it_needs_and_no_more(monkeypatch, mode):
         "log": (1, {"neg", "abs", "cos", "sin", "exp_"}),
         "sqrt": (0, {"neg", "abs", "cos", "sin", "exp_", "tan", "log"}),
     }
+
+
+def launch_unseen(gpu):
+    gpu.launches["unseen"] = gpu.current.number, set(gpu.current.past)
+    gpu.current.past.add("unseen")
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda x: x.data_ptr(),
+        lambda x: x.__dlpack__(),
+        lambda x: getattr(x, "__cuda_array_interface__", None),
+        torch.empty_like,
+    ],
+)
+def test_a_kernel_that_is_no_op_runs_between_the_others(gpu, prepare):
+    x = torch.ones(4)
+    with gpu, torch_bridge.streams():
+        y = bind(x, 1, []).sin()
+        prepare(y)
+        launch_unseen(gpu)
+        bind(y, 1, []).cos()
+        bind(x, 2, []).tan()
+    assert gpu.launches["unseen"] == (0, {"sin"})
+    assert [gpu.launches[x] for x in ("cos", "tan")] == [(n, {"sin", "unseen"}) for n in (1, 2)]
+
+
+def test_a_backward_pass_waits_for_all_streams(gpu):
+    x, other = torch.ones((), requires_grad=True), torch.ones(4)
+    x.register_hook(lambda _: launch_unseen(gpu))
+    x.register_hook(lambda _: bind(other, 1, []).cos().sum())
+    with gpu, torch_bridge.streams():
+        bind(other, 1, []).sin()
+        x.backward()
+    assert (gpu.launches["unseen"], gpu.launches["cos"][0]) == ((0, {"sin"}), 0)
 
 
 def columns():
@@ -171,6 +212,33 @@ def test_two_streams_overlap_and_give_the_same_results():
     got, streams, overlap = run(torch_bridge.streams)
     assert (streams, overlap > 0) == (2, True)
     assert torch.equal(got, wanted)
+
+
+@pytest.mark.gpu
+def test_a_bare_triton_kernel_waits_and_is_waited_for():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def double(x):
+        places = x + tl.arange(0, 32)
+        tl.store(places, 2 * tl.load(places))
+
+    def fn(x):
+        sums = bind(x, 1, []).cumsum(0)
+        x.cumsum(0).cumsum(0)  # Then the current stream is the late one.
+        double[(1,)](sums[-1])
+        first = bind(sums, 1, [])[-1].clone()
+        sums = bind(x, 1, []).cumsum(0)
+        double[(1,)](sums[-1])
+        return torch.stack([first, sums[-1]])
+
+    x = columns()
+    wanted = fn(x)
+    for _ in range(3):
+        with torch_bridge.streams():
+            got = fn(x)
+        assert torch.equal(got, wanted)
 
 
 def drop_an_input_of_a_busy_stream(slow, ones):
