@@ -28,8 +28,11 @@ from benchmarks.config import CONFIG
 from q7x2_jax.cost._calibration.gates import trained_rates
 from q7x2_jax.models import CausalLM
 
-DENSE = CONFIG | {"model_type": "qwen3_5_text", "vocab_size": 248_320 if ON_GPU else 1024}
-EXPERTS = CONFIG | {
+_NARROW = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+_NARROW |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4}
+DENSE = CONFIG | {"model_type": "qwen3_5_text"} | ({"vocab_size": 248_320} if ON_GPU else _NARROW)
+EXPERTS = DENSE | {
+    "vocab_size": CONFIG["vocab_size"],
     "model_type": "qwen3_5_moe_text",
     "num_experts": 64,
     "num_experts_per_tok": 8,
@@ -268,7 +271,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="?", default="", help=f"a pattern over: {'; '.join(JOBS)}")
     parser.add_argument("--only", default="", help=f"a pattern over: {'; '.join(CONTENDERS)}")
     arguments = parser.parse_args()
-    print(torch.cuda.get_device_name() if ON_GPU else "CPU, with fewer layers and tokens")
+    print(torch.cuda.get_device_name() if ON_GPU else "CPU, with a tiny model and few tokens")
     for name, job in JOBS.items():
         for contender, prepare in CONTENDERS.items():
             if re.search(arguments.jobs, name) and re.search(arguments.only, contender):

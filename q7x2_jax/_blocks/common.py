@@ -3,13 +3,16 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from q7x2_jax._blocks.adapted import Adapted, plain, updated
 from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.sharding import vary_alike
 from q7x2_jax._ops.products.row import is_one_row, multiply_row
 
 Arrays = Mapping[str, Array]
@@ -46,6 +49,9 @@ def project(
 def project_each(
     formula: str, x: Array, kernels: Sequence[Array], implementation: Implementation | None = None
 ) -> list[Array]:
+    if any(isinstance(w, Adapted) for w in kernels):
+        products = project_each(formula, x, [plain(w) for w in kernels], implementation)
+        return [updated(y, x, w) for y, w in zip(products, kernels, strict=True)]
     left, right, _ = re.split(",|->", formula)
     summed, transposed = len(set(left) & set(right)), right[0] not in left
     depth = math.prod(x.shape[-summed:])
@@ -58,16 +64,22 @@ def project_each(
     return [jnp.einsum(formula, *pair) for pair in (map(apart, pairs) if len(pairs) > 1 else pairs)]
 
 
-@jax.custom_jvp
 def apart(operands: tuple[Array, Array]) -> tuple[Array, Array]:
     """Keeps XLA from merging the matmuls of one x, for which it would copy their weights.
 
     The gradients pass no barrier, so that their matmuls can add up x's in place.
     """
-    return lax.optimization_barrier(operands)
+    return _barrier(vary_alike(*operands))
 
 
-apart.defjvp(lambda primals, tangents: (apart(*primals), *tangents), symbolic_zeros=True)
+@jax.custom_jvp
+def _barrier(arrays: Any) -> Any:
+    return lax.optimization_barrier(arrays)
+
+
+@partial(_barrier.defjvp, symbolic_zeros=True)
+def _(primals: Any, tangents: Any) -> Any:
+    return _barrier(*primals), *tangents
 
 
 def rows_at(table: Array, indices: Array) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from q7x2_jax._blocks.adapted import plain, updated
 from q7x2_jax._blocks.common import Arrays, Axis, Shape, project, rows_at
 from q7x2_jax._core.configs.stack import Experts
 from q7x2_jax._core.dispatch import Implementation
@@ -73,11 +74,18 @@ def run_experts(
     (count, width, hidden), active = down.shape, chosen.shape[2]
     order = jnp.argsort(chosen.ravel())
     sizes = jnp.zeros(count + 1, jnp.int32).at[chosen + 1].add(1, wrap_negative_indices=False)
-    multiply = partial(expert_products, offsets=sizes.cumsum()[None], implementation=implementation)
+    offsets = sizes.cumsum()[None]
+
+    def product(rows: Array, matrices: Array) -> Array:
+        return expert_products(rows, matrices[None], offsets, implementation=implementation)
+
+    def multiply(rows: Array, kernel: Array) -> Array:
+        return updated(product(rows, plain(kernel)), rows, kernel, product)
+
     places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
     rows = _repeat_rows(active, x.reshape(-1, hidden), order, places)
-    rows = multiply(rows[None], up.reshape(1, count, hidden, 2 * width))
-    (rows,) = multiply(_swiglu(rows.reshape(1, -1, 2, width)), down[None])
+    rows = multiply(rows[None], up.reshape(count, hidden, 2 * width))
+    (rows,) = multiply(_swiglu(rows.reshape(1, -1, 2, width)), down)
     rows = _repeat_rows(1, rows, places, order).reshape(*chosen.shape, hidden)
     return (rows * shares[..., None]).sum(axis=2)
 

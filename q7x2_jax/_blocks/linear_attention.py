@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.slots import SlotIndices
 from pallas_kernels.mixer_step import MixerInputs, MixerOptions
 from q7x2_jax import parallel
+from q7x2_jax._blocks.adapted import Adapted, plain, updated
 from q7x2_jax._blocks.common import apart
 from q7x2_jax._blocks.padding import Padding, past_tokens
 from q7x2_jax._core.checks import sequences_in_row
@@ -220,6 +221,9 @@ def _project(
     implementation: Implementation | None,
     like: Array | None = None,
 ) -> list[Array]:
+    if any(isinstance(w, Adapted) for w in kernels):
+        products = _project(x, [plain(w) for w in kernels], implementation, like)
+        return [updated(y, x, w) for y, w in zip(products, kernels, strict=True)]
     if is_one_row(x, x.shape[2]):
         return multiply_row(x, kernels, False, implementation)
     pairs = [(x, kernel.astype(x.dtype)) for kernel in kernels]

@@ -1,0 +1,60 @@
+"""A kernel with a low-rank update (LoRA), which the blocks take in place of an array.
+
+The update is multiplied by itself, as `x @ kernel + (x @ a) @ b`. Adding it to the kernel would
+copy that, round the update to the kernel's precision, and need the kernel's whole gradient.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import EllipsisType
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Adapted:
+    """It has what the blocks use of an array. The experts' has their axis in front of each."""
+
+    kernel: Array
+    a: Float[Array, "*experts inputs R"]
+    b: Float[Array, "..."]  # [*experts, R], and then the outputs on any number of axes.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.kernel.shape
+
+    def __len__(self) -> int:
+        return len(self.kernel)
+
+    def __getitem__(self, _: EllipsisType) -> Self:
+        return self
+
+    def reshape(self, *shape: int) -> Self:
+        return replace(self, kernel=self.kernel.reshape(*shape))
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        return replace(self, kernel=self.kernel.astype(dtype))
+
+
+def plain(kernel: Array | Adapted) -> Array:
+    return kernel.kernel if isinstance(kernel, Adapted) else kernel
+
+
+def updated(
+    y: Float[Array, "B T ..."],
+    x: Float[Array, "B T ..."],
+    kernel: Array | Adapted,
+    multiply: Callable[[Array, Array], Array] = jnp.matmul,
+) -> Array:
+    """`y`, which is x times the plain kernel, with the update's share if there is one."""
+    if not isinstance(kernel, Adapted):
+        return y
+    a, b = kernel.a.astype(x.dtype), kernel.b.astype(x.dtype)
+    low_rank = multiply(x.reshape(*x.shape[:2], -1), a)
+    update = multiply(low_rank, b.reshape(*b.shape[: a.ndim - 1], -1))
+    return y + update.reshape(y.shape)
