@@ -72,6 +72,18 @@ class Attention(Block, Mixer):
             "out_kernel": arrays["o_proj.weight"].T,
         }
 
+    def spread(self, name: str, b: Float[Array, "R outputs"]) -> Arrays:
+        """An adapter's second matrix, laid out as the outputs of the kernels that it adds to."""
+        groups, size = self.heads.kv_heads, self.heads.head_dim
+        group, others = self.heads.q_heads // groups, {}
+        if name == "o_proj":
+            return {"out_kernel": b}
+        if name == "q_proj":
+            b, others["gate_kernel"] = jnp.unstack(b.reshape(-1, groups, group, 2, size), axis=3)
+        around = {"q_proj": (0, 2), "k_proj": (group, 1), "v_proj": (group + 1, 0)}[name]
+        heads = b.reshape(len(b), groups, -1, size)
+        return {"qkv_kernel": jnp.pad(heads, ((0, 0), (0, 0), around, (0, 0))), **others}
+
     def write(self, values: Arrays) -> Arrays:
         qkv, hidden = values["qkv_kernel"], len(values["qkv_kernel"])
         gated = jnp.stack([qkv[:, :, :-2], values["gate_kernel"]], axis=3)

@@ -13,8 +13,9 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from q7x2_jax._core.checks import Sizes, check_count, check_flag, check_number
 from q7x2_jax._core.dispatch import Implementation, check_implementation
-from q7x2_jax.models import _loading, _programs, _saving
+from q7x2_jax.models import _adapters, _loading, _peft, _programs, _saving
 from q7x2_jax.models._cache import CausalLMCache, check_cache, empty_cache
+from q7x2_jax.models._checkpoint import ADAPTER_CONFIG, Source
 from q7x2_jax.models._embedding import resized, table_shape
 from q7x2_jax.models._feed_forward import Balance
 from q7x2_jax.models._layers import MIXERS, DecoderLayer, read_layers
@@ -96,6 +97,41 @@ class CausalLM(nnx.Module):
         mixers = [*{type(x.mixer) for x in self.layers}]
         fresh = nnx.eval_shape(lambda: CausalLM(self.config, mixers=mixers, rngs=nnx.Rngs(0)))
         _saving.save(self, folder, fresh)
+
+    def add_lora(
+        self,
+        rank: int,
+        *,
+        alpha: float | None = None,
+        targets: str | Sequence[str] | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        """Adds adapters, which are float32 `nnx.LoRAParam`s and change nothing at first.
+
+        Args:
+            rank: Of each update.
+            alpha: An update is scaled by `alpha / rank`, which is 1 by default.
+            targets: transformers' names of modules, or their ends. The default is `"all-linear"`:
+                all projections but the head, the router (`"gate"`) and the routed `"experts"`.
+            rngs: The source of the first values.
+        """
+        _adapters.add(self, rank, alpha, targets, rngs)
+
+    def merge_lora(self) -> None:
+        """Moves the adapters' updates into the weights. It raises if rounding would spoil them."""
+        _adapters.merge(self)
+
+    def save_adapter(
+        self, folder: str | os.PathLike[str], *, base_model: str | None = None
+    ) -> None:
+        """Writes the adapters in PEFT's format. `base_model` is the name that PEFT will load."""
+        _peft.save(self, folder, base_model)
+
+    def load_adapter(
+        self, name_or_folder: str | os.PathLike[str], *, revision: str | None = None
+    ) -> None:
+        """Adds the adapters of a folder or a hub repository in PEFT's format."""
+        _peft.load(self, Source.find(name_or_folder, revision, ADAPTER_CONFIG))
 
     @property
     def config(self) -> dict[str, Any]:

@@ -20,6 +20,9 @@ from q7x2_jax.models._folder import is_file_name, locate
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+OTHER_MODELS = "visual.", "mtp."  # A vision tower, and draft layers.
 WEIGHTS_KEY = "transformers_weights"
 """In a config, it names the single file or the index, in place of the usual names."""
 

@@ -10,10 +10,18 @@ from jax import P, lax
 from jaxtyping import Array, Bool, Float
 
 from q7x2_jax._blocks import feed_forward
-from q7x2_jax._blocks.common import project
+from q7x2_jax._blocks.adapted import Adapted
+from q7x2_jax._blocks.common import Arrays, project
 from q7x2_jax._core.configs.config import Config
 from q7x2_jax.models._modules import Block, Options
 from q7x2_jax.models._placement import on_each_device
+
+_KERNELS = {
+    "down_proj": "down_kernel",
+    "experts.down_proj": "experts_down_kernel",
+    "gate": "router_kernel",
+    "shared_expert_gate": "shared_gate_kernel",
+}
 
 
 class Loads(NamedTuple):
@@ -47,7 +55,18 @@ class Balance(NamedTuple):
         return cls(weight, config.flag("router_aux_loss_per_layer"))
 
 
-class MLP(Block):
+class FeedForward(Block):
+    def spread(self, name: str, b: Float[Array, "*E R outputs"]) -> Arrays:
+        """An adapter's second matrix, laid out as the outputs of the kernel that it adds to."""
+        if name in ("gate_proj", "up_proj"):
+            halves = [b, jnp.zeros_like(b)]
+            return {"up_kernel": jnp.stack(halves if name == "gate_proj" else halves[::-1], axis=1)}
+        if name == "experts.gate_up_proj":
+            return {"experts_up_kernel": b.reshape(*b.shape[:2], 2, -1)}
+        return {_KERNELS[name]: b}
+
+
+class MLP(FeedForward):
     def __init__(self, options: Options, rngs: nnx.Rngs) -> None:
         stack = options.settings.stack
         super().__init__(options, feed_forward.mlp_shapes(stack.hidden, stack.mlp_width), rngs)
@@ -59,7 +78,7 @@ class MLP(Block):
         """It has no experts."""
 
 
-class Mixture(Block):
+class Mixture(FeedForward):
     def __init__(self, options: Options, rngs: nnx.Rngs) -> None:
         stack = options.settings.stack
         assert stack.experts is not None
@@ -75,9 +94,15 @@ class Mixture(Block):
             y = feed_forward.run_experts(*arrays, implementation=self.options.others)
             return lax.psum(y, cut) if cut else y
 
-        specs = rows, rows, rows, P(None, None, None, cut), P(None, cut)
-        everywhere = on_each_device(run, specs, rows)
-        return feed_forward.mixture(self.weights, x, self.experts, everywhere, self.options.others)
+        weights, on_width = self.weights, P(None, None, None, cut)
+        up: Any = on_width, P(), on_width  # The kernel's, and its adapter's.
+        down: Any = P(None, cut), P(None, cut), P()
+        kernels = (
+            Adapted(*own) if isinstance(weights[f"experts_{name}_kernel"], Adapted) else own[0]
+            for name, own in (("up", up), ("down", down))
+        )
+        everywhere = on_each_device(run, (rows, rows, rows, *kernels), rows)
+        return feed_forward.mixture(weights, x, self.experts, everywhere, self.options.others)
 
     def loads(self, x: Float[Array, "B T D"], real: Bool[Array, "B T"]) -> Loads:
         """It repeats the router's steps, which XLA merges with those of the call."""

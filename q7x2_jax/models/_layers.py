@@ -1,12 +1,14 @@
 """A decoder layer, and the choice of its modules."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from flax import nnx
 from jaxtyping import Array
 
 from q7x2_jax._core.configs.stack import DENSE, FULL, LINEAR, SPARSE, Layer
+from q7x2_jax.models._adapters import Adapter, with_adapters
 from q7x2_jax.models._attention import Attention
 from q7x2_jax.models._feed_forward import MLP, Loads, Mixture
 from q7x2_jax.models._linear_attention import LinearAttention
@@ -50,6 +52,9 @@ def _by_layer_type(own: Sequence[type[Mixer]]) -> dict[str, type[Mixer]]:
 class DecoderLayer(nnx.Module):
     """A mixer, then an MLP or a mixture of experts with its router, each after its own norm."""
 
+    # A layer without any has no such attribute of its own, and so no such node in its pytree.
+    adapters: Mapping[str, Adapter] = MappingProxyType({})
+
     def __init__(self, options: Options, kind: Layer, mixer: Any, rngs: nnx.Rngs) -> None:
         self.options, width = options, (options.settings.stack.hidden,)
         self.mixer_norm = options.parameter(width, rngs)
@@ -62,8 +67,10 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Array, Any, Loads | None]:
         norm, eps = self.options.norm, self.options.settings.eps
         by_rows = self.options.placement.by_rows
-        y, cache = self.mixer.mix(by_rows(norm(x, self.mixer_norm[...], eps)), tokens, cache)
+        mixer = with_adapters(self.mixer, "mixer", self.adapters)
+        mlp = with_adapters(self.mlp, "mlp", self.adapters)
+        y, cache = mixer.mix(by_rows(norm(x, self.mixer_norm[...], eps)), tokens, cache)
         x = by_rows(x + y.astype(x.dtype))
         y = by_rows(norm(x, self.mlp_norm[...], eps))
-        loads = self.mlp.loads(y, tokens.real) if tokens.counts_loads else None
-        return by_rows(x + self.mlp(y)), cache, loads
+        loads = mlp.loads(y, tokens.real) if tokens.counts_loads else None
+        return by_rows(x + mlp(y)), cache, loads

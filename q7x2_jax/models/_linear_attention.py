@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import P
 from jaxtyping import Array
@@ -55,6 +56,16 @@ class LinearAttention(GatedDeltaNet, Mixer):
 
     def read(self, arrays: Arrays) -> Arrays:
         return read_weights(self.layout, arrays, self._dims)
+
+    def spread(self, name: str, b: Array) -> Arrays:
+        """An adapter's second matrix, laid out as the outputs of the kernels that it adds to."""
+        if name == "out_proj":
+            return {"out_kernel": b}
+        kernels = [f"{letter}_kernel" for letter in name.removeprefix("in_proj_")]
+        groups = self.num_k_heads if self.layout == "qwen3_next" else 1  # It goes head by head.
+        ends = np.cumsum([np.prod(self._dims.shape(x)[1:]) // groups for x in kernels])
+        pieces = jnp.split(b.reshape(len(b), groups, -1), ends[:-1], axis=2)
+        return dict(zip(kernels, pieces, strict=True))
 
     def write(self, values: Arrays) -> Arrays:
         return write_weights(self.layout, values, self._dims)

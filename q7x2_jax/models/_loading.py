@@ -12,14 +12,21 @@ import numpy as np
 from flax import nnx
 
 from q7x2_jax.models import _checkpoint as files
-from q7x2_jax.models._checkpoint import CONFIG, GENERATION_CONFIG, Source, Stored, some
+from q7x2_jax.models import _peft
+from q7x2_jax.models._checkpoint import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    DTYPES,
+    GENERATION_CONFIG,
+    Source,
+    Stored,
+    some,
+)
 from q7x2_jax.models._end_tokens import with_end_tokens
-from q7x2_jax.models._folder import locked
+from q7x2_jax.models._folder import locate, locked
 from q7x2_jax.models._migration import migrate
 from q7x2_jax.models._names import by_expert, parts, with_progress
 
-_DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
-_OTHER_MODELS = "visual.", "mtp."  # A vision tower, and draft layers.
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 Pieces = dict[str, tuple[list[Stored], tuple[int, ...]]]
@@ -35,7 +42,7 @@ def load(
 ) -> Any:
     if not isinstance(overrides, Mapping | None):
         raise TypeError(f"overrides must be a dict of the config's settings, got {overrides!r}")
-    source = Source.find(name_or_folder, revision, CONFIG, GENERATION_CONFIG)
+    source = Source.find(name_or_folder, revision, CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG)
     dtype = options.pop("param_dtype", None)
 
     def build(config: dict[str, Any], own_dtype: Any = jnp.float32) -> Any:
@@ -63,7 +70,7 @@ def load(
                 del stored[_HEAD]
             else:
                 config = config | {"tie_word_embeddings": False}
-        model = build(config, _DTYPES[stored[_EMBEDDING].dtype if _EMBEDDING in stored else "F32"])
+        model = build(config, DTYPES[stored[_EMBEDDING].dtype if _EMBEDDING in stored else "F32"])
         settings = with_end_tokens(model.options.settings, source)
         model.options = replace(model.options, settings=settings)
         matched = _match(source.folder, model, stored)
@@ -71,6 +78,8 @@ def load(
             arrays = part.read({name: read(*own) for name, own in pieces.items()})
             for name, parameter in part.parameters.items():
                 _assign(parameter, arrays[name] if dtype is None else arrays[name].astype(dtype))
+        if locate(source.folder, ADAPTER_CONFIG).exists():  # transformers applies it too.
+            _peft.load(model, source)
     return model
 
 
@@ -78,9 +87,9 @@ def _text_arrays(paths: Iterable[Path]) -> dict[str, Stored]:
     """The text model's arrays, under the names that it has by itself."""
     found: dict[str, Stored] = {}
     for x in files.list_arrays(paths):
-        if (name := files.own_name(x.name)).startswith(_OTHER_MODELS):
+        if (name := files.own_name(x.name)).startswith(files.OTHER_MODELS):
             continue
-        if x.dtype not in _DTYPES:
+        if x.dtype not in DTYPES:
             raise ValueError(
                 f"{x.path} has {x.name} as {x.dtype}. Only F32, BF16 and F16 are read, and no "
                 "quantised weights"
@@ -95,8 +104,7 @@ def _match(folder: Path, model: Any, stored: dict[str, Stored]) -> list[Pieces]:
     unused, missing, matched = dict(stored), [], []
     for part in parts(model):
         pieces: Pieces = {}
-        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in part.values.items()}
-        for name, array in jax.eval_shape(part.write, shapes).items():
+        for name, array in part.stored_shapes().items():
             names, shape = [part.prefix + name], array.shape
             if (apart := by_expert(names[0], shape)) and apart[0][0] in stored:
                 names, shape = apart

@@ -41,6 +41,10 @@ class Part(NamedTuple):
     def values(self) -> Arrays:
         return {name: x.get_value() for name, x in self.parameters.items()}
 
+    def stored_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in self.values.items()}
+        return jax.eval_shape(self.write, shapes)
+
 
 def parts(model: Any) -> Iterator[Part]:
     yield _plain("model.embed_tokens.", model, "embedding")

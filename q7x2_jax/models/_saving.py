@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from q7x2_jax.models import _checkpoint as files
+from q7x2_jax.models._adapters import has_adapters
 from q7x2_jax.models._checkpoint import CONFIG, GENERATION_CONFIG, INDEX, SINGLE, Source, some
 from q7x2_jax.models._folder import commit, drafting
 from q7x2_jax.models._names import by_expert, named_arrays, parts, with_progress
@@ -24,7 +25,13 @@ _DRAFT_LAYERS = "mtp_num_hidden_layers", "num_nextn_predict_layers"
 
 def save(model: Any, folder: Any, fresh: Any) -> None:
     """`fresh` is the abstract model that loading `model.config` would build."""
+    if has_adapters(model):
+        raise ValueError(
+            "a checkpoint has no place for the model's adapters. Call save_adapter, or call "
+            "merge_lora first"
+        )
     _check_parameters(model, fresh)
+    check_on_this_host("save_pretrained", model)
     config = {k: x for k, x in model.config.items() if k not in ("torch_dtype", files.WEIGHTS_KEY)}
     config |= {key: 0 for key in _DRAFT_LAYERS if key in config}
     folder = Path(folder).expanduser()
@@ -51,15 +58,25 @@ def _check_parameters(model: Any, fresh: Any) -> None:
                 f"the checkpoint would not load: {name} is {x.dtype}{list(x.shape)}, and the "
                 f"config needs floats of 16 or 32 bits in shape {list(wanted[name].shape)}"
             )
-        if isinstance(x, jax.Array) and not x.is_fully_addressable:
-            raise ValueError(
-                "save_pretrained needs all of the model on this host. Save it with Orbax, and "
-                "restore it on one host"
-            )
+
+
+def check_on_this_host(call: str, arrays: Any) -> None:
+    if any(
+        isinstance(x, jax.Array) and not x.is_fully_addressable for x in jax.tree.leaves(arrays)
+    ):
+        raise ValueError(
+            f"{call} needs all of the model on this host. Save it with Orbax, and restore it on "
+            "one host"
+        )
 
 
 def _replaced_files(folder: Path) -> list[str]:
     """The files of the folder's checkpoint, which must be known to hold only a text model."""
+    if (folder / files.ADAPTER_CONFIG).exists():
+        raise ValueError(
+            f"{folder} has an adapter, which loading would add to the saved weights. Choose "
+            "another folder"
+        )
     source, config = Source(folder), {}
     with suppress(ValueError):  # Such a config describes nothing, and is only written over.
         config = source.json(CONFIG)

@@ -121,3 +121,8 @@ def states_during(save, folder, copies, monkeypatch):
 def manuals_code(title):
     manual = (Path(__file__).parents[2] / "docs" / "model.md").read_text(encoding="utf-8")
     return re.search(rf"## {title}\n.*?```python\n(.*?)```", manual, re.DOTALL)[1]
+
+
+@jax.jit
+def lora_gradients(model, ids, **rows):
+    return nnx.grad(lambda x: x.loss(ids, **rows), argnums=nnx.DiffState(0, nnx.LoRAParam))(model)
