@@ -48,6 +48,7 @@ class Padding(NamedTuple):
         )
         if cu_seqlens is not None:
             offsets = jnp.atleast_2d(as_int32(cu_seqlens))
+            offsets = offsets if peers is None else peers.agreed(offsets, -1)
             positions = first + jnp.arange(length, dtype=jnp.int32)[None]
             return cls(within_offsets(offsets, positions, total), cu_seqlens)
         if mask is None:
@@ -124,8 +125,10 @@ def _whole_mask(mask: Array, batch: int, length: int, peers: Peers | None) -> Ar
     check_mask(mask, batch, length)
     columns = mask.shape[-1]
     mask = jnp.asarray(mask).reshape(batch, columns)
-    if peers is None or columns >= peers.count * length:
+    if peers is None:
         return mask
+    if columns >= peers.count * length:
+        return peers.agreed(mask, 2)  # A row with a 2 is refused.
     if columns != length:
         raise ValueError(
             f"with axis_name, attention_mask must have this device's {length} columns, or at least "
@@ -147,7 +150,7 @@ def past_tokens(peers: Peers, x: Array, offsets: Array, past: Array) -> tuple[Ar
     size = min(length, memory)
     tails = peers.join(x[:, length - size :]).astype(past.dtype)
     real = peers.join(jnp.arange(length - size, length)[None] >= offsets[:, :1])
-    tokens = jnp.concatenate([past, tails], axis=1)
+    tokens = jnp.concatenate([peers.agreed(past, jnp.nan), tails], axis=1)
     real = jnp.pad(real, ((0, 0), (memory, 0)), constant_values=True)
     is_earlier = jnp.arange(real.shape[1]) < memory + peers.rank() * size
     before, last = (move_to_end(tokens, kept)[:, -memory:] for kept in (real & is_earlier, real))

@@ -32,7 +32,7 @@ def causal_conv1d(
 
     Call it inside `jax.shard_map`. x and the output are this device's T tokens, which may be fewer
     than W−1. `cu_seqlens` and the states are those of whole rows, and are the same on every device
-    along the axis.
+    along the axis: what depends on a value that differs is NaN.
 
     Example:
         >>> import jax, jax.numpy as jnp, q7x2_jax
@@ -59,7 +59,7 @@ def causal_conv1d(
     _, given = by_row(batch, cu_seqlens, initial_state)
     local = partial(conv, parts=x.shape[2:], **options)
     if peers.count > 1 and length:
-        given = None if given is None else jnp.asarray(given, jnp.float32)
+        given = None if given is None else peers.agreed(jnp.asarray(given, jnp.float32), jnp.nan)
         x, edge = _with_edge(x, min(length, memory))
 
         def advance(state: Array | None, offsets: Array) -> Array:

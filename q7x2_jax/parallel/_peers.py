@@ -42,6 +42,8 @@ class Peers:
         (offsets,) = by_row(batch, cu_seqlens)
         if offsets is None:
             offsets = jnp.broadcast_to(jnp.array([0, self.count * length], jnp.int32), (batch, 2))
+        else:
+            offsets = self.agreed(jnp.asarray(offsets), -1)
         return Part.of(self, length, offsets, cu_seqlens is not None)
 
     def rank(self) -> Array:
@@ -56,6 +58,17 @@ class Peers:
 
     def product(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+    def agreed(self, x: Array, otherwise: float) -> Array:
+        """x, which should be equal on all devices, with `otherwise` wherever it is not."""
+        own, ranks = (jax.typeof(y).manual_axis_type.varying for y in (x, self.rank()))
+        # Only a `shard_map` that checks types knows that the rank varies, and that x does not.
+        if self.count == 1 or x.size == 0 or (ranks and not own & ranks):
+            return x
+        is_float = jnp.issubdtype(x.dtype, jnp.floating)
+        wide = lax.stop_gradient(x).astype(jnp.float32 if is_float else jnp.int32)
+        is_equal = lax.pmax(wide, self.axis_name) == lax.pmin(wide, self.axis_name)
+        return jnp.where(is_equal, x, otherwise)
 
     def join(self, x: Array) -> Array:
         """Every device's small `x`, end to end along axis 1, and typed as equal on all of them."""

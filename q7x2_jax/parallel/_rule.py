@@ -44,7 +44,8 @@ def chunk_gated_delta_rule(
 
     Call it inside `jax.shard_map`, on every device of the mesh. q, k, v, g, beta and the output are
     this device's T tokens. `cu_seqlens` and the states are those of whole rows, and are the same on
-    every device along the axis. Only states cross devices.
+    every device along the axis: what depends on a value that differs is NaN. No token leaves its
+    device.
 
     Example:
         >>> import jax, jax.numpy as jnp, q7x2_jax
@@ -117,7 +118,7 @@ def run(rule: Rule, tokens: Tokens, given: Any, cu_seqlens: Any, final_state: bo
     part = rule.peers.part(batch, length, cu_seqlens)
     _, given = by_row(batch, cu_seqlens, given)
     if given is not None:
-        given = given.astype(jnp.float32)
+        given = rule.peers.agreed(given.astype(jnp.float32), jnp.nan)
     tokens, given, part = _vary_alike(tokens, given, part)
     if rule.peers.count == 1 or tokens.v.size == 0 or part.bounds.shape[1] == 1:
         out, final = rule.local(tokens, given, part.offsets, final_state)
