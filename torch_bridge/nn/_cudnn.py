@@ -1,12 +1,17 @@
-"""Whether a convolution on CUDA would run in TF32. Importing this loads torch's compiler."""
+"""`uses_tf32`: whether a convolution on CUDA would run in TF32.
+
+`torch.compile` cannot trace that setting. But it reads a module's attribute as a constant, and
+compiles again when that changes.
+"""
 
 from typing import Any
 
 import torch
 
 
-@torch.compiler.assume_constant_result  # It cannot trace the setting.
-def uses_tf32() -> bool:
+def __getattr__(name: str) -> bool:
+    if name != "uses_tf32":
+        raise AttributeError(name)
     # `allow_tf32` sets this too, but may raise when it is read after this has been set.
     cudnn: Any = torch.backends.cudnn
     return cudnn.enabled and cudnn.conv.fp32_precision == "tf32"

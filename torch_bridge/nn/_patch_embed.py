@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from q7x2_jax._core.checks import check_flag
 from q7x2_jax._core.layer_checks import Precision, check_patch_layer, check_precision
 from torch_bridge._ops import patch_embed
+from torch_bridge.nn import _cudnn
 from torch_bridge.nn._submodules import is_plain
 
 
@@ -82,8 +83,4 @@ class OasisPatchEmbed(nn.Module):
 
 
 def _convolution_precision(device_type: str) -> Precision:
-    if device_type != "cuda":
-        return "float32"
-    from torch_bridge.nn._cudnn import uses_tf32  # Too slow an import for the top of the file.
-
-    return "tf32" if uses_tf32() else "float32"
+    return "tf32" if device_type == "cuda" and _cudnn.uses_tf32 else "float32"

@@ -71,10 +71,11 @@ def test_the_default_precision_follows_cudnn():
     def on_cuda(x):
         return x + 1, _convolution_precision("cuda")
 
-    assert torch.compile(on_cuda, fullgraph=True, backend="eager")(torch.ones(1))[1] == "tf32"
+    compiled = torch.compile(on_cuda, fullgraph=True, backend="eager")
+    assert compiled(torch.ones(1))[1] == "tf32"
     for flags in ({"enabled": True, "allow_tf32": False}, {"enabled": False, "allow_tf32": True}):
         with torch.backends.cudnn.flags(**flags):
-            assert _convolution_precision("cuda") == "float32"
+            assert _convolution_precision("cuda") == compiled(torch.ones(1))[1] == "float32"
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         assert _convolution_precision("cuda") == "tf32"
         torch.backends.cudnn.conv.fp32_precision = "ieee"
