@@ -12,6 +12,20 @@ from torch_bridge._estimate.recorder import Recorder
 from torch_bridge._estimate.whole_ops import WholeOps
 
 
+class _FakeMode(internals.FakeTensorMode):
+    """Its tensors call it for as long as they live, and would turn real ops into fake ones."""
+
+    has_ended = False
+
+    def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.has_ended and func.namespace != "prim":
+            raise RuntimeError(
+                f"{func} got a tensor without data, which was made during torch_bridge.estimate. "
+                "Make a new cache, optimizer or whatever else has kept it"
+            )
+        return super().dispatch(func, *args, **kwargs)
+
+
 def estimate(
     fn: Callable[..., Any],
     *args: Any,
@@ -20,8 +34,8 @@ def estimate(
 ) -> Report:
     """What `fn(*args, **kwargs)` would cost on a GPU in eager mode.
 
-    It is called once on tensors without data. No tensor's values or gradient change, but an object
-    that keeps tensors from the call, such as a cache or an optimizer, is of no use afterwards.
+    It is called once on tensors without data. No tensor's values or gradient change. An object
+    that keeps tensors from the call, such as a cache or a new optimizer, raises when it uses them.
 
     Args:
         fn: A function or a module. It may call `backward`.
@@ -44,7 +58,7 @@ def estimate(
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
     # Libraries skip their checks of a mask's values for fake tensors, though not for meta ones.
-    fake = internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    fake = _FakeMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
     args, named = internals.map_tensors(fake.from_tensor, (args, dict(kwargs or {})))
     recorder = Recorder(profile, fake)
     try:
@@ -56,4 +70,5 @@ def estimate(
         ) from error
     finally:
         recorder.restore_gradients()
+        fake.has_ended = True
     return schedule(recorder.finished_program(), profile)

@@ -1,5 +1,7 @@
 """What the torch front end charges, and that it leaves the model alone."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -198,6 +200,20 @@ def test_real_tensors_keep_their_values_and_gradients():
     assert (x.grad, model[0].weight.grad) == (None, None)
     assert model[0].bias.grad is held
     assert held.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)])
+def test_an_optimizer_that_kept_tensors_of_an_estimate_raises(kind):
+    layer = torch.nn.Linear(4, 4)
+    optimizer = kind(layer.parameters())
+
+    def step(x):
+        layer(x).sum().backward()
+        optimizer.step()
+
+    estimate(step, torch.ones(2, 4))
+    with pytest.raises(RuntimeError, match=r"made during torch_bridge\.estimate"):
+        step(torch.ones(2, 4))
 
 
 def test_a_transformers_model_on_meta_tensors_with_a_mask():
