@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from q7x2_jax._blocks.linear_attention import Dims
+from q7x2_jax._core.configs.config import Config
 from q7x2_jax._core.configs.families import FAMILIES, Layout, read_family
 from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
 
@@ -12,7 +13,8 @@ def read_config(
     config: Mapping[str, Any], has_channel_gates: bool
 ) -> tuple[Layout, dict[str, Any]]:
     """How the model names the layer's weights, and the layer's arguments."""
-    served = [name for name, x in FAMILIES.items() if x.has_channel_gates == has_channel_gates]
+    usual = {name: x.read_layer(Config("defaults", {})) for name, x in FAMILIES.items()}
+    served = [name for name, x in usual.items() if x.has_channel_gates == has_channel_gates]
     family, text = read_family(config, served)
     return family.layout, layer_arguments(text.size("hidden_size"), family.read_layer(text))
 

@@ -49,7 +49,7 @@ def read_weights(family: Layout, weights: Mapping[str, Any], dims: Dims) -> dict
         unread["conv1d.weight"] = jnp.concatenate([pop(f"{x}_conv1d.weight") for x in "qkv"])
     keys, heads = dims.Hk * dims.K, dims.Hk * dims.G
     convs = _split(take("conv1d.weight", 2 * keys + heads * dims.V, 1, dims.W), keys, keys)
-    norm, out = _norm_and_output(family)
+    norm, out, gate = _prefixes(family, dims)
     found = {}
     for name, parts in _projections(family, dims).items():
         inputs, groups = dims.shape(parts[0])[0], _row_groups(family, dims)
@@ -57,7 +57,6 @@ def read_weights(family: Layout, weights: Mapping[str, Any], dims: Dims) -> dict
         matrix = take(name, groups * sum(sizes), inputs).reshape(groups, -1, inputs)
         for part, rows in zip(parts, _split(matrix, *sizes[:-1], axis=1), strict=True):
             found[part] = rows.reshape(-1, inputs).T
-    gate = "forget_gate." * dims.has_channel_gates
     found |= {
         **{f"{x}_conv": taps for x, taps in zip("qkv", convs, strict=True)},
         "a_log": take(f"{gate}A_log", heads),
@@ -90,9 +89,9 @@ def _write_one_layer(
         inputs, groups = dims.shape(parts[0])[0], _row_groups(family, dims)
         columns = [parameters[part].reshape(inputs, groups, -1) for part in parts]
         projections[name] = jnp.concatenate(columns, axis=2).reshape(inputs, -1).T
-    norm, out = _norm_and_output(family)
+    norm, out, gate = _prefixes(family, dims)
     taps = [parameters[f"{x}_conv"].reshape(-1, 1, dims.W) for x in "qkv"]
-    gate, rates = "forget_gate." * dims.has_channel_gates, parameters["a_log"].reshape(-1)
+    rates = parameters["a_log"].reshape(-1)
     return projections | {
         "conv1d.weight": jnp.concatenate(taps),
         f"{gate}A_log": rates[None, None, :, None] if family == "kimi_linear" else rates,
@@ -112,8 +111,10 @@ def _whole(x: Array) -> Array:
     return jax.device_put(x, x.sharding.update(spec=jax.P()))  # type: ignore[attr-defined]
 
 
-def _norm_and_output(family: Layout) -> tuple[str, str]:
-    return ("norm", "out_proj") if family.startswith("qwen") else ("o_norm", "o_proj")
+def _prefixes(family: Layout, dims: Dims) -> tuple[str, str, str]:
+    """Of the norm's weight, the output's, and the decay's parameters."""
+    gate = "forget_gate." * dims.has_channel_gates
+    return ("norm", "out_proj", gate) if family.startswith("qwen") else ("o_norm", "o_proj", gate)
 
 
 def _projections(family: Layout, dims: Dims) -> dict[str, list[str]]:

@@ -38,10 +38,6 @@ class Family(NamedTuple):
     decoder: DecoderReader | None = None
     activations: tuple[str, ...] = ("silu", "swish")
 
-    @property
-    def has_channel_gates(self) -> bool:
-        return self.layout in ("kimi_linear", "glm5_next", "bailing_hybrid")
-
 
 _qwen3 = partial(DecoderReader, qwen3.read_stack, qwen3.read_attention, qwen3.read_rope_base)
 
