@@ -16,6 +16,7 @@ from q7x2_jax._core.configs.stack import DENSE, SPARSE, Attention, Experts, Stac
 READS_AS, TRANSFORMERS, OLD = "q7x2_reads_as", "transformers", "0.2.0"
 
 _DISPUTED = "rotary_dim", "rotary_pct", "output_gate_type"
+# Part of a stored format, and so not shared with the estimates' guesses, which may change.
 _OTHER_NAMES = {
     "hidden_size": ("n_embd", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
