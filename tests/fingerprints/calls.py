@@ -208,7 +208,7 @@ def norm():
 
 
 def padding_mask():
-    for dtype in ("bool", "int32"):
+    for dtype in ("bool", "int32", "float32"):
         arrays = {"hidden_states": bf16(2, 900, 96), "attention_mask": arrays_of(dtype)(2, 903)}
         yield dtype, op("apply_padding_mask", [f"{OPS}padding.py"], **arrays)
 
