@@ -8,23 +8,28 @@ INSTALL := $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(C
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not (large or cards or plugin)"
 
 # glibc then fills new memory with huge floats, so that reading it before it is written fails a test.
-test jax-test version-test: export MALLOC_PERTURB_ = 128
+test example-test jax-test version-test fla-test: export MALLOC_PERTURB_ = 128
 
 # pip compiles no module, so Python has to keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark notebooks stubs reference jax-test version-test compile-test mosaic-test install-test
+.PHONY: demo test example-test fla-test lint benchmark notebooks stubs reference jax-test version-test compile-test mosaic-test install-test
 .PHONY: unverified verify
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
+EXAMPLE_TESTS := tests/examples tests/test_notebooks.py
+
 test: $(VENV)/.dev
-	$(PYTEST)
+	$(PYTEST) $(addprefix --ignore ,$(EXAMPLE_TESTS))
 ifneq ($(GPU),)  # These need the card to themselves, so JAX must give back what it has used.
 	$(BIN)/python -m pytest -m large tests/torch_bridge
 	XLA_PYTHON_CLIENT_ALLOCATOR=platform $(BIN)/python -m pytest -m large --ignore tests/torch_bridge
 endif
+
+example-test: $(VENV)/.dev
+	$(PYTEST) $(EXAMPLE_TESTS)
 
 # The tests that lean on what JAX changes between versions, and need no Flax.
 JAX_TESTS := tests/test_structure.py \
@@ -46,7 +51,12 @@ jax-test: $(VENV)/.dev
 	$(PYTEST) $(JAX_TESTS)
 
 version-test: $(VENV)/.dev
-	$(PYTEST) $(VERSION_TESTS)
+	$(PYTEST) $(VERSION_TESTS) $(TESTS)
+
+# FLA goes into a folder of its own, since stock transformers would use it in the other tests.
+fla-test: $(VENV)/.dev
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/fla fla-core einops
+	PYTHONPATH=$(VENV)/fla $(PYTEST) tests/torch_bridge/test_fla_install.py tests/torch_bridge/test_parallel.py
 
 compile-test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m cards tests/pallas_kernels

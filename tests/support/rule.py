@@ -104,5 +104,6 @@ def assert_positive_gates_give_the_value_or_nan(run, arrays):
         np.linalg.norm(as_numpy(x), axis=-1)
         for x in (as_numpy(run(arrays)) - as_numpy(wanted), wanted)
     )
-    assert not (errors > 2e-2 * sizes).any()
+    fits = sizes < float(jnp.finfo(arrays["v"].dtype).max)  # The others are rightly infinite.
+    assert not (errors > 2e-2 * sizes)[fits | np.isfinite(errors)].any()
     assert np.isfinite(errors[0, :3]).all()  # These tokens are in another sequence, or padding.
