@@ -224,7 +224,7 @@ def test_flas_context(name, channels, bounds, random, device, request):
 def test_one_ranks_bad_argument_raises_on_all(count, random, device):
     whole, layer, total = rule_inputs(random, count, 1), make_layer(device), count * PART
     frozen, weight = copy.deepcopy(layer).requires_grad_(False), random(8, 4)
-    tensor = partial(torch.tensor, device=device)
+    tensor, state = partial(torch.tensor, device=device), random(1, 3, 8)
 
     def on_rank(group):
         x = cut(group, whole)
@@ -241,6 +241,7 @@ def test_one_ranks_bad_argument_raises_on_all(count, random, device):
             (rule, {"normalize_qk": True}, "False on rank 0 and True on rank 1"),
             (conv, {"cu_seqlens": tensor([0, 8])}, r"\[0, 8\] on rank 1"),
             (conv, {"cu_seqlens": tensor([0, 99])}, f"T={total}, got 99"),
+            (partial(conv, initial_state=state), {"initial_state": state * 2}, "the checksum"),
             (called, {"x": h[..., :7]}, "x must have shape"),
             (called, {"layer": frozen}, "with a gradient on rank 0"),
             (called, {"attention_mask": tensor([[1] * 9])}, "this rank's 8 columns"),

@@ -85,7 +85,10 @@ def _described(name: str, x: Any) -> str:
     if name == "cu_seqlens":
         return str(x.tolist())
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    return f"{x.dtype}{list(x.shape)} on {x.device.type}{' with a gradient' * needs_gradient}"
+    text = f"{x.dtype}{list(x.shape)} on {x.device.type}{' with a gradient' * needs_gradient}"
+    if name == "initial_state" or name.startswith("cache."):  # A sum of bits, in any order alike.
+        text += f" with the checksum {int(x.detach().float().view(torch.int32).sum())}"
+    return text
 
 
 @cache
