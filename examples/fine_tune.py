@@ -6,7 +6,8 @@
 Blank lines part the file's documents. The checkpoint is a folder with a `tokenizer.json`, such as
 `hf download Qwen/Qwen3.5-0.8B` gives. The weights and the optimiser's state are sharded over all of
 this host's devices. Start it again and it goes on from the last step that it saved in `run/steps`.
-At the end, `run/model` is a checkpoint for transformers and for `generate_text.py`.
+At the end, `run/model` is a checkpoint for transformers and for `generate_text.py`. With `--lora`,
+only adapters are trained, and the result is `run/adapter`, for PEFT and for `--adapter` there.
 """
 
 import argparse
@@ -56,6 +57,8 @@ def matrix_axes(path: Any, weight: Any) -> optax.contrib.MuonDimensionNumbers | 
     have more, since they keep their heads apart.
     """
     name, axes = path[-2].key, tuple(range(weight.ndim))
+    if name.startswith("lora_"):
+        return optax.contrib.MuonDimensionNumbers(*axes[-2:])
     if not name.endswith("_kernel"):
         return None
     if name == "out_kernel":
@@ -83,21 +86,24 @@ def train(arguments: argparse.Namespace) -> None:
     model = CausalLM.from_pretrained(
         arguments.checkpoint,
         dtype=arguments.dtype,
-        param_dtype="float32",  # Small updates would be lost in 16 bits.
+        param_dtype=None if arguments.lora else "float32",  # 16 bits would lose small updates.
         sharding={"embed": "data", "heads": "tensor"},
         remat=arguments.remat,
     )
     end = list(model.eos_token_ids[:1])
     rows = pack([x.ids + end for x in tokenizer.encode_batch(texts)], arguments.length)
-    graph, weights = nnx.split(model)
+    if arguments.lora:
+        model.add_lora(arguments.lora, rngs=nnx.Rngs(0))
+    graph, weights, frozen = nnx.split(model, nnx.LoRAParam if arguments.lora else nnx.Param, ...)
     del model  # Its arrays are given away in the first step.
-    optimizer = make_optimizer(arguments.optimizer, arguments.rate)
+    rate = arguments.rate if arguments.rate is not None else 2e-4 if arguments.lora else 2e-5
+    optimizer = make_optimizer(arguments.optimizer, rate)
     state = {"weights": weights, "optimizer": optimizer.init(weights)}
 
     @partial(jax.jit, donate_argnums=0)
-    def take_step(state: Any, ids: jax.Array, segment_ids: jax.Array) -> tuple[Any, jax.Array]:
+    def take_step(state: Any, frozen: Any, ids: Any, segment_ids: Any) -> tuple[Any, jax.Array]:
         loss, gradients = jax.value_and_grad(
-            lambda weights: nnx.merge(graph, weights).loss(ids, segment_ids=segment_ids)
+            lambda weights: nnx.merge(graph, weights, frozen).loss(ids, segment_ids=segment_ids)
         )(state["weights"])
         updates, moments = optimizer.update(gradients, state["optimizer"], state["weights"])
         return {
@@ -113,11 +119,15 @@ def train(arguments: argparse.Namespace) -> None:
             state = saved.restore(done, args=ocp.args.StandardRestore(like))
         for step in range(done + 1, arguments.steps + 1):
             chosen = np.random.default_rng(step).integers(len(rows[0]), size=arguments.batch)
-            state, loss = take_step(state, *(x[chosen] for x in rows))
+            state, loss = take_step(state, frozen, *(x[chosen] for x in rows))
             print(f"step {step}: loss {loss:.5f}")
             saved.save(step, args=ocp.args.StandardSave(state), force=step == arguments.steps)
-    nnx.merge(graph, state["weights"]).save_pretrained(arguments.run / "model")
-    copy_tokenizer(arguments.checkpoint, arguments.run / "model")
+    tuned = nnx.merge(graph, state["weights"], frozen)
+    if arguments.lora:
+        tuned.save_adapter(arguments.run / "adapter", base_model=str(arguments.checkpoint))
+    else:
+        tuned.save_pretrained(arguments.run / "model")
+        copy_tokenizer(arguments.checkpoint, arguments.run / "model")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -128,7 +138,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, default=8, help="the rows of a step")
     parser.add_argument("--length", type=int, default=1024, help="the tokens of a row")
     parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw")
-    parser.add_argument("--rate", type=float, default=2e-5)
+    parser.add_argument("--rate", type=float, help="2e-5 by default, and 2e-4 with --lora")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train adapters of this rank")
     parser.add_argument("--dtype", default="bfloat16", help="of the activations")
     parser.add_argument("--remat", action="store_true", help="trade time for memory")
     parser.add_argument("--tensor", type=int, default=1, help="the devices that share the heads")

@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("checkpoint", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("prompt")
+    parser.add_argument("--adapter", help="a folder or a name with LoRA adapters, in PEFT's format")
     parser.add_argument("--tokens", type=int, default=100, help="the most new tokens")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--top-p", type=float, default=0.95)
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     try:
         model = CausalLM.from_pretrained(arguments.checkpoint)
+        if arguments.adapter:
+            model.load_adapter(arguments.adapter)
         tokenizer = load_tokenizer(arguments.checkpoint)
         (tokens,) = model.generate(
             jnp.array([tokenizer.encode(arguments.prompt).ids], jnp.int32),

@@ -1,4 +1,4 @@
-"""The examples that fine-tune a checkpoint and generate text with it."""
+"""The examples that fine-tune a checkpoint, train it with GRPO, and generate text with it."""
 
 import re
 
@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 from tokenizers import Tokenizer, decoders, models
 
-from examples import fine_tune, generate_text
+from examples import fine_tune, generate_text, grpo
 from tests.support.causal_lm import DENSE, MIXED, make_model, named_leaves
 
 LETTERS = "$abcdefghijklmnopqrstuvwxyz ."
@@ -45,6 +45,36 @@ def test_fine_tuning_resumes_and_its_model_continues_the_documents(checkpoint, t
         assert (tmp_path / "run" / "model" / name).read_text() == (checkpoint / name).read_text()
     generate_text.main([str(tmp_path / "run" / "model"), "red"])
     assert capsys.readouterr().out == "red fox.\n"
+
+
+def test_adapters_resume_and_continue_the_documents(checkpoint, tmp_path, capsys):
+    paths = [*map(str, (checkpoint, tmp_path / "text", tmp_path / "run"))]
+    for steps in (2, 40):
+        options = f"--steps {steps} --length 27 --rate 0.02 --dtype float32 --lora 8"
+        fine_tune.main([*paths, *options.split()])
+    assert re.findall(r"step (\d+)", capsys.readouterr().out) == [*map(str, range(1, 41))]
+    generate_text.main([paths[0], "red", "--adapter", str(tmp_path / "run" / "adapter")])
+    assert capsys.readouterr().out == "red fox.\n"
+
+
+def test_grpo_learns_each_prompts_answer(checkpoint, tmp_path, capsys):
+    lines = '{"prompt": "one ", "answer": "a"}\r\n\r\n{"prompt": "second", "answer": "b"}\r\n'
+    (tmp_path / "problems").write_text(lines, encoding="utf-8-sig")
+    paths = [*map(str, (checkpoint, tmp_path / "problems", tmp_path / "adapter"))]
+    options = "--steps 60 --batch 4 --samples 32 --tokens 2 --rate 0.005"
+    grpo.main([*paths, *options.split()])
+    rewards = [*map(float, re.findall(r"reward (\S+)", capsys.readouterr().out))]
+    assert np.mean(rewards[:3]) < 0.2 and np.mean(rewards[-3:]) > 0.8
+    for prompt, answer in [("one ", "a"), ("second", "b")]:
+        generate_text.main([paths[0], prompt, "--tokens", "2", "--adapter", paths[2]])
+        assert capsys.readouterr().out.removeprefix(prompt).strip(" .\n") == answer
+
+
+@pytest.mark.parametrize("line", ['{"prompt": "b"}', "[1]", "prompt,answer"])
+def test_a_bad_problem_is_named_by_its_line(line, tmp_path):
+    (tmp_path / "problems").write_text('{"prompt": "a", "answer": 1}\n' + line)
+    with pytest.raises(ValueError, match='line 2: expected JSON with a "prompt" and an "answer"'):
+        grpo.read_problems(tmp_path / "problems")
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])
