@@ -78,7 +78,7 @@ def on_automatic_axes(function: Callable[..., Any], out_specs: Any) -> Any:
     """Lets XLA shard `function` on explicit mesh axes too. Its results get `out_specs` there."""
     explicit = jax.sharding.get_abstract_mesh().explicit_axes
     if not explicit:
-        return function
+        return lambda *arrays: function(*_check_uncut(arrays))
 
     def explicit_part(spec: jax.P) -> jax.P:
         parts = map(axis_names, spec)
@@ -86,6 +86,17 @@ def on_automatic_axes(function: Callable[..., Any], out_specs: Any) -> Any:
 
     out_sharding = jax.tree.map(explicit_part, out_specs)
     return jax.sharding.auto_axes(function, axes=explicit, out_sharding=out_sharding)
+
+
+def _check_uncut(arrays: Any) -> Any:
+    """Only under its mesh can an array be used that is cut along explicit axes."""
+    for sharding in (jax.typeof(x).sharding for x in jax.tree.leaves(arrays)):
+        if any(sharding.spec):
+            raise ValueError(
+                f"the model or its input is cut over the mesh {dict(sharding.mesh.shape)}, which "
+                "is not the current one. Make the call inside `with jax.set_mesh(mesh):`"
+            )
+    return arrays
 
 
 def rows_like(x: Array) -> jax.P:

@@ -1,5 +1,7 @@
 """On eight devices the model gives what it gives on one."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -106,6 +108,19 @@ def test_with_sharded_heads_only_each_blocks_sum_crosses_devices(tmp_path):
         model = load(DENSE, tmp_path, sharding={"heads": "model"})
         compiled = compile_quickly(lambda model, ids: model(ids)[0], model, IDS)
     assert traffic(compiled) == {"all-reduce": 5 * IDS.size * 32}  # The embedding's too.
+
+
+def test_a_call_outside_the_models_mesh_says_so(tmp_path):
+    with jax.set_mesh(make_mesh("Explicit", data=2, model=2)):
+        model = load(MIXED, tmp_path, sharding=BOTH)
+    calls = [partial(x, IDS) for x in (model, model.loss, model.log_probs, model.expert_loads)]
+    calls += [
+        partial(model.generate, IDS, max_new_tokens=2),
+        partial(model.logits, np.ones(32, "f")),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match=r"mesh \{'data': 2, 'model': 2\}.*jax.set_mesh"):
+            call()
 
 
 def test_an_axis_that_the_mesh_lacks_is_named():
