@@ -1,4 +1,4 @@
-"""Fine-tunes a Qwen3.5 or Qwen3-Next checkpoint on packed documents, with Optax and Orbax.
+"""Fine-tunes a checkpoint on packed documents, with Optax and Orbax.
 
     pip install ".[flax]" tokenizers
     python examples/fine_tune.py path/to/checkpoint documents.txt run --steps 200
@@ -94,7 +94,7 @@ def train(arguments: argparse.Namespace) -> None:
     rows = pack([x.ids + end for x in tokenizer.encode_batch(texts)], arguments.length)
     if arguments.lora:
         model.add_lora(arguments.lora, rngs=nnx.Rngs(0))
-    graph, weights, frozen = nnx.split(model, nnx.LoRAParam if arguments.lora else nnx.Param, ...)
+    graph, weights, *frozen = nnx.split(model, nnx.LoRAParam if arguments.lora else nnx.Param, ...)
     del model  # Its arrays are given away in the first step.
     rate = arguments.rate if arguments.rate is not None else 2e-4 if arguments.lora else 2e-5
     optimizer = make_optimizer(arguments.optimizer, rate)
@@ -103,7 +103,7 @@ def train(arguments: argparse.Namespace) -> None:
     @partial(jax.jit, donate_argnums=0)
     def take_step(state: Any, frozen: Any, ids: Any, segment_ids: Any) -> tuple[Any, jax.Array]:
         loss, gradients = jax.value_and_grad(
-            lambda weights: nnx.merge(graph, weights, frozen).loss(ids, segment_ids=segment_ids)
+            lambda weights: nnx.merge(graph, weights, *frozen).loss(ids, segment_ids=segment_ids)
         )(state["weights"])
         updates, moments = optimizer.update(gradients, state["optimizer"], state["weights"])
         return {
@@ -122,7 +122,7 @@ def train(arguments: argparse.Namespace) -> None:
             state, loss = take_step(state, frozen, *(x[chosen] for x in rows))
             print(f"step {step}: loss {loss:.5f}")
             saved.save(step, args=ocp.args.StandardSave(state), force=step == arguments.steps)
-    tuned = nnx.merge(graph, state["weights"], frozen)
+    tuned = nnx.merge(graph, state["weights"], *frozen)
     if arguments.lora:
         tuned.save_adapter(arguments.run / "adapter", base_model=str(arguments.checkpoint))
     else:

@@ -1,4 +1,4 @@
-"""Continues a prompt with a Qwen3.5 or Qwen3-Next checkpoint.
+"""Continues a prompt with a checkpoint.
 
 pip install ".[flax]" tokenizers
 python examples/generate_text.py Qwen/Qwen3.5-0.8B "The delta rule is"

@@ -18,10 +18,11 @@ from q7x2_jax._ops.rope.op import split_qkv_rmsnorm_rope
 def attention_shapes(stack: Stack, heads: Attention) -> dict[str, Shape]:
     hidden, groups = Axis(stack.hidden, "embed"), Axis(heads.kv_heads, "heads")
     group, size = heads.q_heads // heads.kv_heads, heads.head_dim
+    q_heads, k_heads = (heads.q_heads, heads.kv_heads) if stack.olmo_norms else (1, 1)
     return {
         "qkv_kernel": (hidden, groups, group + 2, size),  # A group's q heads, then its k and v.
         **({"gate_kernel": (hidden, groups, group, size)} if stack.output_gate else {}),
-        **({"q_norm": (size,), "k_norm": (size,)} if stack.qk_norm else {}),
+        **({"q_norm": (q_heads * size,), "k_norm": (k_heads * size,)} if stack.qk_norm else {}),
         "out_kernel": (groups, group, size, hidden),
     }
 

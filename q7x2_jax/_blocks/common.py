@@ -32,11 +32,11 @@ def sizes(shape: Shape) -> tuple[int, ...]:
     return tuple(x.size if isinstance(x, Axis) else x for x in shape)
 
 
-def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    """Scales by `1 + weight`, in float32."""
+def rms_norm(x: Array, weight: Array, eps: float, offset: float = 1.0) -> Array:
+    """Scales by `offset + weight`, in float32."""
     wide = x.astype(jnp.float32)
     wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return (wide * (1 + weight.astype(jnp.float32))).astype(x.dtype)
+    return (wide * (offset + weight.astype(jnp.float32))).astype(x.dtype)
 
 
 def project(

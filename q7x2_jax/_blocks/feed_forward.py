@@ -109,6 +109,26 @@ _repeat_rows.defvjp(
 )
 
 
+def route(
+    weights: Arrays,
+    x: Float[Array, "B T D"],
+    experts: Experts,
+    implementation: Implementation | None,
+) -> tuple[Float[Array, "B T E"], Float[Array, "B T k"], Int[Array, "B T k"]]:
+    """All experts' probabilities, and the shares and numbers of the chosen ones."""
+    x = x.astype(jnp.float32) if experts.sigmoid_scale else x
+    scores = project("btd,de->bte", x, weights["router_kernel"], implementation).astype(jnp.float32)
+    if experts.sigmoid_scale:
+        probabilities = jax.nn.sigmoid(scores)
+        _, chosen = lax.top_k(probabilities + weights["router_bias"], experts.active)
+        shares = jnp.take_along_axis(probabilities, chosen, axis=2)
+    else:
+        shares, chosen = lax.top_k(probabilities := jax.nn.softmax(scores), experts.active)
+    if experts.normalize_shares:
+        shares /= shares.sum(axis=2, keepdims=True) + 1e-20
+    return probabilities, shares * (experts.sigmoid_scale or 1), chosen
+
+
 def mixture(
     weights: Arrays,
     x: Float[Array, "B T D"],
@@ -116,10 +136,7 @@ def mixture(
     run: Callable[..., Array] = run_experts,
     implementation: Implementation | None = None,
 ) -> Float[Array, "B T D"]:
-    scores = project("btd,de->bte", x, weights["router_kernel"], implementation).astype(jnp.float32)
-    shares, chosen = lax.top_k(jax.nn.softmax(scores), experts.active)
-    if experts.normalize_shares:
-        shares /= shares.sum(axis=2, keepdims=True)
+    _, shares, chosen = route(weights, x, experts, implementation)
     kernels = (weights[f"experts_{name}_kernel"].astype(x.dtype) for name in ("up", "down"))
 
     def across(name: str, x: Array) -> Array:

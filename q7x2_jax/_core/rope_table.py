@@ -19,10 +19,10 @@ def cache_table(xp: Any, max_positions: Any, rotary_dim: Any, base: Any) -> Any:
     return table_at(xp, xp.arange(max_positions), rotary_dim, base)
 
 
-def table_at(xp: Any, positions: Any, rotary_dim: int, base: float) -> Any:
-    """The table's rows for these positions."""
+def table_at(xp: Any, positions: Any, rotary_dim: int, base: float, slowing: Any = 1) -> Any:
+    """The table's rows for these positions. `slowing` multiplies each frequency."""
     # A frequency's last bit shows at far positions, so no device's own `pow` decides it.
     exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
     frequencies = 1 / (float(base) ** exponents.astype(np.float64)).astype(np.float32)
-    angles = xp.outer(positions.astype(np.float32), frequencies)
+    angles = xp.outer(positions.astype(np.float32), frequencies * np.float32(slowing))
     return xp.concatenate([xp.cos(angles), xp.sin(angles)], axis=1)

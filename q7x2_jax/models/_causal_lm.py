@@ -28,7 +28,7 @@ from q7x2_jax.nn._parameters import MeshAxes, check_sharding, float_dtype
 
 
 class CausalLM(nnx.Module):
-    """The text model of Qwen3.5, dense or with experts, or of Qwen3-Next.
+    """The text model of Qwen3.5, dense or with experts, Qwen3-Next, Kimi Linear or OLMo-Hybrid.
 
     Args:
         config: `config.json` as a dict. A setting that the model cannot honour raises.

@@ -26,6 +26,16 @@ OTHER_MODELS = "visual.", "mtp."  # A vision tower, and draft layers.
 WEIGHTS_KEY = "transformers_weights"
 """In a config, it names the single file or the index, in place of the usual names."""
 
+# Kimi Linear's and OLMo-Hybrid's files name some arrays otherwise than transformers' modules do.
+_RENAMED = {
+    r"(?<=\d\.)block_sparse_moe\.": "mlp.",
+    r"(mlp\.experts\.\d+)\.w1\.": r"\1.gate_proj.",
+    r"(mlp\.experts\.\d+)\.w2\.": r"\1.down_proj.",
+    r"(mlp\.experts\.\d+)\.w3\.": r"\1.up_proj.",
+    r"self_attn\.(?=f_[ab]_proj|dt_bias|A_log)": "self_attn.forget_gate.",
+    r"(?<=\d\.)attention_layer_norm\.": "input_layernorm.",
+    r"(?<=\d\.)feedforward_layer_norm\.": "post_attention_layernorm.",
+}
 _LARGEST_JSON = 256 * 2**20  # An index names every matrix of every expert.
 
 
@@ -127,6 +137,8 @@ def list_arrays(paths: Iterable[Path]) -> list[Stored]:
 def own_name(name: str) -> str:
     """An array's name in a text model by itself. Each class that wraps one adds a prefix."""
     name = re.sub(r"^((model|language_model)\.)*", "", name)
+    for pattern, renamed in _RENAMED.items():
+        name = re.sub(pattern, renamed, name)
     return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
 
 

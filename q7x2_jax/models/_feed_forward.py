@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import P, lax
@@ -11,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from q7x2_jax._blocks import feed_forward
 from q7x2_jax._blocks.adapted import Adapted
-from q7x2_jax._blocks.common import Arrays, project
+from q7x2_jax._blocks.common import Arrays
 from q7x2_jax._core.configs.config import Config
 from q7x2_jax.models._modules import Block, Options
 from q7x2_jax.models._placement import on_each_device
@@ -51,6 +50,8 @@ class Balance(NamedTuple):
         config = Config("config", values)
         if not config.get("output_router_logits") or config.get("router_aux_loss_coef") == 0:
             return None
+        if config.family == "kimi_linear":  # It is balanced by its router's bias.
+            return None
         weight = config.positive("router_aux_loss_coef", 0.001)
         return cls(weight, config.flag("router_aux_loss_per_layer"))
 
@@ -84,6 +85,9 @@ class Mixture(FeedForward):
         assert stack.experts is not None
         super().__init__(options, feed_forward.mixture_shapes(stack.hidden, stack.experts), rngs)
         self.experts = stack.experts
+        if self.experts.sigmoid_scale:  # It has no gradient, and so is no `nnx.Param`.
+            self.router_bias = nnx.Variable(jnp.zeros(self.experts.count, jnp.float32))
+            self.names += ("router_bias",)
 
     def __call__(self, x: Array) -> Array:
         """Each device sorts its own tokens, and runs its share of every expert's width on them."""
@@ -106,9 +110,9 @@ class Mixture(FeedForward):
 
     def loads(self, x: Float[Array, "B T D"], real: Bool[Array, "B T"]) -> Loads:
         """It repeats the router's steps, which XLA merges with those of the call."""
-        scores = project("btd,de->bte", x, self.weights["router_kernel"], self.options.others)
-        probabilities = jax.nn.softmax(scores.astype(jnp.float32))
-        _, chosen = lax.top_k(probabilities, self.experts.active)
+        probabilities, _, chosen = feed_forward.route(
+            self.weights, x, self.experts, self.options.others
+        )
         is_chosen = (chosen[..., None] == jnp.arange(self.experts.count)).any(axis=2)
         counts = jnp.where(jnp.isnan(probabilities), jnp.nan, is_chosen)
         return Loads(*(x.sum(axis=(0, 1), where=real[..., None]) for x in (counts, probabilities)))

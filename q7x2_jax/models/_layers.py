@@ -8,10 +8,12 @@ from flax import nnx
 from jaxtyping import Array
 
 from q7x2_jax._core.configs.stack import DENSE, FULL, LINEAR, SPARSE, Layer
+from q7x2_jax._core.configs.stack import LatentAttention as LatentHeads
 from q7x2_jax.models._adapters import Adapter, with_adapters
 from q7x2_jax.models._attention import Attention
 from q7x2_jax.models._feed_forward import MLP, Loads, Mixture
-from q7x2_jax.models._linear_attention import LinearAttention
+from q7x2_jax.models._latent_attention import LatentAttention
+from q7x2_jax.models._linear_attention import KimiAttention, LinearAttention
 from q7x2_jax.models._modules import Mixer, Options
 from q7x2_jax.models._settings import Settings, read_settings
 from q7x2_jax.models._tokens import Tokens
@@ -33,7 +35,12 @@ def read_layers(
             text = {**text, "layer_types": known}
             config = {**config, "text_config": text} if config.get("text_config") else text
     settings = read_settings(config)
-    mixers = [MIXERS[x.mixer] for x in settings.stack.layers]
+    stack, built_in = settings.stack, dict(MIXERS)
+    if stack.linear and stack.linear.has_channel_gates:
+        built_in[LINEAR] = KimiAttention
+    if isinstance(stack.attention, LatentHeads):
+        built_in[FULL] = LatentAttention
+    mixers = [built_in[x.mixer] for x in stack.layers]
     return settings, [by_type.get(names[i], x) if names else x for i, x in enumerate(mixers)]
 
 
@@ -42,6 +49,7 @@ def _by_layer_type(own: Sequence[type[Mixer]]) -> dict[str, type[Mixer]]:
     if not are_classes or not all(issubclass(x, Mixer) for x in own):
         raise TypeError(f"mixers must be a list of subclasses of Mixer, got {own!r}")
     taken = {x.layer_type: x for x in MIXERS.values()}
+    own = [x for x in own if x not in (*taken.values(), KimiAttention, LatentAttention)]
     for x in own:
         name = getattr(x, "layer_type", None)
         if not isinstance(name, str) or taken.setdefault(name, x) is not x:
@@ -50,13 +58,14 @@ def _by_layer_type(own: Sequence[type[Mixer]]) -> dict[str, type[Mixer]]:
 
 
 class DecoderLayer(nnx.Module):
-    """A mixer, then an MLP or a mixture of experts with its router, each after its own norm."""
+    """A mixer, then an MLP or a mixture of experts with its router, each with its own norm."""
 
     # A layer without any has no such attribute of its own, and so no such node in its pytree.
     adapters: Mapping[str, Adapter] = MappingProxyType({})
 
     def __init__(self, options: Options, kind: Layer, mixer: Any, rngs: nnx.Rngs) -> None:
         self.options, width = options, (options.settings.stack.hidden,)
+        self.norms_outputs = options.settings.stack.olmo_norms and kind.mixer == FULL
         self.mixer_norm = options.parameter(width, rngs)
         self.mixer: Mixer = mixer(options, rngs)
         self.mlp_norm = options.parameter(width, rngs)
@@ -65,12 +74,16 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: Array, tokens: Tokens, cache: Any = None
     ) -> tuple[Array, Any, Loads | None]:
-        norm, eps = self.options.norm, self.options.settings.eps
-        by_rows = self.options.placement.by_rows
+        options, by_rows = self.options, self.options.placement.by_rows
+
+        def norm(x: Array, weight: nnx.Param, is_output: bool = False) -> Array:
+            is_due = is_output == self.norms_outputs
+            return by_rows(options.norm(x, weight[...], options.settings.eps)) if is_due else x
+
         mixer = with_adapters(self.mixer, "mixer", self.adapters)
         mlp = with_adapters(self.mlp, "mlp", self.adapters)
-        y, cache = mixer.mix(by_rows(norm(x, self.mixer_norm[...], eps)), tokens, cache)
-        x = by_rows(x + y.astype(x.dtype))
-        y = by_rows(norm(x, self.mlp_norm[...], eps))
+        y, cache = mixer.mix(norm(x, self.mixer_norm), tokens, cache)
+        x = by_rows(x + norm(y.astype(x.dtype), self.mixer_norm, is_output=True))
+        y = norm(x, self.mlp_norm)
         loads = mlp.loads(y, tokens.real) if tokens.counts_loads else None
-        return by_rows(x + mlp(y)), cache, loads
+        return by_rows(x + norm(mlp(y), self.mlp_norm, is_output=True)), cache, loads

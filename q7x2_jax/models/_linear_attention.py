@@ -15,14 +15,16 @@ from q7x2_jax._core.configs.families import FAMILIES
 from q7x2_jax.models._modules import Mixer, Options
 from q7x2_jax.models._placement import Placement
 from q7x2_jax.models._tokens import Tokens
-from q7x2_jax.nn import GatedDeltaNet
+from q7x2_jax.nn import GatedDeltaNet, KimiDeltaAttention
 from q7x2_jax.nn._config import layer_arguments
-from q7x2_jax.nn._transformers import read_weights, write_weights
+from q7x2_jax.nn._delta_layer import DeltaLayer
+from q7x2_jax.nn._transformers import projections, read_weights, row_groups, write_weights
 
 
-class LinearAttention(GatedDeltaNet, Mixer):
+class _DeltaMixer(Mixer, DeltaLayer):
+    """Each subclass also has a layer of `q7x2_jax.nn` as its base."""
+
     layer_type = "linear_attention"
-    prefix = "linear_attn."
 
     def __init__(self, options: Options, rngs: nnx.Rngs) -> None:
         stack, sharding = options.settings.stack, None
@@ -30,7 +32,7 @@ class LinearAttention(GatedDeltaNet, Mixer):
         if options.placement != Placement():
             sizes = {"embed": stack.hidden, "heads": stack.linear.k_heads}
             sharding = {role: options.placement.axes(role, size) for role, size in sizes.items()}
-        super().__init__(
+        super().__init__(  # type: ignore[call-arg]
             **layer_arguments(stack.hidden, stack.linear),
             dtype=options.dtype,
             param_dtype=options.param_dtype,
@@ -59,13 +61,21 @@ class LinearAttention(GatedDeltaNet, Mixer):
 
     def spread(self, name: str, b: Array) -> Arrays:
         """An adapter's second matrix, laid out as the outputs of the kernels that it adds to."""
-        if name == "out_proj":
+        kernels = projections(self.layout, self._dims).get(f"{name}.weight")
+        if kernels is None:
             return {"out_kernel": b}
-        kernels = [f"{letter}_kernel" for letter in name.removeprefix("in_proj_")]
-        groups = self.num_k_heads if self.layout == "qwen3_next" else 1  # It goes head by head.
+        groups = row_groups(self.layout, self._dims)
         ends = np.cumsum([np.prod(self._dims.shape(x)[1:]) // groups for x in kernels])
         pieces = jnp.split(b.reshape(len(b), groups, -1), ends[:-1], axis=2)
         return dict(zip(kernels, pieces, strict=True))
 
     def write(self, values: Arrays) -> Arrays:
         return write_weights(self.layout, values, self._dims)
+
+
+class LinearAttention(_DeltaMixer, GatedDeltaNet):
+    prefix = "linear_attn."
+
+
+class KimiAttention(_DeltaMixer, KimiDeltaAttention):
+    prefix = "self_attn."

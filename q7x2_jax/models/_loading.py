@@ -61,7 +61,7 @@ def load(
 
         def read(pieces: list[Stored], shape: tuple[int, ...] = ()) -> np.ndarray:
             arrays = [opened[x.path].get_tensor(x.name) for x in pieces]
-            return arrays[0] if len(arrays) == 1 else np.stack(arrays).reshape(shape)
+            return arrays[0] if len(arrays) == 1 else np.concatenate(arrays).reshape(shape)
 
         if is_tied and _HEAD in stored:  # transformers ties the two only if they are equal.
             head = stored[_HEAD]
@@ -77,7 +77,8 @@ def load(
         for part, pieces in zip(with_progress("Loading", parts(model)), matched, strict=True):
             arrays = part.read({name: read(*own) for name, own in pieces.items()})
             for name, parameter in part.parameters.items():
-                _assign(parameter, arrays[name] if dtype is None else arrays[name].astype(dtype))
+                is_cast = dtype is not None and isinstance(parameter, nnx.Param)
+                _assign(parameter, arrays[name].astype(dtype) if is_cast else arrays[name])
         if locate(source.folder, ADAPTER_CONFIG).exists():  # transformers applies it too.
             _peft.load(model, source)
     return model
@@ -105,12 +106,10 @@ def _match(folder: Path, model: Any, stored: dict[str, Stored]) -> list[Pieces]:
     for part in parts(model):
         pieces: Pieces = {}
         for name, array in part.stored_shapes().items():
-            names, shape = [part.prefix + name], array.shape
-            if (apart := by_expert(names[0], shape)) and apart[0][0] in stored:
-                names, shape = apart
-            missing += [x for x in names if x not in unused]
-            pieces[name] = [unused.pop(x) for x in names if x in unused], array.shape
-            for x in pieces[name][0]:
+            shapes = _pieces(part.prefix + name, array.shape, stored)
+            missing += [x for x in shapes if x not in unused]
+            pieces[name] = [unused.pop(x) for x in shapes if x in unused], array.shape
+            for x, shape in ((stored[x], shape) for x, shape in shapes.items() if x in stored):
                 if x.shape != shape:
                     raise ValueError(
                         f"{x.path} has {x.name} in shape {list(x.shape)}, and its config needs "
@@ -121,6 +120,22 @@ def _match(folder: Path, model: Any, stored: dict[str, Stored]) -> list[Pieces]:
     if listed := [f"{fault} {some(names)}" for fault, names in faults.items() if names]:
         raise ValueError(f"the model in {folder} {', and '.join(listed)}")
     return matched
+
+
+def _pieces(
+    name: str, shape: tuple[int, ...], stored: dict[str, Stored]
+) -> dict[str, tuple[int, ...]]:
+    """The arrays that make one up. Experts may be stored apart, and a convolution in three runs."""
+    if (apart := by_expert(name, shape)) and apart[0][0] in stored:
+        return dict.fromkeys(*apart)
+    q, k, v = (name.replace(".conv1d.", f".{x}_conv1d.") for x in "qkv")
+    if name not in stored and q in stored and k in stored:
+        first, second = (sum(stored[x].shape[:1]) for x in (q, k))
+        return {
+            x: (rows, *shape[1:])
+            for x, rows in [(q, first), (k, second), (v, shape[0] - first - second)]
+        }
+    return {name: shape}
 
 
 def _assign(parameter: nnx.Variable, value: np.ndarray) -> None:

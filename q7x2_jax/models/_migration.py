@@ -14,6 +14,7 @@ from q7x2_jax._core.configs.families import FAMILIES
 from q7x2_jax._core.configs.stack import DENSE, SPARSE, Attention, Experts, Stack
 
 READS_AS, TRANSFORMERS, OLD = "q7x2_reads_as", "transformers", "0.2.0"
+OLD_FAMILIES = "qwen3_5", "qwen3_5_moe", "qwen3_next"
 
 _DISPUTED = "rotary_dim", "rotary_pct", "output_gate_type"
 # Part of a stored format, and so not shared with the estimates' guesses, which may change.
@@ -80,7 +81,7 @@ def read_old(given: Config) -> tuple[Stack, float]:
 def _may_be_old(saved: Mapping[str, Any]) -> bool:
     """Version 0.2.0 saved only text models, and always wrote these keys."""
     written = saved.get("model_type"), saved.get("architectures")
-    readers = [x.decoder for x in FAMILIES.values() if x.decoder]
+    readers = [x.decoder for name, x in FAMILIES.items() if name in OLD_FAMILIES and x.decoder]
     return "dtype" in saved and written in [(x.model_type, [x.architecture]) for x in readers]
 
 

@@ -1,7 +1,7 @@
 """What the model's modules share. Their parameters' names and shapes are a stored format."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -30,7 +30,6 @@ class Options:
     param_dtype: Any
     remat: bool
     implementation: Implementation | None
-    norm: Callable[[Array, Array, float], Array] = rms_norm
 
     @property
     def config(self) -> dict[str, Any]:
@@ -41,10 +40,13 @@ class Options:
         """The implementation of every op but the chunked rule."""
         return unless_mosaic(self.implementation)
 
+    def norm(self, x: Array, weight: Array, eps: float) -> Array:
+        return rms_norm(x, weight, eps, self.settings.norm_offset)
+
     def parameter(self, shape: Shape, rngs: nnx.Rngs) -> nnx.Param:
-        """A matrix is drawn as in transformers. A vector is a norm's, which scales by 1 + it."""
+        """A matrix is drawn as in transformers. A vector is a norm's, which first scales by 1."""
         if len(shape) == 1:
-            value = jnp.zeros(sizes(shape), self.param_dtype)
+            value = jnp.full(sizes(shape), 1 - self.settings.norm_offset, self.param_dtype)
         else:
             draw = jax.nn.initializers.normal(self.settings.initial_deviation)
             value = draw(rngs.params(), sizes(shape), self.param_dtype)

@@ -50,19 +50,23 @@ def parts(model: Any) -> Iterator[Part]:
     yield _plain("model.embed_tokens.", model, "embedding")
     for index, layer in enumerate(model.layers):
         prefix, mixer, mlp = f"model.layers.{index}.", layer.mixer, layer.mlp
-        yield _plain(f"{prefix}input_layernorm.", layer, "mixer_norm")
+        first, second = _NORMS[layer.norms_outputs :][:2]
+        yield _plain(f"{prefix}{first}_layernorm.", layer, "mixer_norm")
         yield Part(
             prefix + mixer.prefix, mixer, tuple(named_arrays(mixer)), mixer.read, mixer.write
         )
-        yield _plain(f"{prefix}post_attention_layernorm.", layer, "mlp_norm")
+        yield _plain(f"{prefix}{second}_layernorm.", layer, "mlp_norm")
         if "up_kernel" in mlp.names:
-            own = f"{prefix}mlp.{'shared_expert.' * ('router_kernel' in mlp.names)}"
+            shared = "shared_experts." if "router_bias" in mlp.names else "shared_expert."
+            own = f"{prefix}mlp.{shared * ('router_kernel' in mlp.names)}"
             yield Part(own, mlp, ("up_kernel", "down_kernel"), _read_mlp, _write_mlp)
         yield from (
             _transposed(f"{prefix}mlp.", mlp, name, stored)
             for name, stored in _MIXTURE.items()
             if name in mlp.names
         )
+        if "router_bias" in mlp.names:
+            yield _plain(f"{prefix}mlp.gate.", mlp, "router_bias", "e_score_correction_bias")
     yield _plain("model.norm.", model, "norm")
     if model.head is not None:
         yield _plain("lm_head.", model, "head")
@@ -90,6 +94,7 @@ def with_progress(title: str, parts: Iterable[Part]) -> Iterator[Part]:
             bar.update(size)
 
 
+_NORMS = "input", "post_attention", "post_feedforward"
 _MIXTURE = {
     "router_kernel": "gate.weight",
     "experts_up_kernel": "experts.gate_up_proj",
@@ -109,10 +114,8 @@ def by_expert(name: str, shape: tuple[int, ...]) -> tuple[list[str], tuple[int, 
     return None
 
 
-def _plain(prefix: str, module: Any, name: str) -> Part:
-    return Part(
-        prefix, module, (name,), lambda x: {name: x["weight"]}, lambda x: {"weight": x[name]}
-    )
+def _plain(prefix: str, module: Any, name: str, stored: str = "weight") -> Part:
+    return Part(prefix, module, (name,), lambda x: {name: x[stored]}, lambda x: {stored: x[name]})
 
 
 def _transposed(prefix: str, module: Any, name: str, stored: str) -> Part:

@@ -7,17 +7,19 @@ from typing import Any
 
 from q7x2_jax._core.configs.config import Config
 from q7x2_jax._core.configs.families import FAMILIES, read_family
-from q7x2_jax._core.configs.stack import Stack
-from q7x2_jax.models._migration import OLD, READS_AS, TRANSFORMERS, check_undisputed, read_old
+from q7x2_jax._core.configs.rope import Yarn, read_yarn, rope_section, rope_settings
+from q7x2_jax._core.configs.stack import Attention, Stack
+from q7x2_jax.models._migration import (
+    OLD,
+    OLD_FAMILIES,
+    READS_AS,
+    TRANSFORMERS,
+    check_undisputed,
+    read_old,
+)
 
 # These may be absent, or have this value.
-_FIXED = {
-    "attention_bias": False,
-    "attn_output_gate": True,
-    "use_qk_norm": True,
-    "kv_lora_rank": 0,
-    "is_causal": True,
-}
+_FIXED = {"attention_bias": False, "is_causal": True}
 _FIXED_IN_TRAINING = {"attention_dropout": 0}
 
 
@@ -27,7 +29,9 @@ class Settings:
 
     stack: Stack
     eps: float
+    norm_offset: float
     rope_base: float
+    yarn: Yarn | None
     initial_deviation: float
     pad_id: int | None
     end_ids: tuple[int, ...]
@@ -55,19 +59,27 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
         text["tie_word_embeddings"] = values["tie_word_embeddings"]
 
     config = Config("config", text)
-    reads_as = config.choice(READS_AS, text.setdefault(READS_AS, TRANSFORMERS), (TRANSFORMERS, OLD))
-    is_old = reads_as == OLD
+    readings = (TRANSFORMERS, OLD) if config.family in OLD_FAMILIES else (TRANSFORMERS,)
+    is_old = config.choice(READS_AS, text.setdefault(READS_AS, TRANSFORMERS), readings) == OLD
     stack, base = read_old(config) if is_old else (reader.stack(config), reader.rope_base(config))
+    heads = stack.attention if isinstance(stack.attention, Attention) else None
+    yarn = read_yarn(config, heads.rotary_dim if heads else 0)
+    if yarn and base != rope_settings(config).get("rope_theta"):
+        raise ValueError("config asks for YaRN, which needs an even rotary size")
     for each in (config, Config("config", values)):  # Users also add these at the top.
-        _check_honoured(each)
-        if not is_old:
-            check_undisputed(each, reader.attention(config))
+        _check_honoured(each, reader.fixed, rope_section(config).values if yarn else None)
+        if heads and not is_old:
+            check_undisputed(each, heads)
+    for key, usual in reader.token_ids.items():
+        text.setdefault(key, usual if usual < stack.vocabulary else None)
     pad_ids = token_ids("config's pad_token_id", text.get("pad_token_id"))
     ends = text.get("eos_token_id")
     return Settings(
         stack=stack,
-        eps=config.positive("rms_norm_eps", 1e-6),
+        eps=config.positive("rms_norm_eps", reader.eps),
+        norm_offset=reader.norm_offset,
         rope_base=base,
+        yarn=yarn,
         initial_deviation=config.positive("initializer_range", 0.02),
         # As in `torch.nn.Embedding`, a negative one counts from the end.
         pad_id=pad_ids[0] + stack.vocabulary * (pad_ids[0] < 0) if pad_ids else None,
@@ -94,18 +106,19 @@ def _check_fixed(config: Config, fixed: Mapping[str, Any], reader: str) -> None:
             raise config.wrong(key, f"{json.dumps(wanted)} for {reader}", config.get(key))
 
 
-def _check_honoured(config: Config) -> None:
-    """Raises for what the model lacks."""
+def _check_honoured(
+    config: Config, fixed: Mapping[str, Any], yarn: Mapping[str, Any] | None
+) -> None:
+    """Raises for what the model lacks. `yarn` is the section of the scaling that it follows."""
     if config.get("quantization_config"):
         raise ValueError(
             "config has a quantization_config, and CausalLM reads no quantised weights"
         )
-    _check_fixed(config, _FIXED, "CausalLM")
+    _check_fixed(config, {**_FIXED, **fixed}, "CausalLM")
     for key in ("rope_parameters", "rope_scaling"):
         section = config.section(key)
         for own in (section, section.section("full_attention")):
-            for kind in (own.get("rope_type"), own.get("type")):
+            for kind in (own.get("rope_type"), own.get("type")) if own.values != yarn else ():
                 if kind not in (None, "default", "mrope"):  # For text, mrope is the plain rotation.
-                    raise config.wrong(
-                        f"the type of {key}", '"default", with no RoPE scaling', kind
-                    )
+                    expected = '"default", or "yarn" where transformers reads it for the text model'
+                    raise config.wrong(f"the type of {key}", expected, kind)

@@ -51,8 +51,8 @@ def read_weights(family: Layout, weights: Mapping[str, Any], dims: Dims) -> dict
     convs = _split(take("conv1d.weight", 2 * keys + heads * dims.V, 1, dims.W), keys, keys)
     norm, out, gate = _prefixes(family, dims)
     found = {}
-    for name, parts in _projections(family, dims).items():
-        inputs, groups = dims.shape(parts[0])[0], _row_groups(family, dims)
+    for name, parts in projections(family, dims).items():
+        inputs, groups = dims.shape(parts[0])[0], row_groups(family, dims)
         sizes = [math.prod(dims.shape(part)[1:]) // groups for part in parts]
         matrix = take(name, groups * sum(sizes), inputs).reshape(groups, -1, inputs)
         for part, rows in zip(parts, _split(matrix, *sizes[:-1], axis=1), strict=True):
@@ -84,15 +84,15 @@ def write_weights(family: Layout, parameters: Mapping[str, Array], dims: Dims) -
 def _write_one_layer(
     family: Layout, dims: Dims, parameters: Mapping[str, Array]
 ) -> dict[str, Array]:
-    projections = {}
-    for name, parts in _projections(family, dims).items():
-        inputs, groups = dims.shape(parts[0])[0], _row_groups(family, dims)
+    matrices = {}
+    for name, parts in projections(family, dims).items():
+        inputs, groups = dims.shape(parts[0])[0], row_groups(family, dims)
         columns = [parameters[part].reshape(inputs, groups, -1) for part in parts]
-        projections[name] = jnp.concatenate(columns, axis=2).reshape(inputs, -1).T
+        matrices[name] = jnp.concatenate(columns, axis=2).reshape(inputs, -1).T
     norm, out, gate = _prefixes(family, dims)
     taps = [parameters[f"{x}_conv"].reshape(-1, 1, dims.W) for x in "qkv"]
     rates = parameters["a_log"].reshape(-1)
-    return projections | {
+    return matrices | {
         "conv1d.weight": jnp.concatenate(taps),
         f"{gate}A_log": rates[None, None, :, None] if family == "kimi_linear" else rates,
         f"{gate}dt_bias": parameters["dt_bias"].reshape(-1),
@@ -117,7 +117,7 @@ def _prefixes(family: Layout, dims: Dims) -> tuple[str, str, str]:
     return ("norm", "out_proj", gate) if family.startswith("qwen") else ("o_norm", "o_proj", gate)
 
 
-def _projections(family: Layout, dims: Dims) -> dict[str, list[str]]:
+def projections(family: Layout, dims: Dims) -> dict[str, list[str]]:
     """For each of transformers' input projections, the kernels of ours whose rows it holds."""
     if dims.has_channel_gates:
         names = {f"{x}_proj": [x] for x in "qkvb"}
@@ -132,7 +132,7 @@ def _projections(family: Layout, dims: Dims) -> dict[str, list[str]]:
     return {f"{name}.weight": [f"{x}_kernel" for x in parts] for name, parts in names.items()}
 
 
-def _row_groups(family: Layout, dims: Dims) -> int:
+def row_groups(family: Layout, dims: Dims) -> int:
     """Qwen3-Next's rows go key head by key head: q, k, v, z of the first, then of the second."""
     return dims.Hk if family == "qwen3_next" else 1
 

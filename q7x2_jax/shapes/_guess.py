@@ -1,6 +1,7 @@
 """Guesses the decoder of a model whose family has no reader, for shape grids and estimates."""
 
 from q7x2_jax._core.configs.config import Config
+from q7x2_jax._core.configs.kimi import read_mixers
 from q7x2_jax._core.configs.linear import qwen
 from q7x2_jax._core.configs.stack import (
     DENSE,
@@ -101,7 +102,7 @@ def _mixers(config: LooseConfig, linear: LinearAttention | None, depth: int) -> 
             )
         return mixers
     if config.family == "kimi_linear":
-        return _kimi_mixers(config.section("linear_attn_config"), depth)
+        return read_mixers(config, depth)
     if linear:
         other, period = LINEAR, config.size("full_attention_interval", 4)
     elif config.get("sliding_window") and config.family.startswith("gemma"):
@@ -113,17 +114,6 @@ def _mixers(config: LooseConfig, linear: LinearAttention | None, depth: int) -> 
     else:
         return [FULL] * depth
     return [other if (index + 1) % period else FULL for index in range(depth)]
-
-
-def _kimi_mixers(config: Config, depth: int) -> list[str]:
-    """Kimi Linear lists the layers of each kind, and counts them from 1."""
-    linear, full = (config.items(key, int) for key in ("kda_layers", "full_attn_layers"))
-    if linear is None or full is None:
-        return [FULL if index and index % 4 == 0 else LINEAR for index in range(depth)]
-    if sorted(linear + full) != list(range(1, depth + 1)):
-        expected = f"the layers from 1 to {depth}, each once"
-        raise config.wrong("kda_layers and full_attn_layers", expected, sorted(linear + full))
-    return [LINEAR if index + 1 in linear else FULL for index in range(depth)]
 
 
 def _feed_forwards(config: LooseConfig, depth: int) -> list[str]:

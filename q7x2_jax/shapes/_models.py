@@ -75,8 +75,8 @@ def plain(name: str) -> str:
 def model_of(config: Config, tp_sizes: Iterable[int] = _TP_SIZES) -> Model:
     """Guesses only what the family has no reader for."""
     family, loose = FAMILIES.get(family_name(config)), loosened(config)
-    decoder = family and family.decoder
-    attention = decoder.attention(config) if decoder else guess_attention(loose)
+    read = family and family.decoder and family.decoder.attention
+    attention = read(config) if read else guess_attention(loose)
     linear = family.read_layer(config) if family else guess_linear_attention(loose)
     return Model(config, attention, linear, tuple(tp_sizes))
 
@@ -84,7 +84,7 @@ def model_of(config: Config, tp_sizes: Iterable[int] = _TP_SIZES) -> Model:
 def read_stack(model: Model, tp: int) -> Stack:
     """The model's decoder on one of `tp` GPUs."""
     family = FAMILIES.get(family_name(model.config))
-    if family and family.decoder:
+    if family and family.decoder and family.decoder.attention:
         whole = family.decoder.stack(model.config)
     else:
         whole = guess_stack(loosened(model.config), model.linear)

@@ -18,8 +18,11 @@ from tests.support.causal_lm import (
     EXPERTS,
     FULL,
     IDS,
+    KIMI,
     LINEAR,
     MIXED,
+    OLMO,
+    YARN,
     edit,
     loss_and_gradients,
     make_model,
@@ -28,7 +31,7 @@ from tests.support.causal_lm import (
 )
 from tests.support.models import GRADIENTS, OUTPUTS, VISION
 
-# By name, the prefix of transformers' classes, and the config. The first is scanned in part.
+# By name, the prefix of transformers' classes, and the config.
 MODELS = {
     "dense": (
         "Qwen3_5",
@@ -36,10 +39,14 @@ MODELS = {
     ),
     "experts": ("Qwen3_5Moe", DENSE | EXPERTS),
     "next": ("Qwen3Next", MIXED | {"norm_topk_prob": False, "tie_word_embeddings": True}),
+    "kimi": ("KimiLinear", KIMI),
+    "olmo": ("OlmoHybrid", OLMO),
+    "olmo with yarn": ("OlmoHybrid", OLMO | {"rope_parameters": YARN | {"rope_theta": 50.0}}),
+    "yarn": ("Qwen3_5", DENSE | {"rope_parameters": DENSE["rope_parameters"] | YARN}),
     "multimodal": ("Qwen3_5", DENSE | {"tie_word_embeddings": True}),
     "multimodal experts": ("Qwen3_5Moe", DENSE | EXPERTS),
 }
-TEXT_MODELS = ["dense", "experts", "next"]
+TEXT_MODELS = ["dense", "experts", "next", "kimi", "olmo"]
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +60,7 @@ def float32_matmuls():
 def their_model(name):
     prefix, values = MODELS[name]
     values = {key: copy.deepcopy(x) for key, x in values.items() if key != "model_type"}
-    config_class = getattr(transformers, f"{prefix}TextConfig", transformers.Qwen3NextConfig)
+    config_class = getattr(transformers, prefix + "Text" * ("3_5" in prefix) + "Config")
     config, kind = config_class(**values), "ForCausalLM"
     if "multimodal" in name:
         tied = config.tie_word_embeddings
@@ -65,7 +72,7 @@ def their_model(name):
         )
     model = getattr(transformers, prefix + kind)(config).eval()
     generator = torch.Generator().manual_seed(0)
-    for key, x in model.named_parameters():
+    for key, x in model.state_dict().items():
         x.normal_(-5 * ("dt_bias" in key), 0.25, generator=generator)
     return model
 
@@ -112,7 +119,6 @@ def test_the_loss_and_its_gradients(both, tmp_path):
 
 
 def test_hidden_states_log_probs_and_the_routers_loss(tmp_path):
-    """Its layers repeat, so that the loads pass through a scan."""
     config = with_layers(DENSE | EXPERTS, FULL, FULL, FULL) | {"model_type": "qwen3_5_moe_text"}
     theirs = read_back(make_model(config), tmp_path / "model")
     theirs.router_aux_loss_coef = 0.5
@@ -170,6 +176,25 @@ def test_experts_are_read_whether_stored_together_or_apart(apart, tmp_path):
         for i, expert in enumerate(x):
             for kind, part in zip(kinds, expert.chunk(len(kinds)), strict=True):
                 arrays[f"{stem}.{i}.{kind}_proj.weight"] = part.clone()
+    save_file(arrays, tmp_path / "model.safetensors")
+    theirs.config.save_pretrained(tmp_path)
+    wanted = theirs(torch.tensor(IDS).long()).logits
+    assert_close(CausalLM.from_pretrained(tmp_path)(IDS)[0], wanted, OUTPUTS)
+
+
+def test_olmos_own_names_and_unequal_convolutions_are_read(tmp_path):
+    from safetensors.torch import save_file
+
+    theirs, arrays = their_model("olmo"), {}
+    for key, x in theirs.state_dict().items():
+        key = key.replace("0.input_layernorm", "0.attention_layer_norm")
+        key = key.replace("0.post_attention_layernorm", "0.feedforward_layer_norm")
+        parts = (
+            zip(["q_", "k_", "v_"], x.split([40, 40, 16]), strict=True)
+            if "conv1d" in key
+            else [("", x)]
+        )
+        arrays |= {key.replace("conv1d", f"{name}conv1d"): part.clone() for name, part in parts}
     save_file(arrays, tmp_path / "model.safetensors")
     theirs.config.save_pretrained(tmp_path)
     wanted = theirs(torch.tensor(IDS).long()).logits

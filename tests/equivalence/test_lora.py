@@ -16,7 +16,9 @@ from tests.support.causal_lm import (
     EXPERTS,
     FULL,
     IDS,
+    KIMI,
     MIXED,
+    OLMO,
     lora_gradients,
     make_model,
     with_layers,
@@ -28,6 +30,8 @@ PATTERNS = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"layers\.0\..*_pro
 CASES = {
     "dense": (DENSE, {"target_modules": "all-linear", "use_rslora": True} | PATTERNS),
     "next with experts": (MIXED, {"target_modules": "all-linear"}),
+    "kimi with experts": (KIMI, {"target_modules": "all-linear"}),
+    "olmo": (OLMO, {"target_modules": "all-linear"}),
     "some experts": (
         MOE,
         {"target_modules": ["v_proj", "up_proj"], "target_parameters": ["experts.gate_up_proj"]},
@@ -65,6 +69,8 @@ def test_logits_and_gradients_in_both_directions(case, tmp_path):
     assert np.abs(logits - plain).max() > 0.1
     assert_close(logits, wanted.logits, OUTPUTS)
     assert_close(read_back(ours)(ids).logits, wanted.logits, 1e-5)
+
+    assert_close(ours(IDS, cache=ours.init_cache(*IDS.shape))[0], wanted.logits, OUTPUTS)
 
     gradients = nnx.clone(ours)
     nnx.update(gradients, lora_gradients(ours, IDS))

@@ -42,6 +42,29 @@ EXPERTS = {
 }
 # Both kinds of mixer and of MLP in two layers.
 MIXED = DENSE | EXPERTS | {"model_type": "qwen3_next", "mlp_only_layers": [0]}
+OLMO = DENSE | {"model_type": "olmo_hybrid", "rope_parameters": {"rope_theta": None}}
+OLMO |= {"pad_token_id": 3, "eos_token_id": None}
+KIMI = {key: DENSE[key] for key in ("vocab_size", "hidden_size", "intermediate_size")} | {
+    "model_type": "kimi_linear",
+    "num_hidden_layers": 2,
+    "linear_attn_config": {
+        "num_heads": 2,
+        "head_dim": 16,
+        "kda_layers": [1],
+        "full_attn_layers": [2],
+    },
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "num_experts": 4,
+    "num_experts_per_token": 2,
+    "moe_intermediate_size": 12,
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, (4, LENGTH), np.int32)
 # Whole, padded on the left, with holes and padded on the right, and with one token.

@@ -42,7 +42,7 @@ class Config:
             raise self.wrong(name, "a number from 0 to 1", value)
         return value
 
-    def positive(self, key: str, default: float) -> float:
+    def positive(self, key: str, default: float | None) -> float:
         name, value = self._find(key, default)
         if not (_is_number(value) and 0 < value < 2**128):
             raise self.wrong(name, "a number above 0", value)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from q7x2_jax._core.configs import linear, qwen3
+from q7x2_jax._core.configs import kimi, linear, olmo, qwen3
 from q7x2_jax._core.configs.config import Config
 from q7x2_jax._core.configs.stack import Attention, LinearAttention, Stack
 
@@ -14,13 +14,26 @@ Layout = Literal[
 
 
 class DecoderReader(NamedTuple):
-    """For a family that `CausalLM` runs. The last two are transformers' for its text model."""
+    """For a family that `CausalLM` runs.
 
-    stack: Callable[[Config], Stack]
-    attention: Callable[[Config], Attention]
-    rope_base: Callable[[Config], float]
+    Attributes:
+        model_type: transformers' for the text model, and so is `architecture`.
+        fixed: Keys that may be absent or null, or have just this value.
+        attention: Without one, estimates guess the decoder, since they take more of its variants.
+        norm_offset: A norm scales by this plus its weight.
+        eps: The default of `rms_norm_eps`.
+        token_ids: transformers' defaults, which hold if the vocabulary has them.
+    """
+
     model_type: str
     architecture: str
+    stack: Callable[[Config], Stack]
+    rope_base: Callable[[Config], float]
+    fixed: Mapping[str, Any]
+    attention: Callable[[Config], Attention] | None = None
+    norm_offset: float = 0.0
+    eps: float = 1e-6
+    token_ids: Mapping[str, int] = {}
 
 
 class Family(NamedTuple):
@@ -39,15 +52,43 @@ class Family(NamedTuple):
     activations: tuple[str, ...] = ("silu", "swish")
 
 
-_qwen3 = partial(DecoderReader, qwen3.read_stack, qwen3.read_attention, qwen3.read_rope_base)
+def _qwen3(model_type: str, architecture: str) -> DecoderReader:
+    return DecoderReader(
+        model_type,
+        architecture,
+        qwen3.read_stack,
+        qwen3.read_rope_base,
+        qwen3.FIXED,
+        qwen3.read_attention,
+        1.0,
+    )
+
+
+_KIMI = DecoderReader(
+    "kimi_linear",
+    "KimiLinearForCausalLM",
+    kimi.read_stack,
+    lambda _: 0,
+    kimi.FIXED,
+    eps=1e-5,
+    token_ids={"pad_token_id": 163839, "bos_token_id": 163584, "eos_token_id": 163586},
+)
+_OLMO = DecoderReader(
+    "olmo_hybrid",
+    "OlmoHybridForCausalLM",
+    olmo.read_stack,
+    olmo.read_rope_base,
+    olmo.FIXED,
+    token_ids={"pad_token_id": 100277, "eos_token_id": 100257},
+)
 
 FAMILIES = {
     "bailing_hybrid": Family("bailing_hybrid", linear.ling),
     "glm5_next": Family("glm5_next", linear.glm),
     # Kimi K3's "situ" is for its MLPs alone.
-    "kimi_linear": Family("kimi_linear", linear.kimi, activations=("silu", "swish", "situ")),
+    "kimi_linear": Family("kimi_linear", linear.kimi, _KIMI, activations=("silu", "swish", "situ")),
     "lara_mini": Family("qwen3_5", partial(linear.qwen, key_heads=8)),
-    "olmo_hybrid": Family("olmo_hybrid", linear.olmo),
+    "olmo_hybrid": Family("olmo_hybrid", linear.olmo, _OLMO),
     "qwen3_5": Family("qwen3_5", linear.qwen, _qwen3("qwen3_5_text", "Qwen3_5ForCausalLM")),
     "qwen3_5_moe": Family(
         "qwen3_5", linear.qwen, _qwen3("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")

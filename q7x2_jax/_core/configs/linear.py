@@ -3,8 +3,9 @@
 from typing import Literal
 
 from q7x2_jax._core.configs.config import Config
-from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
+from q7x2_jax._core.configs.stack import FULL, LINEAR, LayerOptions, LinearAttention
 
+LAYER_TYPES = {"linear_attention": LINEAR, "full_attention": FULL}
 ACTIVATIONS: dict[str, Literal["silu", "sigmoid"]] = {
     "silu": "silu",
     "swish": "silu",

@@ -6,6 +6,7 @@ released models share it.
 
 from q7x2_jax._core.configs import linear
 from q7x2_jax._core.configs.config import Config
+from q7x2_jax._core.configs.rope import rope_settings
 from q7x2_jax._core.configs.stack import (
     DENSE,
     FULL,
@@ -18,12 +19,12 @@ from q7x2_jax._core.configs.stack import (
     read_depth,
 )
 
-_MIXERS = {"linear_attention": LINEAR, "full_attention": FULL}
+FIXED = {"attn_output_gate": True, "use_qk_norm": True, "kv_lora_rank": 0}
 
 
 def read_stack(config: Config) -> Stack:
     depth = read_depth(config)
-    if (mixers := config.per_layer("layer_types", depth, _MIXERS)) is None:
+    if (mixers := config.per_layer("layer_types", depth, linear.LAYER_TYPES)) is None:
         period = config.size("full_attention_interval", 4)
         mixers = [LINEAR if (index + 1) % period else FULL for index in range(depth)]
     feed_forwards = _feed_forwards(config, depth)
@@ -56,19 +57,14 @@ def read_attention(config: Config) -> Attention:
 
 def read_rope_base(config: Config) -> float:
     """transformers rounds an odd rotary size up to whole pairs, but not in the exponents."""
-    base, rotated = _rope(config).positive("rope_theta", 10000.0), _rotated(config)
+    base, rotated = rope_settings(config).positive("rope_theta", 10000.0), _rotated(config)
     return base ** (1 + 1 / rotated) if rotated % 2 else base
 
 
 def _rotated(config: Config) -> int:
-    return int(config.size("head_dim", 256) * _rope(config).fraction("partial_rotary_factor", 0.25))
-
-
-def _rope(config: Config) -> Config:
-    """`rope_scaling` replaces `rope_parameters` whole, and keys at the top fill in."""
-    section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    own = section.section("full_attention").values or section.values
-    return Config(config.source, {**config.values, **own})
+    return int(
+        config.size("head_dim", 256) * rope_settings(config).fraction("partial_rotary_factor", 0.25)
+    )
 
 
 def _feed_forwards(config: Config, depth: int) -> list[str]:

@@ -108,6 +108,8 @@ class Experts:
     shared_gate: bool
     normalize_shares: bool  # Whether the chosen experts' shares are scaled to a sum of 1.
     latent: int = 0  # If not 0, the tokens are projected to this size for the routed experts.
+    # If not 0, it scales the shares, which are sigmoids, and a bias steers the choice of experts.
+    sigmoid_scale: float = 0
 
     def checked(self, config: Config) -> Self:
         if self.active > self.count:
@@ -137,6 +139,8 @@ class Stack:
     linear: LinearAttention | None
     mlp_width: int
     experts: Experts | None
+    # q's and k's norms span all heads, and in a layer of full attention each half ends in its norm.
+    olmo_norms: bool = False
 
     def split(self, tp: int) -> Self | None:
         """One of `tp` GPUs' share, or None if the heads cannot be split so."""

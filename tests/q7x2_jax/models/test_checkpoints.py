@@ -37,7 +37,10 @@ def folder(tmp_path):
     [
         ({"model_type": "llama"}, "model_type must be one of .* got 'llama'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "no RoPE scaling, got 'yarn'"),
+        (
+            {"rope_parameters": {"rope_type": "linear", "factor": 4}},
+            "rope_parameters.*got 'linear'",
+        ),
         ({"rope_scaling": {"type": "linear"}}, "the type of rope_scaling .* got 'linear'"),
         ({"rope_parameters": {"rope_theta": "1e7"}}, "rope_theta must be a number above 0"),
         ({"rope_parameters": {"rope_theta": None}}, "rope_theta must be a number above 0"),
