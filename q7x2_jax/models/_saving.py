@@ -143,9 +143,8 @@ def _groups(model: Any) -> Iterator[dict[str, np.ndarray]]:
 
 def _on_one_device(x: Array) -> Array:
     """By way of the host, since a copy between devices would keep explicit mesh axes."""
-    is_there = isinstance(x, jax.Array) and isinstance(
-        x.sharding, jax.sharding.SingleDeviceSharding
-    )
+    is_on_one = isinstance(x, jax.Array) and len(x.devices()) == 1
+    is_there = is_on_one and not isinstance(x.sharding, jax.NamedSharding)
     return x if is_there else jax.device_put(to_host(x))
 
 
