@@ -29,6 +29,8 @@ from q7x2_jax._ops.products import row as _row  # noqa: F401
 from q7x2_jax._ops.rope.op import rope_cache as rope_cache
 from q7x2_jax._ops.rope.op import split_qkv_rmsnorm_rope as split_qkv_rmsnorm_rope
 from q7x2_jax._ops.segments.op import cu_seqlens_from_segment_ids as cu_seqlens_from_segment_ids
+from q7x2_jax._prefixes import PrefixTree as PrefixTree
+from q7x2_jax._prefixes import pack_prefixes as pack_prefixes
 
 __all__ = [name for name in dir() if name[0] != "_" and name not in ("importlib", "TYPE_CHECKING")]
 

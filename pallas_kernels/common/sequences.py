@@ -6,8 +6,9 @@ sequence's start, and a program takes the segments that *start* in its own parti
 the grid depends on the number of tokens alone, and an empty sequence costs nothing.
 
 Offsets are data that the host may not have seen. A small kernel checks them first, and *refuses* a
-row whose offsets decrease or leave it, by setting them all to −1. Such a row is all padding and all
-its sequences are empty, and kernels write NaN wherever they would write for those.
+row whose offsets decrease or leave it, or whose parents make no tree, by setting the offsets all to
+−1. Such a row is all padding and all its sequences are empty, and kernels write NaN wherever they
+would write for those.
 """
 
 from collections.abc import Callable
@@ -81,6 +82,11 @@ class Rows(NamedTuple):
         row = self.row_of(number)
         sequence = self.sequence(row, number - row * self.count)
         return sequence.end - sequence.start
+
+    def parent_of(self, parents: Ref, number: Index) -> Index:
+        """The number among all rows of a sequence's parent, or −1. A refused row has only roots."""
+        row, parent = self.row_of(number), parents[number]
+        return pick((parent < 0) | self.is_refused(row), -1, row * self.count + parent)
 
     def takes(self, sequence: Sequence) -> Array | bool:
         return True if self.skips is None else self.skips[sequence.number] < 0
@@ -290,19 +296,19 @@ def next_boundary(sequence: Sequence, position: Index, size: Index) -> Index:
     return sequence.start + ceil_div(position - sequence.start, size) * size
 
 
-def flat_rows(length: int, offsets: Array | None) -> Rows:
+def flat_rows(length: int, offsets: Array | None, parents: Array | None = None) -> Rows:
     """The launch argument for rows of `length` tokens with `[rows, count + 1]` offsets, if any."""
     if offsets is None:
         return Rows(length, 1, None)
     count, flat = offsets.shape[1] - 1, offsets.reshape(-1)
-    *_, checked = launch(
-        _check_offsets, Rows(length, count, flat), Output.like(flat), programs=len(offsets)
-    )
+    given = Rows(length, count, flat), *flatten(parents)
+    *_, checked = launch(_check_offsets, *given, Output.like(flat), programs=len(offsets))
     return Rows(length, count, residual("offsets", checked))
 
 
-def _check_offsets(rows: Rows, out_ref: Ref) -> None:
-    first, blocks = pl.program_id(0) * (rows.count + 1), ceil_div(rows.count + 1, _CHECKED)
+def _check_offsets(rows: Rows, parents: Ref | None, out_ref: Ref) -> None:
+    row = pl.program_id(0)
+    first, blocks = row * (rows.count + 1), ceil_div(rows.count + 1, _CHECKED)
 
     def block(i: Array) -> Span:
         return Span(first + i * _CHECKED, _CHECKED, rows.count + 1 - i * _CHECKED)
@@ -313,6 +319,9 @@ def _check_offsets(rows: Rows, out_ref: Ref) -> None:
         own = load(rows.offsets, span)
         following = load(rows.offsets, Span(span.start + 1, _CHECKED, steps))
         is_fault = (own < 0) | (own > jnp.where(is_last, jnp.int32(rows.length), following))
+        if parents is not None:
+            parent = load(parents, Span(span.start - row, _CHECKED, steps))
+            is_fault |= (parent < -1) | (parent >= i * _CHECKED + iota((_CHECKED,), 0))
         return faults | is_fault.astype(jnp.int32)
 
     faults = lax.fori_loop(0, blocks, find_faults, jnp.zeros(_CHECKED, jnp.int32))

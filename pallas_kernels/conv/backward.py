@@ -15,6 +15,7 @@ from pallas_kernels.common.row_tiles import row_sums
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, store
 from pallas_kernels.conv.state import history
+from pallas_kernels.conv.tree import gather_windows, scatter_gradients
 from pallas_kernels.conv.walk import (
     ConvArrays,
     ConvBlock,
@@ -33,6 +34,7 @@ def backward(
     bias: Array | None,
     state: Array | None,
     offsets: Array | None,
+    parents: Array | None,
     *cotangents: Array | None,
     activation: str | None,
     parts: tuple[int, ...],
@@ -43,7 +45,11 @@ def backward(
     settings, size = choose_settings(parts, activation, x, card, backward=True)
     partitions = batch * ceil_div(length, size)
     x, state, *d_parts, d_final = flatten(x, state, *cotangents)
-    rows, inputs = flat_rows(length, offsets), ConvArrays(x, weight, bias, state)
+    rows, given, memory = flat_rows(length, offsets, parents), state, weight.shape[1] - 1
+    if parents is not None:
+        windows = gather_windows(rows, parents, x, given, memory)
+        state = windows.tokens.reshape(parents.size, memory, -1)
+    inputs = ConvArrays(x, weight, bias, state)
     d_weight = Output((partitions, *weight.shape), jnp.float32)
     d_bias = None if bias is None else Output((partitions, *bias.shape), jnp.float32)
     out = ConvArrays(
@@ -61,7 +67,11 @@ def backward(
         out,
         programs=programs,
     )
-    dx, d_state = unflatten(batch, out.x, out.state)
+    dx, d_state = out.x, out.state
+    if parents is not None:
+        d_windows = windows._replace(tokens=d_state.reshape(windows.tokens.shape))
+        dx, d_state = scatter_gradients(rows, d_windows, dx, given, memory)
+    dx, d_state = unflatten(batch, dx, d_state)
     bias_sums = None if bias is None else row_sums(out.bias, batch)
     return dx, row_sums(out.weight, batch), bias_sums, d_state
 

@@ -11,6 +11,7 @@ from pallas_kernels.common.activations import activate
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, store
 from pallas_kernels.conv.state import history
+from pallas_kernels.conv.tree import gather_windows
 from pallas_kernels.conv.walk import (
     ConvArrays,
     ConvBlock,
@@ -29,6 +30,7 @@ def forward(
     bias: Array | None,
     state: Array | None,
     offsets: Array | None,
+    parents: Array | None,
     *,
     activation: str | None,
     parts: tuple[int, ...],
@@ -38,10 +40,12 @@ def forward(
     """The parts of y, and the final state."""
     batch, length, channels = x.shape
     settings, size = choose_settings(parts, activation, x, card, backward=False)
-    rows = flat_rows(length, offsets)
+    rows = flat_rows(length, offsets, parents)
     shape = batch * rows.count, weight.shape[1] - 1, channels
     final = Output(shape, x.dtype) if final_state else None
     x, state = flatten(x, state)
+    if parents is not None:
+        state = gather_windows(rows, parents, x, state, shape[1]).tokens.reshape(shape)
     inputs = ConvArrays(x, weight, bias, state)
     out = [Output((batch * length, width), x.dtype) for width in parts]
     programs = sum(settings.blocks) * ceil_div(length, size) * batch

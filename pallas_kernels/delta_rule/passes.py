@@ -15,8 +15,11 @@ from pallas_kernels.delta_rule.recurrent.kernel import recur
 from pallas_kernels.delta_rule.routing import route
 from pallas_kernels.delta_rule.scan.job import Scan, ScanOutputs
 from pallas_kernels.delta_rule.scan.join import compose
+from pallas_kernels.delta_rule.scan.nodes import cut_tree
+from pallas_kernels.delta_rule.scan.schedule import choose_node_size
 from pallas_kernels.delta_rule.scan.settings import Problem, choose_settings
 from pallas_kernels.delta_rule.scan.splits import Summaries
+from pallas_kernels.delta_rule.scan.tree import join_tree
 from pallas_kernels.runtime.launch import InPlace, Output
 
 Backend = Literal["triton", "hopper"]
@@ -32,7 +35,7 @@ class Passes(Protocol):
         """The tokens' gradients, the parameters' by row, and the reverse scan."""
 
     def summarize(self, problem: Problem, reverse: bool) -> Summaries:
-        """The summaries of each row as a whole; see `scan/splits.py`."""
+        """The summaries of each row as a whole, or of a tree's nodes; see `scan/splits.py`."""
 
 
 def forward(backend: Backend, call: Arguments, options: Options) -> tuple[Array, Array | None]:
@@ -47,11 +50,13 @@ def forward(backend: Backend, call: Arguments, options: Options) -> tuple[Array,
         decoded, buffers = recur(rows, tokens, options, state_io)
         target, state_io = InPlace(decoded), state_io._replace(buffers=buffers.resumed())
     problem = problem._replace(rows=rows, tokens=_activated(tokens, options))
+    state_io, joined = _along_tree(passes, problem, state_io, reverse=False)
     scan = passes.forward(problem, state_io, ScanOutputs(target))
     out = scan.written.tokens
     if backend == "hopper":  # If a `lax.scan` stacks it, XLA would rerun the kernel, not copy it.
         out = lax.optimization_barrier(out)
-    return out.reshape(call.tokens.v.shape), scan.state_io.buffers.result(call.final(options))
+    final = (joined or scan.state_io.buffers).result(call.final(options))
+    return out.reshape(call.tokens.v.shape), final
 
 
 def backward(
@@ -60,17 +65,17 @@ def backward(
     """The gradients of the tokens and of the initial state."""
     passes, problem = _find(backend, call, options)
     order, state, batch, raw = call.order(options), call.state, len(d_out), problem.tokens
-    io = BackwardIO(
-        StateIO(order, StateBuffers.of(state, None)),
-        StateIO(order, StateBuffers.of(d_final, None if state is None else Output.like(state))),
-    )
-    problem = problem._replace(tokens=_activated(raw, options))
-    found, reverse = passes.backward(problem, io, d_out.reshape(raw.v.shape))
+    problem, d_out = problem._replace(tokens=_activated(raw, options)), d_out.reshape(raw.v.shape)
+    d_state = None if state is None else Output.like(state)
+    forth, back = (StateIO(order, StateBuffers.of(*x)) for x in ((state, None), (d_final, d_state)))
+    forth, _ = _along_tree(passes, problem, forth, reverse=False)
+    back, joined = _along_tree(passes, problem.with_values(d_out), back, reverse=True)
+    found, reverse = passes.backward(problem, BackwardIO(forth, back), d_out)
     if problem.tokens is not raw:
         d_gates = raw_gradients(raw.gates, options.lower_bound, found.g, batch, options.card)
         found = found._replace(**d_gates._asdict())
     found = found.map_tokens(lambda x: x.reshape(batch, -1, *x.shape[1:]))
-    return Arguments(found, reverse.state_io.buffers.result(state))
+    return Arguments(found, (joined or reverse.state_io.buffers).result(state))
 
 
 def summarize(backend: Backend, call: Arguments, options: Options) -> list[Array]:
@@ -84,7 +89,21 @@ def _find(backend: Backend, call: Arguments, options: Options) -> tuple[Passes, 
     module = importlib.import_module(f"{__package__}.{call.tokens.variant.folder}.{backend}.passes")
     options = replace(options, chunk=64) if backend == "hopper" else options
     settings = choose_settings(call.tokens, options)
-    return module.PASSES, Problem(settings, options.card, call.rows(), call.tokens.flat())
+    problem = Problem(settings, options.card, call.rows(), call.tokens.flat())
+    if call.parents is not None:
+        states = {"has_initial": call.state is not None, "has_final": options.final_state}
+        rows, nodes = cut_tree(problem.rows, call.parents, choose_node_size(problem), **states)
+        problem = problem._replace(rows=rows, nodes=nodes)
+    return module.PASSES, problem
+
+
+def _along_tree(
+    passes: Passes, problem: Problem, state_io: StateIO, *, reverse: bool
+) -> tuple[StateIO, StateBuffers | None]:
+    """The states for the scan, and in a tree the buffers that already hold the caller's results."""
+    if problem.nodes is None:
+        return state_io, None
+    return join_tree(problem, passes.summarize(problem, reverse), state_io)
 
 
 def _activated(tokens: Tokens, options: Options) -> Tokens:

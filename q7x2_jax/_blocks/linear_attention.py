@@ -24,10 +24,18 @@ from q7x2_jax._blocks.padding import Padding, past_tokens
 from q7x2_jax._core.checks import sequences_in_row
 from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import Memory, is_decode_step, suits_one_kernel, unless_mosaic
+from q7x2_jax._core.layer import (
+    Adapter,
+    Memory,
+    StatefulOp,
+    is_decode_step,
+    suits_one_kernel,
+    unless_mosaic,
+)
 from q7x2_jax._ops.conv.op import causal_conv1d
+from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
 from q7x2_jax._ops.mixer.op import step
-from q7x2_jax._ops.mixer.sequence import StatefulOp, mix
+from q7x2_jax._ops.mixer.sequence import mix
 from q7x2_jax._ops.products.row import is_one_row, multiply_row
 from q7x2_jax.parallel._peers import Peers
 
@@ -124,6 +132,7 @@ def gated_delta_net(
     implementation: Implementation | None = None,
     peers: Peers | None = None,
     indices: SlotIndices | None = None,
+    adapt: Adapter | None = None,
 ) -> tuple[Float[Array, "B T D"], GatedDeltaNetCache | None]:
     """The layer's output in x's dtype, and its next cache.
 
@@ -141,6 +150,9 @@ def gated_delta_net(
     is_small = suits_one_kernel(count, key_size, value_size)
     if peers is not None:
         convolve, rule = _across(peers, padding)
+        mixed = mix(inputs, memory, options, implementation, convolve=convolve, rule=rule)
+    elif adapt is not None:
+        convolve, rule = adapt(causal_conv1d), adapt(chunk_gated_delta_rule)
         mixed = mix(inputs, memory, options, implementation, convolve=convolve, rule=rule)
     elif cache and is_small and is_decode_step(x.shape[1], indices):
         mixed = step(inputs, memory, options, others)

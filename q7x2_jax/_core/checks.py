@@ -85,6 +85,22 @@ class Sizes(dict[str, Any]):
             count = self["N+1"] - 1
         self["sequences"] = self["B"] * count
 
+    def tree(self, parents: Any, cu_seqlens: Any, **excluded: Any) -> None:
+        """Checks `parents`, if there are any, once `packing` has seen `cu_seqlens`."""
+        check_tree_alone(parents, cu_seqlens, **excluded)
+        if parents is None:
+            return
+        dtype_of("parents", parents)
+        self["N"], is_flat = self["N+1"] - 1, len(parents.shape) == 1 and self["B"] == 1
+        self.integers("parents", parents, "N" if is_flat else "B N")
+        if (values := host_values(parents)) is None:
+            return
+        if (is_bad := (values < -1) | (values >= np.arange(values.shape[-1]))).any():
+            raise ValueError(
+                "parents must name a sequence that is earlier in the row, or be -1 for a root, got "
+                f"{values[is_bad][0]} for sequence {np.argwhere(is_bad)[0, -1]}"
+            )
+
     def shape(self, axes: str) -> tuple[Any, ...]:
         return tuple(self[axis] for axis in axes.split())
 
@@ -168,20 +184,24 @@ def check_mask_without_cache(columns: Any, length: Any) -> None:
         )
 
 
-def check_segments_alone(
-    segment_ids: Any, cu_seqlens: Any, initial_state: Any = None, final: bool = False, **others: Any
-) -> None:
+def check_segments_alone(segment_ids: Any, cu_seqlens: Any, **others: Any) -> None:
     """Refuses the arguments that segment ids exclude."""
-    if segment_ids is None:
-        return
-    others |= {"cu_seqlens": cu_seqlens, "initial_state": initial_state}
-    others["output_final_state"] = final or None
-    if given := [name for name, x in others.items() if x is not None]:
+    given = [name for name, x in (others | {"cu_seqlens": cu_seqlens}).items() if x is not None]
+    if segment_ids is not None and given:
         raise ValueError(
             f"segment_ids and {given[0]} cannot both be given. The ids alone say where sequences "
-            "and padding are. Where states are kept or cross devices, pass only the offsets from "
-            "cu_seqlens_from_segment_ids."
+            "and padding are. Where states are in a pool or cross devices, pass only the offsets "
+            "from cu_seqlens_from_segment_ids."
         )
+
+
+def check_tree_alone(parents: Any, cu_seqlens: Any, **excluded: Any) -> None:
+    if parents is None:
+        return
+    if cu_seqlens is None:
+        raise ValueError("parents needs cu_seqlens too, which say where each sequence lies")
+    if given := [name for name, x in excluded.items() if x is not None]:
+        raise ValueError(f"parents and {given[0]} cannot both be given")
 
 
 def check_groups(sizes: Sizes, name: str) -> None:
@@ -244,6 +264,10 @@ def by_row(batch: int, cu_seqlens: Any, *per_sequence: Any) -> tuple[Any, ...]:
         None if cu_seqlens is None else as_int32(cu_seqlens).reshape(batch, count + 1),
         *(x if x is None else x.reshape(batch, count, *x.shape[1:]) for x in per_sequence),
     )
+
+
+def parents_by_row(batch: int, parents: Any) -> Any:
+    return None if parents is None else as_int32(parents).reshape(batch, parents.shape[-1])
 
 
 def by_sequence(states: Any) -> Any:

@@ -17,7 +17,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from jaxtyping import AbstractArray
 
 from pallas_kernels.common.slots import SlotIndices
-from q7x2_jax._core.checks import Sizes, as_arrays, check_choice, check_flag, check_mask
+from q7x2_jax._core.checks import (
+    Sizes,
+    as_arrays,
+    check_choice,
+    check_flag,
+    check_mask,
+    check_segments_alone,
+)
 from q7x2_jax._core.cost.work import Use, Work
 from q7x2_jax._core.pool_checks import check_no_pool, check_pool_use
 
@@ -34,6 +41,7 @@ class Role(enum.Enum):
     STATE = enum.auto()  # A row for each sequence, or a pool if the call has SLOTS.
     TABLE = enum.auto()  # Rows that POSITIONS look up. It has no gradient.
     OFFSETS = enum.auto()  # The bounds of packed sequences.
+    PARENTS = enum.auto()  # For each of those, the earlier one that it continues.
     LENGTHS = enum.auto()  # Of the sequences that lie end to end on the first axis.
     SLOTS = enum.auto()  # The slots of the pool that each sequence writes.
     STARTS = enum.auto()  # The slot that it starts from.
@@ -159,6 +167,9 @@ class Declaration:
         offsets, *rest = (given.get(self.with_role(x) or "") for x in (Role.OFFSETS, *POOL_ROLES))
         indices = SlotIndices(*rest)
         sizes.packing(offsets)
+        parents, ids = (given.get(self.with_role(x) or "") for x in (Role.PARENTS, Role.IDS))
+        sizes.tree(parents, offsets, state_indices=indices.state)
+        check_segments_alone(ids, offsets, state_indices=indices.state)
         for name, operand in self.operands.items():
             if operand.role is not Role.STATE:
                 continue

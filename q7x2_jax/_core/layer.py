@@ -2,15 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pallas_kernels.delta_rule.common.arguments import FEW_TOKENS as FEW_TOKENS
 from pallas_kernels.mixer_step import suits_one_kernel as suits_one_kernel
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.pool_checks import SlotIndices, by_name
+from q7x2_jax._core.segments import with_row_states
 
 Array = TypeVar("Array", bound=Any)
 """A JAX array or a torch tensor."""
+
+StatefulOp = Callable[..., Any]
+"""A convolution or a rule: it gives its outputs, and a state or None."""
+
+Adapter = Callable[[StatefulOp], StatefulOp]
+"""Makes the convolution and the chunked rule into those that a layer's call needs."""
 
 
 class Ops(NamedTuple):
@@ -79,7 +88,7 @@ class Mixer(Generic[Array]):
         tokens: RuleTokens[Array],
         memory: Memory[Array],
         keep_state: bool = False,
-        op: Callable[..., tuple[Array, Array]] | None = None,
+        op: StatefulOp | None = None,
     ) -> tuple[Array, Array]:
         """The output, and the last state if there was a first or it is to be kept.
 
@@ -103,6 +112,15 @@ class Mixer(Generic[Array]):
             implementation=implementation,
             **keywords,
         )
+
+
+def adapter_for(xp: ModuleType, parents: Any, ids: Any, cache: Any) -> Adapter | None:
+    """For a call whose offsets and cache do not say all about its sequences."""
+    if parents is not None:
+        return lambda op: partial(op, parents=parents)
+    if ids is not None and cache is not None and ids.shape[1] != 1:
+        return lambda op: partial(with_row_states, xp, op)
+    return None
 
 
 def is_decode_step(length: int, indices: SlotIndices | None) -> bool:

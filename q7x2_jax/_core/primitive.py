@@ -28,6 +28,7 @@ from q7x2_jax._core.refusals import (
     nan_where,
     refused_by_lengths,
     refused_by_offsets,
+    refused_by_parents,
 )
 
 _REFUSERS = {Role.OFFSETS: refused_by_offsets, Role.LENGTHS: refused_by_lengths}
@@ -109,7 +110,7 @@ class Op:
         return _apply(Call(self, implementation, tuple(options.items())), *inputs)
 
     def screen(self, inputs: Sequence[Any]) -> tuple[list[Any], Array | None]:
-        """Replaces refused offsets and lengths by harmless ones, and returns which rows had them.
+        """Replaces refused indices by harmless ones, and returns which rows had them.
 
         The `"xla"` version runs on those, and the rows become NaN. A kernel does this itself.
         """
@@ -118,6 +119,10 @@ class Op:
             if x is not None and role in _REFUSERS:
                 refused = _REFUSERS[role](x, inputs[0].shape[1])
                 screened[index] = jnp.where(refused[:, None], jnp.zeros_like(x), x)
+            elif x is not None and role is Role.PARENTS:
+                refused, at = refused | refused_by_parents(x), self.roles.index(Role.OFFSETS)
+                screened[at] = jnp.where(refused[:, None], 0, inputs[at])
+                screened[index] = jnp.where(refused[:, None], -1, x)
             elif x is not None and role is Role.STARTS and refused is not None:
                 screened[index] = jnp.where(refused[:, None], PAST_ANY_POOL, x)
         return screened, refused
@@ -287,7 +292,7 @@ class Pass(Primitive):
 
 
 def _own_axes(axes: Sequence[str], role: Role, has_pool: bool) -> str:
-    if role in (*POOL_ROLES, Role.ACCEPTED):
+    if role in (*POOL_ROLES, Role.ACCEPTED, Role.PARENTS):
         return "b n depth"
     if role in (Role.OFFSETS, Role.MASK):
         return "b offsets" if role is Role.OFFSETS else "b t"

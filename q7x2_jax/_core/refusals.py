@@ -1,4 +1,4 @@
-"""Which rows have offsets, lengths or a mask without a meaning.
+"""Which rows have offsets, parents, lengths or a mask without a meaning.
 
 Values that are traced or on a GPU cannot raise an error. The rows that they concern are *refused*:
 all their results are NaN. The `refused_by` functions take JAX arrays and torch tensors alike.
@@ -17,6 +17,12 @@ def refused_by_offsets(offsets: Any, length: int) -> Any:
     """For `[B, N + 1]` offsets, the rows in which they decrease or leave `[0, length]`."""
     falls = (offsets[:, 1:] < offsets[:, :-1]).any(1)
     return falls | (offsets[:, 0] < 0) | (offsets[:, -1] > length)
+
+
+def refused_by_parents(parents: Any) -> Any:
+    """For `[B, N]` parents, the rows in which one is neither −1 nor an earlier sequence."""
+    is_number = parents >= -1
+    return ~(is_number & (parents < is_number.cumsum(1) - 1)).all(1)
 
 
 def refused_by_lengths(lengths: Any, rows: int) -> Any:

@@ -34,6 +34,7 @@ class KeyValueCache(NamedTuple):
 class Attention(Block, Mixer):
     layer_type = "full_attention"
     prefix = "self_attn."
+    follows_trees = True
 
     def __init__(self, options: Options, rngs: nnx.Rngs) -> None:
         stack = options.settings.stack

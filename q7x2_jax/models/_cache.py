@@ -60,8 +60,9 @@ def check_cache(model: "CausalLM", cache: Any, batch: Batch) -> None:
         return
     if not isinstance(cache, CausalLMCache):
         raise TypeError(f"cache must come from init_cache, got {type(cache).__name__}")
-    if batch.segment_ids is not None:
-        raise ValueError("segment_ids and cache cannot both be given: a cached row is one sequence")
+    for name, x in (("segment_ids", batch.segment_ids), ("cu_seqlens", batch.offsets)):
+        if x is not None:
+            raise ValueError(f"{name} and cache cannot both be given: a cached row is one sequence")
     (rows, length), limit = batch.inputs.shape[:2], cache.max_length
     if _kinds(cache) != _kinds(empty_cache.eval_shape(model, rows, limit or 1)):
         raise ValueError(

@@ -156,6 +156,8 @@ class CausalLM(nnx.Module):
         *,
         attention_mask: Shaped[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
+        cu_seqlens: Int[Array, "*B offsets"] | None = None,
+        parents: Int[Array, "*B parents"] | None = None,
         cache: CausalLMCache | None = None,
     ) -> tuple[Float[Array, "B T V"], CausalLMCache | None]:
         """The logits of each token's successor, and the cache after these tokens if one is given.
@@ -165,9 +167,13 @@ class CausalLM(nnx.Module):
             attention_mask: 1 for each real token of this call. The others are skipped.
             segment_ids: A sequence starts wherever the id changes, and 0 is padding. They go with
                 no cache.
+            cu_seqlens: Offsets of packed sequences, in place of both and likewise with no cache.
+            parents: They make those sequences a prefix tree, as from `pack_prefixes`. Each gets
+                what it would get after its ancestors in a row of its own.
             cache: From `init_cache` or from the call before.
         """
-        batch = Batch(input_ids, attention_mask, segment_ids).checked(*self.embedding.shape)
+        batch = Batch(input_ids, attention_mask, segment_ids, cu_seqlens, parents)
+        batch = batch.checked(*self.embedding.shape)
         check_cache(self, cache, batch)
         return _programs.outputs(self, batch, cache, as_logits=True)
 
@@ -179,12 +185,16 @@ class CausalLM(nnx.Module):
         cache: CausalLMCache | None = None,
         attention_mask: Shaped[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
+        cu_seqlens: Int[Array, "*B offsets"] | None = None,
+        parents: Int[Array, "*B parents"] | None = None,
     ) -> tuple[Float[Array, "B T D"], CausalLMCache | None]:
         """Like the call, but gives the last norm's output, which is 0 for padding.
 
         `inputs_embeds` may stand in for `input_ids`.
         """
-        batch = Batch(input_ids, attention_mask, segment_ids, embeds=inputs_embeds)
+        batch = Batch(
+            input_ids, attention_mask, segment_ids, cu_seqlens, parents, embeds=inputs_embeds
+        )
         batch = batch.checked(*self.embedding.shape)
         check_cache(self, cache, batch)
         return _programs.outputs(self, batch, cache, as_logits=False)
@@ -201,6 +211,8 @@ class CausalLM(nnx.Module):
         temperature: float = 1.0,
         attention_mask: Shaped[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
+        cu_seqlens: Int[Array, "*B offsets"] | None = None,
+        parents: Int[Array, "*B parents"] | None = None,
     ) -> Float[Array, "B T"]:
         """Each token's log-probability, given the real tokens before it in its sequence.
 
@@ -210,7 +222,8 @@ class CausalLM(nnx.Module):
         check_number("temperature", temperature)
         if temperature <= 0:
             raise ValueError(f"temperature must be above 0, got {temperature}")
-        batch = Batch(input_ids, attention_mask, segment_ids).checked(*self.embedding.shape)
+        batch = Batch(input_ids, attention_mask, segment_ids, cu_seqlens, parents)
+        batch = batch.checked(*self.embedding.shape)
         return _programs.log_probs(self, batch, np.float32(temperature))
 
     def init_cache(self, batch_size: int, max_length: int) -> CausalLMCache:
@@ -227,17 +240,19 @@ class CausalLM(nnx.Module):
         weights: Shaped[Array, "B T"] | None = None,
         attention_mask: Shaped[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
+        cu_seqlens: Int[Array, "*B offsets"] | None = None,
+        parents: Int[Array, "*B parents"] | None = None,
     ) -> Float[Array, ""]:
         """The mean cross-entropy of the next token. It never holds all logits at once.
 
         `labels` are `input_ids` by default. They are not shifted, and −100 is ignored. No token
         predicts padding or another segment. `weights` weight each label, and the mean divides by
-        their sum. With nothing to predict, it is 0.
+        their sum. With nothing to predict, it is 0. In a tree, a shared token counts once.
 
         With `output_router_logits` in the config, the router's balance loss is added.
         """
         self.options.settings.check_trainable()
-        batch = Batch(input_ids, attention_mask, segment_ids, labels, weights)
+        batch = Batch(input_ids, attention_mask, segment_ids, cu_seqlens, parents, labels, weights)
         balance = Balance.of(self.options.config)
         return _programs.loss(self, batch.checked(*self.embedding.shape), balance)
 
@@ -247,9 +262,12 @@ class CausalLM(nnx.Module):
         *,
         attention_mask: Shaped[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
+        cu_seqlens: Int[Array, "*B offsets"] | None = None,
+        parents: Int[Array, "*B parents"] | None = None,
     ) -> Float[Array, "layers E"]:
         """For each layer with experts, how many real tokens go to each of them, in float32."""
-        batch = Batch(input_ids, attention_mask, segment_ids).checked(*self.embedding.shape)
+        batch = Batch(input_ids, attention_mask, segment_ids, cu_seqlens, parents)
+        batch = batch.checked(*self.embedding.shape)
         return _programs.expert_loads(self, batch)
 
     def resize_embeddings(self, size: int, *, rngs: nnx.Rngs) -> None:

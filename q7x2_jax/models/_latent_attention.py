@@ -43,6 +43,7 @@ class LatentCache(NamedTuple):
 class LatentAttention(Block, Mixer):
     layer_type = "full_attention"
     prefix = "self_attn."
+    follows_trees = True
 
     def __init__(self, options: Options, rngs: nnx.Rngs) -> None:
         stack = options.settings.stack

@@ -25,6 +25,7 @@ class _DeltaMixer(Mixer, DeltaLayer):
     """Each subclass also has a layer of `q7x2_jax.nn` as its base."""
 
     layer_type = "linear_attention"
+    follows_trees = True
 
     def __init__(self, options: Options, rngs: nnx.Rngs) -> None:
         stack, sharding = options.settings.stack, None
@@ -45,7 +46,9 @@ class _DeltaMixer(Mixer, DeltaLayer):
 
     def mix(self, x: Array, tokens: Tokens, cache: GatedDeltaNetCache | None) -> tuple[Array, Any]:
         slots = jnp.arange(len(x)) if tokens.in_place else None
-        return self(x, cu_seqlens=tokens.offsets, cache=cache, state_indices=slots)
+        return self(
+            x, cu_seqlens=tokens.offsets, parents=tokens.parents, cache=cache, state_indices=slots
+        )
 
     def empty_cache(self, rows: int, max_length: int) -> GatedDeltaNetCache:
         conv, state = self._dims.cache_shapes(rows)

@@ -86,10 +86,12 @@ class Mixer(nnx.Module):
     Attributes:
         layer_type: Its name in the config's `layer_types`.
         prefix: What its arrays' names start with in a checkpoint, after the layer's own prefix.
+        follows_trees: Whether `mix` honours `tokens.parents`. If not, the model refuses a tree.
     """
 
     layer_type: ClassVar[str]
     prefix: ClassVar[str] = "mixer."
+    follows_trees: ClassVar[bool] = False
 
     def mix(self, x: Float[Array, "B T D"], tokens: Tokens, cache: Any) -> tuple[Array, Any]:
         """The output, and the cache after these tokens, which is None if `cache` is.

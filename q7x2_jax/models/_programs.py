@@ -49,11 +49,13 @@ def logits(model: "CausalLM", hidden: Array) -> Array:
 def log_probs(model: "CausalLM", batch: Batch, temperature: Array) -> Array:
     def run(model: "CausalLM", batch: Batch, temperature: Array) -> Array:
         out = _forward(model, batch)
-        targets = out.tokens.following(batch.ids, IGNORED)
-        scores = target_log_probs(out.hidden, _head(model), targets, temperature)
+        targets = out.tokens.predicted(batch.ids, IGNORED)
+        scores = target_log_probs(
+            out.tokens.predictors(out.hidden), _head(model), targets, temperature
+        )
         # A real token that is no id at all must not pass for an ignored label.
         is_broken = out.tokens.real & (out.tokens.moved(batch.ids) == IGNORED)
-        return out.tokens.restored(nan_where(is_broken, jnp.roll(scores, 1, axis=1)))
+        return out.tokens.restored(nan_where(is_broken, scores))
 
     return on_automatic_axes(run, rows_like(batch.ids))(_guarded(model), batch, temperature)
 
@@ -62,10 +64,10 @@ def log_probs(model: "CausalLM", batch: Batch, temperature: Array) -> Array:
 def loss(model: "CausalLM", batch: Batch, balance: Balance | None) -> Array:
     def run(model: "CausalLM", batch: Batch) -> Array:
         out = _forward(model, batch, counts_loads=balance is not None)
-        following = out.tokens.following
-        targets = following(batch.ids if batch.labels is None else batch.labels, IGNORED)
-        weights = 1.0 if batch.weights is None else following(batch.weights, 0)
-        total = mean_cross_entropy(out.hidden, _head(model), targets, weights)
+        predicted, hidden = out.tokens.predicted, out.tokens.predictors(out.hidden)
+        targets = predicted(batch.ids if batch.labels is None else batch.labels, IGNORED)
+        weights = 1.0 if batch.weights is None else predicted(batch.weights, 0)
+        total = mean_cross_entropy(hidden, _head(model), targets, weights)
         experts = model.options.settings.stack.experts
         if balance is None or experts is None or out.loads is None:
             return total
@@ -131,6 +133,9 @@ def _forward(
     """`flags` are those of `Tokens`."""
     options = model.options
     tokens = replace(Tokens.of(batch, cache and cache.lengths), **flags)  # type: ignore[arg-type]
+    unaware = [type(x.mixer).__name__ for x in model.layers if not x.mixer.follows_trees]
+    if unaware and batch.parents is not None:
+        raise ValueError(f"parents needs mixers that set follows_trees, and {unaware[0]} does not")
     x = nan_where(tokens.refused, _embeddings(model, batch, tokens))
     if cache is not None and cache.max_length is not None:
         x = nan_where(tokens.positions >= cache.max_length, x)

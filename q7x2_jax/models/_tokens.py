@@ -1,10 +1,12 @@
-"""Checks a call's token ids, mask and segment ids, and works out where its sequences lie.
+"""Checks a call's token ids, and works out where its sequences lie.
 
 A mask's real tokens are moved to the front of their row before the first layer, and the results are
-moved back after the last. Causal attention then needs no mask, and a cache holds no padding.
+moved back after the last. Causal attention then needs no mask, and a cache holds no padding. A
+prefix tree is put in depth-first order likewise.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,20 +15,34 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from q7x2_jax._core.checks import Sizes, as_int32, check_mask, dtype_of, host_values
-from q7x2_jax._core.refusals import refused_by_mask
+from q7x2_jax._core.checks import (
+    Sizes,
+    as_int32,
+    by_row,
+    check_mask,
+    check_segments_alone,
+    dtype_of,
+    host_values,
+    parents_by_row,
+)
+from q7x2_jax._core.layer_checks import check_mask_alone
+from q7x2_jax._core.padding import within_offsets
+from q7x2_jax._core.refusals import refused_by_mask, refused_by_offsets, refused_by_parents
 from q7x2_jax._ops.segments.op import cu_seqlens_from_segment_ids
+from q7x2_jax.models._tree import depth_first
 
 IGNORED = -100
 """The label of a token that the loss leaves out."""
 
 
 class Batch(NamedTuple):
-    """A call's `[B, T]` arrays. `embeds` are `[B, T, D]`, and stand in for `ids`."""
+    """A call's arrays. `offsets` are its `cu_seqlens`, and `embeds` stand in for `ids`."""
 
     ids: Any
     mask: Any = None
     segment_ids: Any = None
+    offsets: Any = None
+    parents: Any = None
     labels: Any = None
     weights: Any = None
     embeds: Any = None
@@ -58,6 +74,8 @@ class Batch(NamedTuple):
             sizes.integers("segment_ids", batch.segment_ids, "B T")
             _check_range("segment_ids", host_values(batch.segment_ids), -(2**31), 2**31)
             real = real & _where_set(batch.segment_ids)
+        if batch.offsets is not None or batch.parents is not None:
+            batch, real = batch._with_offsets_by_row(sizes)
         if (ids := host_values(batch.ids)) is not None:
             _check_range("input_ids", np.where(real, ids, 0), 0, vocabulary)
         if batch.labels is not None:
@@ -72,6 +90,20 @@ class Batch(NamedTuple):
             _check_weights(sizes, batch.weights, real)
         ids, labels = (None if x is None else as_int32(x) for x in (batch.ids, batch.labels))
         return batch._replace(ids=ids, labels=labels)
+
+    def _with_offsets_by_row(self, sizes: Sizes) -> tuple["Batch", Any]:
+        """Checks them, and also gives the tokens that the host knows to lie within them."""
+        check_mask_alone(self.mask, self.offsets)
+        check_segments_alone(self.segment_ids, self.offsets)
+        sizes.packing(self.offsets)
+        sizes.tree(self.parents, self.offsets)
+        if sizes["N+1"] < 2:
+            raise ValueError("cu_seqlens must describe at least one sequence, got one offset a row")
+        (offsets,), length = by_row(sizes["B"], self.offsets), sizes["T"]
+        values = host_values(offsets)
+        real = np.False_ if values is None else within_offsets(values, np.arange(length), length)
+        parents = parents_by_row(sizes["B"], self.parents)
+        return self._replace(offsets=offsets, parents=parents), real
 
     def as_prompts(self, vocabulary: int, width: int) -> "Batch":
         """Like `checked`, but waits for a GPU's values: generating will wait for it anyway."""
@@ -133,10 +165,12 @@ class Tokens:
     Attributes:
         positions: Each token's place in its sequence, cached tokens included. 0 for padding.
         real: The tokens that are not padding.
-        refused: The rows whose mask has no meaning.
-        order: The caller's place of each token, or None without a mask.
-        ends: The place after each token's segment, or None without segments.
+        refused: The rows whose mask, offsets or parents have no meaning.
+        order: The caller's place of each token, or None if none has moved.
+        ends: The place after each token's sequence or subtree, or None if rows are not packed.
         offsets: The sequences' bounds, as `cu_seqlens`, or None if each row is one whole sequence.
+        parents: Those of a prefix tree, or None.
+        previous: In a tree, the place of the token before each one on its path.
         is_first: No token comes before these, so a cache need not be read.
         in_place: A cache may be taken as a pool, which spares a loop's step a copy of it.
         counts_loads: Layers with experts report how they route the real tokens.
@@ -148,6 +182,8 @@ class Tokens:
     order: Int[Array, "B T"] | None
     ends: Int[Array, "B T"] | None
     offsets: Int[Array, "B offsets"] | None
+    parents: Int[Array, "B N"] | None = None
+    previous: Int[Array, "B T"] | None = None
     is_first: bool = field(default=True, metadata={"static": True})
     in_place: bool = field(default=False, metadata={"static": True})
     counts_loads: bool = field(default=False, metadata={"static": True})
@@ -155,6 +191,8 @@ class Tokens:
     @classmethod
     def of(cls, batch: Batch, cached: Int[Array, " B"] | None) -> "Tokens":
         rows, length = shape = batch.inputs.shape[:2]
+        if batch.offsets is not None:
+            return cls._of_offsets(batch.offsets, batch.parents, length)
         places = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), shape)
         tokens = cls(places, jnp.ones(shape, bool), jnp.zeros(rows, bool), None, None, None)
         if batch.mask is not None:
@@ -173,6 +211,22 @@ class Tokens:
         places += 0 if cached is None else cached[:, None]
         return replace(tokens, positions=jnp.where(tokens.real, places, 0))
 
+    @classmethod
+    def _of_offsets(cls, offsets: Array, given: Array | None, length: int) -> "Tokens":
+        parents = jnp.full_like(offsets[:, 1:], -1) if given is None else given
+        refused = refused_by_offsets(offsets, length) | refused_by_parents(parents)
+        whole = jnp.full(offsets.shape[1], length, jnp.int32).at[0].set(0)
+        offsets = jnp.where(refused[:, None], whole, offsets)
+        parents = jnp.where(refused[:, None], -1, parents)
+        tree = jax.vmap(partial(depth_first, length=length))(offsets, parents)
+        real = jnp.arange(length)[None] < tree.offsets[:, -1:]
+        tokens = cls(tree.positions, real, refused, tree.order, tree.ends, tree.offsets)
+        return (
+            tokens
+            if given is None
+            else replace(tokens, parents=tree.parents, previous=tree.previous)
+        )
+
     def moved(self, x: Array) -> Array:
         """`[B, T, ...]` values, from the caller's order to the layers'."""
         return x if self.order is None else _permuted(x, self.order)
@@ -181,11 +235,16 @@ class Tokens:
         """`[B, T, ...]` values in the caller's order."""
         return x if self.order is None else _permuted(x, jnp.argsort(self.order, axis=1))
 
-    def following(self, x: Array, fill: int) -> Array:
-        """For each token, the caller's `x` of the next one in its sequence, or else `fill`."""
-        goes_on = self.real & (self.positions > 0)
-        later = jnp.where(goes_on, self.moved(x), fill)[:, 1:]
-        return jnp.pad(later, ((0, 0), (0, 1)), constant_values=fill)
+    def predictors(self, hidden: Array) -> Array:
+        """For each token, the hidden state of the one before it."""
+        if self.previous is None:
+            return jnp.roll(hidden, 1, axis=1)
+        # A parent's last token sums its children's gradients.
+        return _permuted(hidden.astype(jnp.float32), self.previous).astype(hidden.dtype)
+
+    def predicted(self, x: Array, fill: int) -> Array:
+        """The caller's `x` for each token that has one before it, or else `fill`."""
+        return jnp.where(self.real & (self.positions > 0), self.moved(x), fill)
 
 
 def _permuted(x: Array, order: Int[Array, "B T"]) -> Array:

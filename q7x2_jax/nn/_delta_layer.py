@@ -21,9 +21,11 @@ from q7x2_jax._core.checks import (
     check_count,
     check_mask_without_cache,
     check_segments_alone,
+    check_tree_alone,
 )
 from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
+from q7x2_jax._core.layer import adapter_for
 from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone
 from q7x2_jax._core.pool_checks import SlotIndices, check_layer_pool, check_pool_use
 from q7x2_jax.nn import _config, _parameters, _transformers
@@ -157,6 +159,7 @@ class DeltaLayer(DeltaSettings, nnx.Module):
         *,
         attention_mask: Shaped[Array, "B *ones S"] | None = None,
         cu_seqlens: Int[Array, "*B offsets"] | None = None,
+        parents: Int[Array, "*B parents"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
         cache: GatedDeltaNetCache | None = None,
         axis_name: AxisName | None = None,
@@ -175,8 +178,11 @@ class DeltaLayer(DeltaSettings, nnx.Module):
                 traced or on a GPU, their rows are NaN instead.
             cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`, in place of a
                 mask. The cache then has B·N rows.
-            segment_ids: In place of both, and without a cache or `axis_name`. A sequence starts
-                wherever the id changes, and 0 is padding.
+            parents: They make those sequences a prefix tree, as for `chunk_gated_delta_rule`. It
+                goes with no pool and no `axis_name`.
+            segment_ids: In place of a mask and offsets, and likewise without those two. A sequence
+                starts wherever the id changes, and 0 is padding. A row's first sequence goes on
+                from its cache, and its last gives the next.
             cache: From `init_cache` or from the call before.
             axis_name: Inside `jax.shard_map`, the mesh axis over which x's tokens are spread. The
                 offsets and the cache are those of whole rows. A mask is cut like x, or is whole.
@@ -190,9 +196,9 @@ class DeltaLayer(DeltaSettings, nnx.Module):
             The output, and the cache after these tokens, or None if none was given.
         """
         (x,) = as_arrays(x)
-        check_segments_alone(
-            segment_ids, cu_seqlens, attention_mask=attention_mask, cache=cache, axis_name=axis_name
-        )
+        others = {"axis_name": axis_name, "state_indices": state_indices}
+        check_segments_alone(segment_ids, cu_seqlens, attention_mask=attention_mask, **others)
+        check_tree_alone(parents, cu_seqlens, **others)
         peers = None if axis_name is None else Peers.along(axis_name)
         indices = SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices)
         check_layer_pool(indices, cache, axis_name)
@@ -214,6 +220,7 @@ class DeltaLayer(DeltaSettings, nnx.Module):
             implementation=self.implementation,
             peers=peers,
             indices=slots,
+            adapt=adapter_for(jnp, parents, segment_ids, cache),
         )
 
     @property

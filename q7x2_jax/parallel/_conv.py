@@ -64,10 +64,12 @@ def causal_conv1d(
 
         def advance(state: Array | None, offsets: Array) -> Array:
             taps = lax.stop_gradient(weight)
-            return local(edge, taps, None, state, offsets, final_state=True)[1].astype(jnp.float32)
+            return local(edge, taps, None, state, offsets, None, final_state=True)[1].astype(
+                jnp.float32
+            )
 
         given = conv_starts(part, given, memory, advance)
-    y, state = local(x, weight, bias, given, part.offsets, final_state=final is not None)
+    y, state = local(x, weight, bias, given, part.offsets, None, final_state=final is not None)
     return y, None if final is None else part.finals(state).reshape(final.shape)
 
 

@@ -11,6 +11,7 @@ import q7x2_jax
 
 PATH = Path(__file__).parents[2] / "docs/reference.md"
 OPS = {name: x for name in q7x2_jax.__all__ if inspect.isfunction(x := getattr(q7x2_jax, name))}
+del OPS["pack_prefixes"]  # It prepares a batch on the host, and docs/model.md has it.
 OPENING = """\
 <!-- Written by `make reference`, from the ops' docstrings. -->
 # Op reference

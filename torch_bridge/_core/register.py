@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from q7x2_jax._core.declaration import Role
+from q7x2_jax._core.segments import with_row_states
 from torch_bridge._core import torch_internals as internals
 from torch_bridge._core.compile_cache import note_call
 from torch_bridge._core.definition import Definition, Job, static
@@ -182,7 +183,9 @@ def _call_on_segments(
         padding.clear(x) if role in (Role.ACTIVATION, Role.TOKENS) else replaced.get(role, x)
         for role, x in zip(roles, tensors, strict=True)
     ]
-    out, *rest = definition.signature.call(call, tensors, options)
+    out, *rest = definition.signature.call(
+        functools.partial(with_row_states, torch, call), tensors, options
+    )
     return padding.clear(out), *rest
 
 

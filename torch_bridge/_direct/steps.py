@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import Literal
 
 from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.launch import launch_p
 from q7x2_jax._core.primitive import Pass
 
 _CALLS = {"jit": "jaxpr", "custom_vjp_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -60,6 +61,7 @@ def flatten(function: Any, specs: Sequence[Any], card: Card) -> StepList:
     """The steps that `function`'s results depend on, with q7x2's ops opened up as on `card`."""
     steps: list[PlanStep] = []
     residuals: list[tuple[str, BufferView]] = []
+    launched: dict[tuple[Any, ...], list[BufferView]] = {}
     count = len(specs)
 
     def inline(closed: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -94,6 +96,10 @@ def flatten(function: Any, specs: Sequence[Any], card: Card) -> StepList:
         ]
         if primitive.name in _VIEWS and _same_memory(inputs[0], outputs[0], params):
             return [outputs[0]._replace(buffer=inputs[0].buffer)]
+        if primitive is launch_p and all(isinstance(x, BufferView) for x in inputs):
+            known = launched.setdefault((*params.values(), *inputs), outputs)
+            if known is not outputs:  # As XLA does, a kernel runs once for the same arrays.
+                return known
         count += len(outputs)
         steps.append(PlanStep(primitive, params, inputs, outputs))
         return outputs

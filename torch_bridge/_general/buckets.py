@@ -16,6 +16,7 @@ from q7x2_jax._core.refusals import (
     refused_by_lengths,
     refused_by_mask,
     refused_by_offsets,
+    refused_by_parents,
 )
 
 _TOKENS = Role.TOKENS, Role.ACTIVATION
@@ -32,7 +33,7 @@ def padding_for(
     leading, short = first.shape[: declaration.token_axes], short_length(declaration, first)
     if Role.OFFSETS in by_role:
         pool = None if by_role.get(Role.SLOTS) is None else by_role[Role.STATE]
-        return _Packed(first, short, by_role[Role.OFFSETS], pool)
+        return _Packed(first, short, by_role[Role.OFFSETS], by_role.get(Role.PARENTS), pool)
     if Role.LENGTHS in by_role:
         return _Ragged(first, by_role[Role.LENGTHS])
     if Role.TABLE in by_role:
@@ -158,7 +159,12 @@ class _Packed:
     """
 
     def __init__(
-        self, first: Tensor, short: int | None, cu_seqlens: Tensor | None, pool: Tensor | None
+        self,
+        first: Tensor,
+        short: int | None,
+        cu_seqlens: Tensor | None,
+        parents: Tensor | None,
+        pool: Tensor | None,
     ) -> None:
         self.batch, self.length = batch, length = first.shape[:2]
         row_starts = torch.arange(batch + 1, device=first.device) * length
@@ -169,6 +175,8 @@ class _Packed:
         if cu_seqlens is not None:
             offsets = cu_seqlens.reshape(batch, -1).long()
             self.refused = refused_by_offsets(offsets, length)
+            if parents is not None:
+                self.refused |= refused_by_parents(parents.reshape(batch, -1).long())
             offsets = offsets.masked_fill(self.refused[:, None], 0)
             self.offsets = (offsets + row_starts[:-1, None]).flatten()
             places = torch.arange(offsets.numel(), device=first.device)
@@ -194,6 +202,13 @@ class _Packed:
         if role is Role.STARTS and self.refused is not None:  # Or its sequences would copy states.
             by_row = tensor.view(self.batch, -1)
             tensor = by_row.masked_fill(self.refused[:, None], PAST_ANY_POOL).flatten()
+        if role is Role.PARENTS and self.refused is not None:
+            parents, firsts = (
+                tensor.reshape(self.batch, -1).long(),
+                self.places.view(self.batch, -1),
+            )
+            is_root = (parents < 0) | self.refused[:, None]
+            tensor = (parents + firsts[:, :1]).masked_fill(is_root, -1).flatten()
         if role.is_index:
             tensor = tensor.long()
         padded = tensor.new_full((self.count, *tensor.shape[1:]), -role.is_index)

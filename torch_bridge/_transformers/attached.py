@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torch_bridge import _ops as ops
 from torch_bridge._core.torch_internals import has_own_hooks
+from torch_bridge._transformers.layout import TokenLayout
 
 _MAKERS = "torch.nn.modules.conv", "transformers.models."  # Where the stock `forward`s are.
 
@@ -30,7 +32,8 @@ def convolve(
 ) -> Tensor:
     """`causal_conv1d` by a call of a module that acts like `Conv1d(padding=taps - 1)`.
 
-    The sequences are spread out, each behind `taps - 1` zeros or behind its row's `past` tokens.
+    The sequences are spread out, each behind `taps - 1` zeros. A row's `past` has that many tokens
+    in their place for its first sequence, or for each of its sequences.
     """
     (batch, length, channels), gap = x.shape, taps - 1
     if length == 0:
@@ -42,6 +45,17 @@ def convolve(
     places = places[..., None].expand_as(x)
     spread = x.new_zeros(batch, length + gap * offsets.shape[1], channels).scatter(1, places, x)
     if past is not None:
-        before = offsets[:, :1].clamp(0, length) + torch.arange(gap, device=x.device)
+        index = torch.arange(past.shape[1], device=x.device)
+        before = offsets[:, index // gap].clamp(0, length) + index
         spread = spread.scatter(1, before[..., None].expand_as(past), past.to(x.dtype))
     return functional.silu(conv(spread.mT).mT.gather(1, places)).to(x.dtype)
+
+
+def windows(taps: int, x: Tensor, layout: TokenLayout) -> Tensor:
+    """The `past` of a tree's sequences: their parents' final states."""
+    parents: Any = layout.parents
+    tree: dict[str, Any] = {"cu_seqlens": layout.offsets, "parents": parents}
+    weight = x.new_zeros(x.shape[2], taps)
+    finals: Any = ops.causal_conv1d(x, weight, output_final_state=True, **tree)[1]
+    past = functional.pad(finals, (0, 0, 0, 0, 0, 1))[parents.clamp(-1, len(finals))]
+    return past.flatten(1, 2)

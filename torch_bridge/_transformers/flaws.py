@@ -58,18 +58,3 @@ def dropped_documents(module: Any, device: torch.device, known: Tensor | None = 
         "method above it, such as a trainer's own decoder layer, must pass on its **kwargs."
     )
     return {message: rows.to(device) if known is None else rows.to(device) & ~known}
-
-
-def check_keywords(given: dict[str, Any]) -> None:
-    """Raises for the keywords with which other libraries change what the tokens mean."""
-    if given.get("cp_context") is not None:
-        raise NotImplementedError("a patched model does not take cp_context")
-    tree = [name for name, x in given.items() if name.startswith("tree_") and x is not None]
-    parents: Any = given.get("tree_segment_parents")
-    # TRL also describes a plain pack as a tree in which every segment is a root.
-    is_pack = parents is not None and given.get("cu_seq_lens_q") is not None
-    if tree and not (is_pack and may_wait(parents) and (parents < 0).all()):
-        raise NotImplementedError(
-            f"a patched model does not take TRL's prefix trees, and got {', '.join(tree)}. "
-            "Give each answer its own copy of the prompt, or do not patch the model."
-        )

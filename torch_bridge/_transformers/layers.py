@@ -85,7 +85,7 @@ class Layer:
             tokens = mixer.tokens(qkv, b, a)
             if layout.starts is not None:
                 mixer, tokens = mixer.forgetting(tokens, layout.starts)
-            out = _recur(mixer, tokens, cache, layout.offsets)
+            out = _recur(mixer, tokens, cache, layout)
             del qkv, tokens, a
             out = norm(out, z.reshape(out.shape)).view(z.shape)
         return layout.padding.restore(output(out))
@@ -144,6 +144,8 @@ class Layer:
         keys = (sum(x.shape[2] for x in qkv) - values) // 2
         if not attached.is_plain(self.conv1d):
             mixed, past = joined(qkv), None if cache is None else cache.past_tokens()
+            if layout.parents is not None:
+                past = attached.windows(self.conv_kernel_size, mixed, layout)
             out = attached.convolve(
                 self.conv1d, self.conv_kernel_size, mixed, past, layout.conv_offsets
             )
@@ -153,6 +155,7 @@ class Layer:
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         options: dict[str, Any] = {
             "cu_seqlens": layout.conv_offsets,
+            "parents": layout.parents,
             "implementation": unless_mosaic(self._q7x2_implementation),
         }
         if len(qkv) == 3 and cache is None:
@@ -188,11 +191,13 @@ def _is_step(tokens: Tensor, cache: LayerCache | None) -> bool:
 
 
 def _recur(
-    mixer: Mixer, tokens: RuleTokens[Tensor], cache: LayerCache | None, offsets: Tensor | None
+    mixer: Mixer, tokens: RuleTokens[Tensor], cache: LayerCache | None, layout: TokenLayout
 ) -> Tensor:
     """The rule's output for the tokens. It brings the cache up to date."""
+    offsets, parents = layout.offsets, layout.parents
     if cache is None:
-        return mixer.rule(tokens, Memory(offsets=offsets))[0]
+        op = None if parents is None else partial(ops.chunk_gated_delta_rule, parents=parents)
+        return mixer.rule(tokens, Memory(offsets=offsets), op=op)[0]
     (batch, length, *_), state = tokens.q.shape, cache.state()
     if _is_step(tokens.q, cache):  # As a pool, the state is updated where it lies.
         rows = SlotIndices(torch.arange(batch, dtype=torch.int32, device=tokens.q.device))

@@ -8,7 +8,7 @@ from torch import Tensor
 from q7x2_jax._core.checks import check_mask_without_cache
 from q7x2_jax._core.refusals import refused_by_offsets
 from torch_bridge._masks import Padding, can_read
-from torch_bridge._transformers import flaws, packing
+from torch_bridge._transformers import flaws, packing, trees
 
 
 class TokenLayout(NamedTuple):
@@ -22,12 +22,14 @@ class TokenLayout(NamedTuple):
         offsets: For the rule.
         conv_offsets: For the convolution.
         starts: `[B, T]`: the tokens at which the rule must forget.
+        parents: Of a prefix tree.
     """
 
     padding: Padding
     offsets: Tensor | None
     conv_offsets: Tensor | None
     starts: Tensor | None = None
+    parents: Tensor | None = None
 
     @classmethod
     def of(
@@ -36,6 +38,12 @@ class TokenLayout(NamedTuple):
         """Finds the layout from the mask and from `given`, the call's other keywords."""
         batch, length = x.shape[:2]
         padding, positions = given.get("q7x2_padding"), None
+        tree = trees.read_tree(given) if padding is None else given.get("q7x2_tree")
+        if tree is not None:
+            if batch != 1 or has_cache or (padding is None and mask is not None):
+                raise ValueError("a prefix tree must be one row, with no cache and no mask")
+            offsets, parents = (each.to(x.device)[None] for each in tree)
+            return cls(Padding.of_offsets(offsets, x), offsets, offsets, parents=parents)
         if padding is None:  # No model has read the batch for this layer.
             padding = _padding_alone(layer, x, mask, has_cache, given)
             positions = given.get("position_ids") if length > 1 else None
@@ -89,7 +97,6 @@ class TokenLayout(NamedTuple):
 def _padding_alone(
     layer: Any, x: Tensor, mask: Tensor | None, has_cache: bool, given: dict[str, Any]
 ) -> Padding:
-    flaws.check_keywords(given)
     padding = Padding()
     if mask is not None:
         padding = Padding.of_mask(mask.to(x.device), x)

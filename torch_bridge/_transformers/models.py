@@ -8,10 +8,12 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from torch_bridge._transformers import trees
 from torch_bridge._transformers.batch import Batch
-from torch_bridge._transformers.flaws import check_keywords, expecting_documents
+from torch_bridge._transformers.flaws import expecting_documents
 from torch_bridge._transformers.packing import KEYWORDS
 
 
@@ -24,6 +26,9 @@ class Model:
         raise NotImplementedError
 
     def _q7x2_changes(self: Any, batch: Batch) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _q7x2_changes_for_tree(self: Any, call: dict[str, Any], tree: trees.Tree) -> dict[str, Any]:
         raise NotImplementedError
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,11 +54,14 @@ class Model:
         is_valid = len(call) == len(args) + len(kwargs)  # Otherwise Python has the better error.
         if not is_valid or tokens is None or tokens.shape[1] == 0 or not self._q7x2_reads(call):
             return run(*args, **kwargs)
-        check_keywords(call)
-        batch = Batch(self, call, tokens)
-        call = call | self._q7x2_changes(batch)
-        with expecting_documents(batch.packed_rows()):
-            return run(**call)
+        if (tree := trees.read_tree(call)) is not None:
+            changes = self._q7x2_changes_for_tree(call, tree)
+            packed: Any = tokens.new_ones(len(tokens), dtype=torch.bool)
+        else:
+            batch = Batch(self, call, tokens)
+            changes, packed = self._q7x2_changes(batch), batch.packed_rows()
+        with expecting_documents(packed):
+            return run(**call | changes)
 
 
 class TextModel(Model):
@@ -64,6 +72,9 @@ class TextModel(Model):
 
     def _q7x2_changes(self: Any, batch: Batch) -> dict[str, Any]:
         return batch.for_layers()
+
+    def _q7x2_changes_for_tree(self: Any, call: dict[str, Any], tree: trees.Tree) -> dict[str, Any]:
+        return trees.for_layers(self, call, tree)
 
 
 class LanguageModel(Model):
@@ -83,6 +94,14 @@ class LanguageModel(Model):
             kept = kept if isinstance(kept, Tensor) else slice(-labels.shape[-1], None)
             changes["labels"] = labels.masked_fill(ignored[:, kept], call.get("ignore_index", -100))
         return changes
+
+    def _q7x2_changes_for_tree(self: Any, call: dict[str, Any], tree: trees.Tree) -> dict[str, Any]:
+        if call.get("labels") is not None and call.get("shift_labels") is None:
+            raise ValueError(
+                "a prefix tree needs shift_labels in place of labels: the next token in the row "
+                "may belong to another branch"
+            )
+        return {}
 
 
 def _reading_first(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,10 +12,18 @@ from q7x2_jax._core.checks import (
     check_count,
     check_mask_without_cache,
     check_segments_alone,
+    check_tree_alone,
     sequences_in_row,
 )
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import Memory, by_head, is_decode_step, unless_mosaic
+from q7x2_jax._core.layer import (
+    Adapter,
+    Memory,
+    adapter_for,
+    by_head,
+    is_decode_step,
+    unless_mosaic,
+)
 from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone
 from q7x2_jax._core.part import Part
 from q7x2_jax._core.pool_checks import NAMES, SlotIndices, by_name, check_layer_pool
@@ -23,6 +31,7 @@ from torch_bridge import _ops as ops
 from torch_bridge._masks import Padding, check_beside, check_offsets
 from torch_bridge._mixer import Mixer, Projected, project_each
 from torch_bridge.nn._submodules import Convolution, GatedNorm, is_plain
+from torch_bridge.parallel._conv import convolve
 from torch_bridge.parallel._layer import spread
 from torch_bridge.parallel._rule import mix
 
@@ -87,6 +96,7 @@ class DeltaLayer(DeltaSettings, nn.Module):
         *,
         attention_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
+        parents: Tensor | None = None,
         segment_ids: Tensor | None = None,
         cache: GatedDeltaNetCache | None = None,
         state_indices: Tensor | None = None,
@@ -104,8 +114,10 @@ class DeltaLayer(DeltaSettings, nn.Module):
                 wherever they are. Other values than 0 and 1 raise, and so do float zeros alone;
                 on a GPU or when compiled, their rows are NaN instead.
             cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`.
-            segment_ids: `[B, T]`, in place of both and without a cache. A sequence starts wherever
-                the id changes, and 0 is padding.
+            parents: They make those sequences a prefix tree, likewise. It goes with no pool.
+            segment_ids: `[B, T]`, in place of a mask and offsets, and without a pool. A sequence
+                starts wherever the id changes, and 0 is padding. A row's first sequence goes on
+                from its cache, and its last gives the next.
             cache: What the sequences have seen so far. It is not written to, unless it is a pool.
             state_indices: With them the cache is a pool, as for the rules. They hold a slot for
                 each sequence, or for each of its tokens.
@@ -114,7 +126,7 @@ class DeltaLayer(DeltaSettings, nn.Module):
             snapshot_indices: Likewise.
             group: The ranks over which the rows' tokens are spread, as in `torch_bridge.parallel`.
                 `cu_seqlens` and the cache are then those of whole rows, and the mask is whole or
-                is cut like x. It goes with no pool and no `segment_ids`.
+                is cut like x. It goes with no pool, no tree and no `segment_ids`.
 
         Returns:
             The output in x's shape, and the new cache if one was given.
@@ -125,14 +137,16 @@ class DeltaLayer(DeltaSettings, nn.Module):
         part, padding = None, Padding(offsets=cu_seqlens)  # A step gives 0 for padding by itself.
         if group is None:
             check()
+            check_tree_alone(parents, cu_seqlens, state_indices=state_indices)
         else:
             rows = {"attention_mask": attention_mask, "cu_seqlens": cu_seqlens, "cache": cache}
-            rows |= {"segment_ids": segment_ids, "state_indices": state_indices}
+            rows |= {"segment_ids": segment_ids, "state_indices": state_indices, "parents": parents}
             part, padding = spread(self, group, check, x, **rows)
         parts, keys, values = self._parts(), self.head_k_dim, self.head_v_dim
         scale, bound = 1.0 + self.allow_neg_eigval, self.lower_bound
         mixer = Mixer(keys, values, parts.a_log, parts.dt_bias, self.implementation, scale, bound)
-        is_step = cache is not None and part is None and is_decode_step(x.shape[1], indices)
+        adapt = adapter_for(torch, parents, segment_ids, cache)
+        is_step = cache is not None and not (part or adapt) and is_decode_step(x.shape[1], indices)
         is_step = is_step and is_plain(self.conv1d, Convolution) and is_plain(parts.norm, GatedNorm)
         sequences = x.shape[0] * sequences_in_row(cu_seqlens)
         is_step = is_step and mixer.can_step(x, sequences, self.conv1d, parts.norm)
@@ -149,7 +163,7 @@ class DeltaLayer(DeltaSettings, nn.Module):
             padding = padding.without_rows(state_indices, x)
         conv, recurrent = cache or (None, None)
         memory = Memory(conv, recurrent, padding.offsets, indices)
-        run = self._step if is_step else partial(self._run_ops, part=part)
+        run = self._step if is_step else partial(self._run_ops, part=part, adapt=adapt)
         y, conv, recurrent = run(parts, mixer, padding.remove(x), memory)
         (y,) = project_each(y, [parts.out], self.implementation)
         return padding.restore(y), cache and GatedDeltaNetCache(conv, recurrent)
@@ -167,15 +181,23 @@ class DeltaLayer(DeltaSettings, nn.Module):
         )
 
     def _run_ops(
-        self, parts: Parts, mixer: Mixer, x: Tensor, memory: Memory, part: Part | None
+        self,
+        parts: Parts,
+        mixer: Mixer,
+        x: Tensor,
+        memory: Memory,
+        part: Part | None,
+        adapt: Adapter | None,
     ) -> tuple[Tensor, ...]:
         qkv, others = [linear(x) for linear in parts.qkv], unless_mosaic(self.implementation)
         b, a = parts.b(x), through(parts.a, parts.a_up, x)
         if memory.indices and self.implementation and not torch.compiler.is_compiling():
             keys, values, dtype = self.head_k_dim, self.head_v_dim, qkv[0].dtype
             _check_rule(self.implementation, dtype, x.device, keys, values, mixer.has_channel_gates)
-        *qkv, past = self.conv1d(qkv, memory, others, part)
-        rule = None if part is None else partial(mix, part)
+        rule = adapt and adapt(ops.chunk_gated_delta_rule)
+        if part is not None:
+            rule, adapt = partial(mix, part), lambda op: partial(convolve, part, op)
+        *qkv, past = self.conv1d(qkv, memory, others, adapt)
         out, state = mixer.rule(mixer.tokens(qkv, b, a), memory, op=rule)
         del qkv, a  # Without gradients, the gate can take their memory.
         out = parts.norm(out, by_head(through(parts.z, parts.z_up, x), self.head_v_dim), others)
@@ -190,7 +212,9 @@ class DeltaLayer(DeltaSettings, nn.Module):
         cache: GatedDeltaNetCache | None,
         indices: SlotIndices,
     ) -> None:
-        check_segments_alone(segment_ids, cu_seqlens, attention_mask=mask, cache=cache)
+        check_segments_alone(
+            segment_ids, cu_seqlens, attention_mask=mask, state_indices=indices.state
+        )
         check_layer_pool(indices, cache)
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a tensor, got {type(x).__name__}")

@@ -1,20 +1,17 @@
 """The submodules whose weights the layers' kernels read, and when those must be called instead."""
 
 import math
-from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import Memory
-from q7x2_jax._core.part import Part
+from q7x2_jax._core.layer import Adapter, Memory
 from q7x2_jax._core.pool_checks import by_name
 from torch_bridge import _ops as ops
 from torch_bridge._core.torch_internals import has_own_hooks
 from torch_bridge._mixer import convolve_apart, joined
-from torch_bridge.parallel._conv import convolve
 
 
 class Like(TypedDict):
@@ -53,15 +50,15 @@ class Convolution(nn.Module):
         qkv: list[Tensor],
         memory: Memory,
         implementation: Implementation | None,
-        part: Part | None = None,
+        adapt: Adapter | None = None,
     ) -> tuple[Tensor | None, ...]:
         """Takes q, k and v as one tensor or as three."""
         weight, past = self.weight.squeeze(1), memory.conv
         options: dict[str, Any] = {"cu_seqlens": memory.offsets, "implementation": implementation}
-        if len(qkv) == 3 and past is None and part is None:
+        if len(qkv) == 3 and past is None and adapt is None:
             return *convolve_apart(qkv, weight, None, **options), None
         op: Any = ops.causal_conv1d_split
-        return (op if part is None else partial(convolve, part, op))(
+        return (op if adapt is None else adapt(op))(
             joined(qkv),
             weight,
             parts=self.parts,

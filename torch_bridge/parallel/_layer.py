@@ -23,7 +23,7 @@ def spread(
     mask, offsets, cache = call["attention_mask"], call["cu_seqlens"], call.pop("cache")
     with Agreement(group, x) as agreement:
         ranks = agreement.ranks
-        for name in ("segment_ids", "state_indices"):
+        for name in ("segment_ids", "state_indices", "parents"):
             if call[name] is not None:
                 raise ValueError(f"{name} and group cannot both be given")
         check()

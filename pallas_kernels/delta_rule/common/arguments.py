@@ -69,9 +69,10 @@ class Arguments(NamedTuple):
     state: Ref = None
     offsets: Ref = None
     indices: SlotIndices | None = None
+    parents: Ref = None  # [B, N]
 
     def rows(self) -> Rows:
-        return flat_rows(self.tokens.v.shape[1], self.offsets)
+        return flat_rows(self.tokens.v.shape[1], self.offsets, self.parents)
 
     def order(self, options: Options) -> StateOrder:
         return StateOrder(self.tokens.k.shape[3], self.tokens.v.shape[3], options.values_first)
@@ -93,6 +94,7 @@ class Arguments(NamedTuple):
         """Whether a chunked call looks like a server's; see `routing.py`."""
         if self.indices is not None:
             return True
-        if self.offsets is None or (self.state is None and not options.final_state):
+        has_states = self.state is not None or options.final_state
+        if self.offsets is None or self.parents is not None or not has_states:
             return False
         return self.tokens.v.shape[1] < 64 * (self.offsets.shape[1] - 1)

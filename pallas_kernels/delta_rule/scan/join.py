@@ -52,12 +52,13 @@ def compose(settings: Settings, summaries: Summaries) -> list[Array]:
     )[-1]
 
 
-def for_joining(settings: Settings, transition: Array) -> Array:
+def for_joining(settings: Settings, points: SplitPoints, transition: Array) -> Array:
     """Mᵀ as it is stored. 16-bit inputs take TF32: bfloat16 would round the state at each link.
 
-    A NaN that this loses is in S₀ too.
+    A NaN that this loses is in S₀ too. A tree's join takes all of float32.
     """
-    return tf32.quick_operand(transition) if settings.matmul is Matmul.BF16 else transition
+    is_rounded = settings.matmul is Matmul.BF16 and points.needs is None
+    return tf32.quick_operand(transition) if is_rounded else transition
 
 
 def _delta_rule_join(settings: Settings, summaries: Summaries) -> None:

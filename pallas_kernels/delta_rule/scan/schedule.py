@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pallas_kernels.common.sequences import Rows
 from pallas_kernels.common.tiles import ceil_div
-from pallas_kernels.delta_rule.scan.settings import Problem, Settings
+from pallas_kernels.delta_rule.scan.settings import Problem
 from pallas_kernels.runtime.launch import Index
 
 
@@ -35,7 +34,7 @@ def choose_schedule(problem: Problem) -> Schedule:
     if splits < 3 or settings.key_tile > 128:
         splits = 1
     wanted = min(2 * rows.count - 2, _MOST_PROGRAMS * card.multiprocessors // programs) + splits
-    return _divide(settings, rows, splits, wanted)
+    return _divide(problem, splits, wanted)
 
 
 def choose_mosaic_schedule(problem: Problem, limit: Callable[[int], int]) -> Schedule:
@@ -48,11 +47,23 @@ def choose_mosaic_schedule(problem: Problem, limit: Callable[[int], int]) -> Sch
     room = max(card.multiprocessors // (heads * settings.wide_blocks), 1)
     splits = max(min(limit(room), chunks // _SHORTEST_SPLIT), 1)
     wanted = min(2 * rows.count - 2 + splits, max(chunks // _SHORTEST_SPLIT, room), 4 * room)
-    return _divide(settings, rows, splits, wanted)
+    return _divide(problem, splits, wanted)
 
 
-def _divide(settings: Settings, rows: Rows, splits: int, partitions_if_packed: int) -> Schedule:
+def choose_node_size(problem: Problem) -> int:
+    """The most tokens in a node of a tree: few enough for two waves of programs."""
+    settings, chunks = problem.settings, ceil_div(problem.rows.length, 64)
+    room = 2 * problem.card.multiprocessors // (problem.batch * settings.value_heads)
+    return (
+        ceil_div(chunks, max(min(room, chunks * 64 // (_SHORTEST_SPLIT * settings.chunk)), 1)) * 64
+    )
+
+
+def _divide(problem: Problem, splits: int, partitions_if_packed: int) -> Schedule:
+    settings, rows, nodes = problem.settings, problem.rows, problem.nodes
     chunks = ceil_div(rows.length, settings.chunk)
+    if nodes is not None:  # They are split already.
+        return Schedule(chunks * settings.chunk, nodes.size, ceil_div(rows.length, nodes.size))
     partitions = splits if rows.offsets is None else partitions_if_packed
     split, partition = (ceil_div(chunks, count) * settings.chunk for count in (splits, partitions))
     return Schedule(split, partition, ceil_div(rows.length, partition))

@@ -10,6 +10,7 @@ from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.sequences import Rows
 from pallas_kernels.common.tiles import Span, block, ceil_div, div, tile_size
 from pallas_kernels.delta_rule.common.arguments import Options, Tokens
+from pallas_kernels.delta_rule.scan.nodes import Nodes
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index
 
@@ -78,12 +79,13 @@ class Settings:
 
 
 class Problem(NamedTuple):
-    """A pass over flat tokens, before its launches."""
+    """A pass over flat tokens, before its launches. In a tree, the rows' sequences are `nodes`."""
 
     settings: Settings
     card: Card
     rows: Rows
     tokens: Tokens
+    nodes: Nodes | None = None
 
     @property
     def batch(self) -> int:

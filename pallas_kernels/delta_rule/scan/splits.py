@@ -11,7 +11,8 @@ state. Neither needs M, and a new chain starts there. A split may be summarised 
 *subsplits*, so that heads with a long memory do not keep the others waiting.
 
 Under context parallelism the end of a device's shard is a split point too, or its start in reverse.
-There the summary itself is the result, so M is always found.
+There the summary itself is the result, so M is always found. In a prefix tree, each node is a split
+and has a split point at its end; see `nodes.py`.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from jax import Array, lax
 from pallas_kernels.common.sequences import Rows, SegmentVisitor, Sequence
 from pallas_kernels.common.tiles import ceil_div, div, pick
 from pallas_kernels.delta_rule.common.states import StateIO
+from pallas_kernels.delta_rule.scan.nodes import Need
 from pallas_kernels.delta_rule.scan.schedule import choose_subsplits
 from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.runtime.launch import Index, Output, Ref
@@ -38,11 +40,15 @@ class SplitPoints(NamedTuple):
     subsplit_size: Index  # Tokens.
     has_subsplits: bool
     at_shard_end: bool
+    needs: Ref | None = None  # In a tree, each node's `Need`.
 
     @classmethod
     def of(cls, problem: Problem, split: int, *, reverse: bool, subdivide: bool) -> "SplitPoints":
         """Split points of the flattened batch. If a split is a whole row, the shards' ends."""
         rows, batch, heads = problem.rows, problem.batch, problem.settings.value_heads
+        if (nodes := problem.nodes) is not None:
+            needs, size, count = nodes.reverse if reverse else nodes.forward, nodes.size, rows.count
+            return cls(reverse, size, count, batch * count, 1, size, False, False, needs)
         in_row = max(ceil_div(rows.length, split) - 1, 1)
         subsplits = choose_subsplits(split, in_row, batch * heads) if subdivide else 1
         subsplit, at_shard_end = ceil_div(split, subsplits * 64) * 64, split == rows.length
@@ -52,6 +58,14 @@ class SplitPoints(NamedTuple):
 
     def visit(self, rows: Rows, index: Index, visit: SegmentVisitor, otherwise: Any = None) -> Any:
         """Calls `visit(sequence, position)` for this split point, if there is one."""
+        if self.needs is not None:
+            row = rows.row_of(index)
+            node = rows.sequence(row, index - row * rows.count)
+            return lax.cond(
+                (self.needs[index] != Need.NOTHING.value) & (node.start < node.end),
+                lambda: visit(node, node.start if self.reverse else node.end),
+                lambda: otherwise,
+            )
         if self.at_shard_end:
             point = (index + (not self.reverse)) * rows.length
             token, (first, last) = point - (not self.reverse), rows.extent(index)
@@ -63,6 +77,10 @@ class SplitPoints(NamedTuple):
         row = div(index, self.in_row)
         partition = self._in_scan_order(index - row * self.in_row) + 1
         return rows.visit_boundary(row, partition, self.split_size, visit, otherwise)
+
+    def at(self, rows: Rows, index: Index) -> "SplitPoints":
+        """For the kernel that summarises one point: in a tree, its split is as long as its node."""
+        return self if self.needs is None else self._replace(split_size=rows.length_of(index))
 
     def index_at(self, rows: Rows, row: Index, position: Index) -> Index:
         """A split point's index. Those of a sequence follow each other in the order of the scan."""
@@ -77,6 +95,8 @@ class SplitPoints(NamedTuple):
     def full_lookback(self, sequence: Sequence, point: Index) -> Index:
         """The lookback if nothing is forgotten. Past its split, it links to the one before."""
         tokens, is_first = self.before(sequence, point)
+        if self.needs is not None:
+            return tokens + pick(self.needs[sequence.number] == Need.BOTH.value, 1, 0)
         return pick(is_first, tokens, self.split_size + 1)
 
     def links(self, lookback: Index, distance: Index) -> Array:

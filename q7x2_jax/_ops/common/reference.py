@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.slots import SlotIndices
+from q7x2_jax._core.checks import parents_by_row
+from q7x2_jax._core.refusals import refused_by_parents
 from q7x2_jax._ops.common.pool import PoolUse, pool_arguments, read_slots, write_slots
 
 
@@ -33,15 +35,21 @@ class _Membership(NamedTuple):
     offsets: Array  # All 0 in a bad row.
     is_bad: Array  # `[B]`: the rows whose offsets have no meaning.
     number: Array
+    lineage: Array | None  # `[B, N + 1, N + 1]`: whether sequence j is sequence i or follows it.
 
     @classmethod
-    def of(cls, cu_seqlens: Array | None, batch: int, length: int) -> "_Membership":
+    def of(
+        cls, cu_seqlens: Array | None, batch: int, length: int, parents: Array | None = None
+    ) -> "_Membership":
         offsets = jnp.array([0, length]) if cu_seqlens is None else jnp.asarray(cu_seqlens)
-        offsets = jnp.broadcast_to(offsets, (batch, offsets.shape[-1]))
+        offsets, lineage = jnp.broadcast_to(offsets, (batch, offsets.shape[-1])), None
         is_bad = jnp.any(offsets != jnp.sort(offsets.clip(0, length), axis=1), axis=1)
+        if parents is not None:
+            parents = parents_by_row(batch, jnp.asarray(parents))
+            is_bad, lineage = is_bad | refused_by_parents(parents), jax.vmap(_lineage)(parents)
         offsets = jnp.where(is_bad[:, None], 0, offsets)
         number = jnp.sum(offsets[:, None, :] <= jnp.arange(length)[:, None], axis=-1) - 1
-        return cls(offsets, is_bad, jnp.where(number < 0, offsets.shape[1] - 1, number))
+        return cls(offsets, is_bad, jnp.where(number < 0, offsets.shape[1] - 1, number), lineage)
 
     @property
     def sequences(self) -> int:
@@ -51,6 +59,15 @@ class _Membership(NamedTuple):
         """`x` with 0 for padding, and with NaN in the bad rows and in their gradient."""
         counts = (self.number < self.sequences) | self.is_bad[:, None]
         return _without_padding(x * nan_factor(self.is_bad, x), counts)
+
+
+def _lineage(parents: Array) -> Array:
+    def add(found: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        n, parent = pair
+        return found.at[:, n].set(found[:, n] | (found[:, parent] & (parent >= 0))), None
+
+    itself = jnp.eye(len(parents) + 1, dtype=bool)
+    return lax.scan(add, itself, (jnp.arange(len(parents)), parents))[0]
 
 
 def _and_padding(x: Array) -> Array:
@@ -69,19 +86,30 @@ def scan_sequences(
     state_shape: tuple[int, ...],
     initial_state: Array | None,
     cu_seqlens: Array | None,
+    parents: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Runs `step(state, token)` along each sequence, for the outputs and the last states."""
+    """Runs `step(state, token)` along each sequence, for the outputs and the last states.
+
+    In a tree, a sequence's descendants take on each state that it reaches.
+    """
     (batch, length), wide = tokens[0].shape[:2], wide_dtype(tokens[0])
-    rows = _Membership.of(cu_seqlens, batch, length)
+    rows = _Membership.of(cu_seqlens, batch, length, parents)
     shape = batch, rows.sequences, *state_shape
     states = jnp.zeros(shape, wide) if initial_state is None else initial_state.reshape(shape)
 
-    def advance(states: Array, numbered: tuple[Array, Any]) -> tuple[Array, Array]:
-        state, out = step(states[numbered[0]], numbered[1])
-        return states.at[numbered[0]].set(state), out
+    def run_row(states: Array, numbered: Any, lineage: Array | None) -> tuple[Array, Array]:
+        def advance(states: Array, numbered: tuple[Array, Any]) -> tuple[Array, Array]:
+            state, out = step(states[numbered[0]], numbered[1])
+            if lineage is None:
+                return states.at[numbered[0]].set(state), out
+            heirs = jnp.expand_dims(lineage[numbered[0]], range(1, states.ndim))
+            return jnp.where(heirs, state, states), out
+
+        roots = slice(None) if lineage is None else lineage.argmax(axis=0)
+        return lax.scan(advance, states[roots], numbered)
 
     numbered = rows.number, [rows.screened(x).astype(wide) for x in tokens]
-    states, out = jax.vmap(partial(lax.scan, advance))(_and_padding(states.astype(wide)), numbered)
+    states, out = jax.vmap(run_row)(_and_padding(states.astype(wide)), numbered, rows.lineage)
     states = states[:, : rows.sequences] * nan_factor(rows.is_bad, states)
     return rows.screened(out), states.reshape(batch * rows.sequences, *state_shape)
 
@@ -126,15 +154,19 @@ def scan_segments(
     step: Callable[[Array, Any], tuple[Array, Array]],
     tokens: Sequence[Array],
     state_shape: tuple[int, ...],
+    initial_state: Array | None,
     segment_ids: Array,
-) -> Array:
-    """Runs `step(state, token)` along each row, from a zero state wherever the id changes."""
-    wide, real = wide_dtype(tokens[0]), segment_ids != 0
+) -> tuple[Array, Array]:
+    """The same along each row, whose later sequences start from 0 where the id changes."""
+    wide, real, shape = wide_dtype(tokens[0]), segment_ids != 0, (len(segment_ids), *state_shape)
 
-    def advance(state: Array, flagged: tuple[Array, Any]) -> tuple[Array, Array]:
-        return step(jnp.where(flagged[0], 0, state), flagged[1])
+    def advance(state: Array, flagged: tuple[Array, Array, Any]) -> tuple[Array, Array]:
+        restarts, is_real, token = flagged
+        following, out = step(jnp.where(restarts, 0, state), token)
+        return jnp.where(is_real, following, state), out
 
-    starts = segment_ids != jnp.roll(segment_ids, 1, axis=1)
+    restarts = (segment_ids != jnp.roll(segment_ids, 1, axis=1)) & (real.cumsum(axis=1) > 1)
     tokens = [_without_padding(x, real).astype(wide) for x in tokens]
-    states = jnp.zeros((len(segment_ids), *state_shape), wide)
-    return _without_padding(jax.vmap(partial(lax.scan, advance))(states, (starts, tokens))[1], real)
+    states = jnp.zeros(shape, wide) if initial_state is None else initial_state.astype(wide)
+    states, out = jax.vmap(partial(lax.scan, advance))(states, (restarts, real, tokens))
+    return _without_padding(out, real), states

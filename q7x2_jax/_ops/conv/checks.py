@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from q7x2_jax._core.checks import Sizes, Spec, check_count, check_segments_alone, host_values
+from q7x2_jax._core.checks import Sizes, Spec, check_count, host_values
 from q7x2_jax._core.pool_checks import sequence_lengths
 
 
@@ -36,9 +36,6 @@ def _results(call: Any, state_shape: tuple[int, ...]) -> tuple[Spec, Spec | None
 
 
 def results(sizes: Sizes, call: Any) -> tuple[Spec, Spec | None]:
-    check_segments_alone(
-        call.segment_ids, call.cu_seqlens, call.initial_state, call.output_final_state
-    )
     return _results(call, sizes.shape(state_axes(call)))
 
 

@@ -10,7 +10,7 @@ from pallas_kernels.common.slots import SlotIndices
 from pallas_kernels.conv.backward import backward
 from pallas_kernels.conv.forward import forward
 from pallas_kernels.conv.pool import forward_in_pool
-from q7x2_jax._core.checks import Spec, by_row, by_sequence, sequences_in_row
+from q7x2_jax._core.checks import Spec, by_row, by_sequence, parents_by_row, sequences_in_row
 from q7x2_jax._core.cost.work import Use, Work, size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
@@ -37,6 +37,7 @@ _UPDATE_ROLES = {
 }
 _ROLES = _UPDATE_ROLES | {
     Role.STATE: "initial_state",
+    Role.PARENTS: "parents",
     Role.SNAPSHOT_AT: "snapshot_at",
     Role.SNAPSHOTS: "snapshot_indices",
 }
@@ -56,6 +57,7 @@ def causal_conv1d(
     initial_state: Float[Array, "sequences W-1 C"] | None = None,
     output_final_state: bool = False,
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
+    parents: Int[Array, "*B parents"] | None = None,
     segment_ids: Int[Array, "B T"] | None = None,
     activation: Literal["silu"] | None = "silu",
     state_indices: Int[Array, " sequences"] | None = None,
@@ -76,6 +78,7 @@ def causal_conv1d(
         output_final_state: Whether to return each sequence's last W−1 tokens. Where it has fewer,
             the older ones come from its initial state.
         cu_seqlens: Offsets of packed sequences, as for `chunk_gated_delta_rule`.
+        parents: Of a prefix tree, likewise. A window may reach through several ancestors.
         segment_ids: In place of `cu_seqlens`, likewise.
         activation: `"silu"` or None.
         state_indices: With them `initial_state` is a pool, as for `chunk_gated_delta_rule`.
@@ -97,19 +100,18 @@ def causal_conv1d(
         [0.0, 1.0, 12.0, 23.0]
     """
     segments = Segments.of(segment_ids, cu_seqlens)
-    y, last = _run(
+    run = partial(
+        _run,
         conv if state_indices is None else conv_in_pool[state_layout],
         (segments.clear(x), weight, bias),
-        initial_state,
-        segments.offsets,
         SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices),
+        parents=parents,
         parts=x.shape[2:],
-        final_state=bool(output_final_state),
         channels_first=state_layout == "cw",
         activation=activation,
         implementation=implementation,
     )
-    return segments.clear(y), last
+    return segments.call(run, initial_state, output_final_state)
 
 
 @declare(checks.split_results, _ROLES, after={"weight": checks.taps}, is_private=True)
@@ -122,6 +124,7 @@ def causal_conv1d_split(
     initial_state: Float[Array, "sequences W-1 C"] | None = None,
     output_final_state: bool = False,
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
+    parents: Int[Array, "*B parents"] | None = None,
     activation: Literal["silu"] | None = "silu",
     state_indices: Int[Array, " sequences"] | Int[Array, "sequences depth"] | None = None,
     start_indices: Int[Array, " sequences"] | None = None,
@@ -138,11 +141,12 @@ def causal_conv1d_split(
     return _run(
         split_conv if state_indices is None else split_conv_in_pool,
         (x, weight, bias),
-        initial_state,
-        cu_seqlens,
         SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices),
+        cu_seqlens=cu_seqlens,
+        parents=parents,
+        initial_state=initial_state,
+        output_final_state=bool(output_final_state),
         parts=tuple(parts),
-        final_state=bool(output_final_state),
         activation=activation,
         implementation=implementation,
     )
@@ -199,11 +203,11 @@ def causal_conv1d_update(
     return _run(
         conv_update if state_indices is None else conv_update_in_pool[state_layout],
         (x, weight, bias),
-        state,
-        cu_seqlens,
         (state_indices, start_indices, num_accepted_tokens),
+        cu_seqlens=cu_seqlens,
+        initial_state=state,
+        output_final_state=True,
         parts=x.shape[2:],
-        final_state=True,
         channels_first=state_layout == "cw",
         activation=activation,
         implementation=implementation,
@@ -213,11 +217,12 @@ def causal_conv1d_update(
 def _run(
     op: Op,
     inputs: tuple[Array, Array, Array | None],
-    state: Array | None,
-    cu_seqlens: Array | None,
     indices: tuple[Array | None, ...],
     *,
-    final_state: bool,
+    cu_seqlens: Array | None,
+    parents: Array | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
     channels_first: bool = False,
     **options: Any,
 ) -> Any:
@@ -229,9 +234,10 @@ def _run(
     batch = inputs[0].shape[0]
     if Role.SLOTS in op.roles:
         rest = pool_arguments(batch, cu_seqlens, *indices)
-        return op(*inputs, state, *rest, channels_first=channels_first, **options)
-    offsets, state = by_row(batch, cu_seqlens, turned(state))
-    *outputs, state = op(*inputs, state, offsets, final_state=final_state, **options)
+        return op(*inputs, initial_state, *rest, channels_first=channels_first, **options)
+    offsets, state = by_row(batch, cu_seqlens, turned(initial_state))
+    rows = offsets, parents_by_row(batch, parents)
+    *outputs, state = op(*inputs, state, *rows, final_state=output_final_state, **options)
     return *outputs, turned(by_sequence(state))
 
 
@@ -246,6 +252,7 @@ def _specs(
     bias: Any,
     state: Any,
     offsets: Any,
+    parents: Any,
     *,
     parts: Any,
     final_state: bool,
@@ -306,13 +313,15 @@ _INPUTS = "x weight bias initial_state cu_seqlens"
 _POOL_INPUTS = f"{_INPUTS} state_indices start_indices snapshot_at snapshot_indices"
 _UPDATE_INPUTS = "x weight bias state cu_seqlens"
 
-conv = _op(causal_conv1d, _INPUTS)
+conv = _op(causal_conv1d, f"{_INPUTS} parents")
 conv_in_pool = _by_layout(causal_conv1d, _POOL_INPUTS, "initial_state")
-split_conv = _op(causal_conv1d, _INPUTS, outputs=(*["b t c"] * 3, "b n w-1 c"), suffix="_split")
+split_conv = _op(
+    causal_conv1d, f"{_INPUTS} parents", outputs=(*["b t c"] * 3, "b n w-1 c"), suffix="_split"
+)
 split_conv_in_pool = _pool_op(
     causal_conv1d, _POOL_INPUTS, outputs=(*["b t c"] * 3, "p w-1 c"), suffix="_split_in_pool"
 )
-conv_update = _op(causal_conv1d_update, _UPDATE_INPUTS)
+conv_update = _op(causal_conv1d_update, f"{_UPDATE_INPUTS} parents", axes={"parents": "b n"})
 conv_update_in_pool = _by_layout(
     causal_conv1d_update,
     f"{_UPDATE_INPUTS} state_indices start_indices num_accepted_tokens",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.slots import SlotIndices
-from q7x2_jax._core.checks import check_segments_alone
+from q7x2_jax._core.checks import check_segments_alone, check_tree_alone
 from q7x2_jax._ops.common.pool import PoolUse, lengths_of, pool_arguments
 from q7x2_jax._ops.common.reference import scan_in_pool, scan_segments, scan_sequences
 
@@ -20,6 +20,7 @@ def causal_conv1d(
     initial_state: Array | None = None,
     output_final_state: bool = False,
     cu_seqlens: Array | None = None,
+    parents: Array | None = None,
     segment_ids: Array | None = None,
     activation: str | None = "silu",
     state_indices: Array | None = None,
@@ -31,16 +32,18 @@ def causal_conv1d(
 ) -> tuple[Array, Array | None]:
     """`y[t] = activation(bias + Σ_w weight[:, w] · x[t − (W−1) + w])`."""
     step, tokens, shape = _walk(x, weight, bias, activation)
-    if segment_ids is not None:
-        check_segments_alone(segment_ids, cu_seqlens, initial_state, output_final_state)
-        return scan_segments(step, tokens, shape, segment_ids).astype(x.dtype), None
+    check_segments_alone(segment_ids, cu_seqlens, state_indices=state_indices)
+    check_tree_alone(parents, cu_seqlens, state_indices=state_indices)
     state = _turned(initial_state, state_layout)
     if state_indices is not None:
         memory = state.shape[1] - num_drafts
         indices = state_indices, start_indices, snapshot_at, snapshot_indices
         y, states = scan_in_pool(step, tokens, state[:, :memory], cu_seqlens, *indices)
         return y.astype(x.dtype), _turned(state.at[:, :memory].set(states), state_layout)
-    y, state = scan_sequences(step, tokens, shape, state, cu_seqlens)
+    if segment_ids is None:
+        y, state = scan_sequences(step, tokens, shape, state, cu_seqlens, parents)
+    else:
+        y, state = scan_segments(step, tokens, shape, state, segment_ids)
     state = _turned(state.astype(x.dtype), state_layout)
     return y.astype(x.dtype), state if output_final_state else None
 

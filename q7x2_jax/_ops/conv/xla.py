@@ -10,6 +10,7 @@ from jax import Array
 from pallas_kernels.common.slots import SlotIndices
 from q7x2_jax._ops.common.pool import PoolUse, lengths_of, read_slots
 from q7x2_jax._ops.common.sequences import sequence_numbers
+from q7x2_jax._ops.common.tree import Ancestry
 
 
 def forward(
@@ -18,6 +19,7 @@ def forward(
     bias: Array | None,
     state: Array | None,
     offsets: Array | None,
+    parents: Array | None = None,
     *,
     activation: str | None,
     parts: tuple[int, ...],
@@ -29,7 +31,7 @@ def forward(
     if offsets is None:
         y, final = _whole_rows(x.astype(jnp.float32), taps, wide_state)
     else:
-        y, final, real = _packed(x.astype(jnp.float32), taps, wide_state, offsets)
+        y, final, real = _packed(x.astype(jnp.float32), taps, wide_state, offsets, parents)
     if bias is not None:
         y += bias.astype(jnp.float32)
     if activation is not None:
@@ -95,7 +97,7 @@ def _whole_rows(x: Array, taps: Array, state: Array | None) -> tuple[Array, Arra
 
 
 def _packed(
-    x: Array, taps: Array, state: Array | None, offsets: Array
+    x: Array, taps: Array, state: Array | None, offsets: Array, parents: Array | None
 ) -> tuple[Array, Array, Array]:
     """The sums, the final states, and which tokens are not padding."""
     (batch, length, channels), memory = x.shape, len(taps) - 1
@@ -112,14 +114,23 @@ def _packed(
     rows, steps = jnp.arange(batch)[:, None, None], jnp.arange(memory)
     start, end = offsets[:, :-1, None], offsets[:, 1:, None]
     from_x = (end - memory + steps >= start)[..., None]
-    final = jnp.where(from_x, x[rows, end + steps], 0.0)
-    if state is not None and state.size:
+    own = jnp.where(from_x, x[rows, end + steps], 0.0)
+
+    def final_states(state: Array | None) -> Array:
+        if state is None or not state.size:
+            return own
         kept = jnp.minimum(end - start + steps, memory - 1)[..., None]
-        final += jnp.where(from_x, 0.0, jnp.take_along_axis(state, kept, axis=2, mode="clip"))
+        return jnp.where(from_x, own, jnp.take_along_axis(state, kept, axis=2, mode="clip"))
+
+    if parents is not None:
+        tree, given = Ancestry.of(offsets, parents), state
+        for _ in range(memory):  # Each round reaches at least one token further back.
+            state = tree.entering(given, final_states(state))
+    if state is not None and state.size:
         reached = (start + steps < end)[..., None]
         carried = jnp.stack(
             [jnp.sum(state[:, :, i:] * taps[: memory - i], axis=2) for i in range(memory)], 2
         )
         if length:
             y = y.at[rows, start + steps].add(jnp.where(reached, carried, 0.0), mode="drop")
-    return y, final, real
+    return y, final_states(state), real

@@ -24,7 +24,12 @@ def _results(sizes: Sizes, call: SimpleNamespace) -> tuple[Spec, Spec | None]:
 
 @declare(
     _results,
-    ROLES | {Role.SNAPSHOT_AT: "snapshot_at", Role.SNAPSHOTS: "snapshot_indices"},
+    ROLES
+    | {
+        Role.PARENTS: "parents",
+        Role.SNAPSHOT_AT: "snapshot_at",
+        Role.SNAPSHOTS: "snapshot_indices",
+    },
     state_axes=state_axes,
     cost=cost.chunked,
     cost_variants=("float32", "other_heads", *(x.cost_kind for x in VARIANTS if x.cost_kind)),
@@ -40,6 +45,7 @@ def chunk_gated_delta_rule(
     initial_state: Float[Array, "sequences Hv K V"] | None = None,
     output_final_state: bool = False,
     cu_seqlens: Int[Array, "*B offsets"] | None = None,
+    parents: Int[Array, "*B parents"] | None = None,
     segment_ids: Int[Array, "B T"] | None = None,
     normalize_qk: bool = False,
     a_log: Float[Array, " Hv"] | None = None,
@@ -74,8 +80,12 @@ def chunk_gated_delta_rule(
             Tokens outside them are padding, which may hold anything and gets 0 as output and
             gradient. States then have B·N rows. Offsets that decrease or leave the row raise; if
             they are traced or on a GPU, all of that row's results are NaN instead.
-        segment_ids: In place of `cu_seqlens`, and with no state in or out. A sequence starts
-            wherever the id changes, and 0 is padding wherever it stands.
+        parents: `[N]` or `[B, N]`, which make the sequences a prefix tree. Sequence n continues
+            the earlier sequence `parents[n]`, and −1 is a root. Only roots read `initial_state`.
+            Other values are treated like bad offsets. A tree goes with no pool.
+        segment_ids: In place of `cu_seqlens`. A sequence starts wherever the id changes, and 0 is
+            padding wherever it stands. States have B rows: a row's first sequence starts from its
+            initial state, and its last gives the final one.
         normalize_qk: Whether to apply `x · rsqrt(Σx² + 1e-6)` to q and k first.
         a_log: With it, g is raw, and the log of the decay is `−exp(a_log)·softplus(g + dt_bias)`.
         dt_bias: Added to raw gates. It has the shape of one token's g.
@@ -109,11 +119,12 @@ def chunk_gated_delta_rule(
         >>> o.shape, state.shape
         ((1, 100, 4, 64), (1, 4, 32, 64))
     """
+    tokens = Tokens(q, k, v, g, beta, a_log, dt_bias)
     indices = SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices)
     return run_rule(
         chunk_rule,
         _in_pool,
-        Arguments(Tokens(q, k, v, g, beta, a_log, dt_bias), initial_state, cu_seqlens, indices),
+        Arguments(tokens, initial_state, cu_seqlens, indices, parents),
         segment_ids=segment_ids,
         implementation=implementation,
         scale=scale,
@@ -135,5 +146,5 @@ _PASSES = {
     ),
 }
 _POOL_INPUTS = f"{INPUTS} state_indices start_indices snapshot_at snapshot_indices"
-chunk_rule = RuleOp(chunk_gated_delta_rule, INPUTS, _PASSES)
+chunk_rule = RuleOp(chunk_gated_delta_rule, f"{INPUTS} parents", _PASSES)
 _in_pool = RuleOp(chunk_gated_delta_rule, _POOL_INPUTS, _PASSES, suffix="_in_pool")

@@ -50,7 +50,7 @@ class RuleOp:
 
     def _in_order(self, call: Arguments) -> list[Array | None]:
         arrays = call.tokens._asdict() | {"initial_state": call.state, "cu_seqlens": call.offsets}
-        arrays |= by_name(call.indices)
+        arrays |= by_name(call.indices) | {"parents": call.parents}
         return [arrays.get(name) for name in self._names]
 
     def _adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +58,8 @@ class RuleOp:
             arrays = dict(zip(self._names, operands, strict=False))
             tokens = Tokens._make(map(arrays.get, Tokens._fields))
             indices = SlotIndices._make(map(arrays.get, NAMES)) if NAMES[0] in arrays else None
-            call = Arguments(tokens, arrays.get("initial_state"), arrays["cu_seqlens"], indices)
+            state, parents = arrays.get("initial_state"), arrays.get("parents")
+            call = Arguments(tokens, state, arrays["cu_seqlens"], indices, parents)
             result = function(call, Options(**options), *operands[len(arrays) :])
             return self._in_order(result) if isinstance(result, Arguments) else result
 

@@ -40,8 +40,8 @@ def recurrent_gated_delta_rule(
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "sequences Hv K V"] | None]:
     """The gated delta rule, one token at a time: the faster form for decoding a few tokens.
 
-    The arguments and results are those of `chunk_gated_delta_rule`, without snapshots. A float32
-    state that is donated to `jax.jit` is updated in place.
+    The arguments and results are those of `chunk_gated_delta_rule`, without snapshots and
+    `parents`. A float32 state that is donated to `jax.jit` is updated in place.
 
     Args:
         state_indices: They may also hold a slot for each token, as speculative decoding needs. The

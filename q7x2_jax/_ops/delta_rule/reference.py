@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from q7x2_jax._core.checks import check_segments_alone
+from q7x2_jax._core.checks import check_segments_alone, check_tree_alone
 from q7x2_jax._ops.common.reference import l2_normalize, scan_in_pool, scan_segments, scan_sequences
 
 
@@ -21,6 +21,7 @@ def recurrent_gated_delta_rule(
     initial_state: Array | None = None,
     output_final_state: bool = False,
     cu_seqlens: Array | None = None,
+    parents: Array | None = None,
     segment_ids: Array | None = None,
     normalize_qk: bool = False,
     a_log: Array | None = None,
@@ -54,15 +55,17 @@ def recurrent_gated_delta_rule(
 
     tokens = q, k, v, g, beta
     shape = (heads, value_size, key_size) if state_layout == "vk" else (heads, key_size, value_size)
-    if segment_ids is not None:
-        check_segments_alone(segment_ids, cu_seqlens, initial_state, output_final_state)
-        return scan_segments(step, tokens, shape, segment_ids).astype(v.dtype), None
+    check_segments_alone(segment_ids, cu_seqlens, state_indices=state_indices)
+    check_tree_alone(parents, cu_seqlens, state_indices=state_indices)
     if state_indices is not None:
         assert initial_state is not None
         indices = state_indices, start_indices, snapshot_at, snapshot_indices
         out, pool = scan_in_pool(step, tokens, initial_state, cu_seqlens, *indices)
         return out.astype(v.dtype), pool
-    out, states = scan_sequences(step, tokens, shape, initial_state, cu_seqlens)
+    if segment_ids is None:
+        out, states = scan_sequences(step, tokens, shape, initial_state, cu_seqlens, parents)
+    else:
+        out, states = scan_segments(step, tokens, shape, initial_state, segment_ids)
     return out.astype(v.dtype), states if output_final_state else None
 
 

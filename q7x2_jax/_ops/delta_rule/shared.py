@@ -19,7 +19,7 @@ from q7x2_jax._core.checks import (
     by_sequence,
     check_groups,
     check_lower_bound,
-    check_segments_alone,
+    parents_by_row,
 )
 from q7x2_jax._core.declaration import Role
 from q7x2_jax._ops.common.pool import pool_arguments
@@ -45,9 +45,6 @@ def state_axes(call: SimpleNamespace) -> dict[str, str]:
 
 def rule_results(sizes: Sizes, call: SimpleNamespace) -> tuple[Spec, Spec | None]:
     check_groups(sizes, "v")
-    check_segments_alone(
-        call.segment_ids, call.cu_seqlens, call.initial_state, call.output_final_state
-    )
     if sizes["K"] == 0:
         raise ValueError("q and k must have a head size of at least 1, got 0")
     scale = call.scale
@@ -91,17 +88,19 @@ def run_rule(
     options["lower_bound"] = None if lower_bound is None else float(lower_bound)
     # Padding runs as a sequence, whose NaN would reach the gradients of the gates' parameters.
     tokens = tokens.map_tokens(segments.clear_gradient if tokens.a_log is None else segments.clear)
-    if indices is None or indices.state is None:
-        offsets, state = by_row(batch, segments.offsets, call.state)
-        out, state = plain(
-            Arguments(tokens, state, offsets), final_state=bool(final_state), **options
-        )
-        state = by_sequence(state)
-    else:
-        offsets, *by_rows = pool_arguments(batch, segments.offsets, *indices)
-        call = Arguments(tokens, call.state, offsets, SlotIndices(*by_rows))
-        out, state = in_pool(call, final_state=True, **options)
-    return rescaled(segments.clear(out), rescale), state
+
+    def run(cu_seqlens: Any, initial_state: Any = None, output_final_state: bool = False) -> Any:
+        if indices is not None and indices.state is not None:
+            offsets, *by_rows = pool_arguments(batch, cu_seqlens, *indices)
+            in_slots = Arguments(tokens, initial_state, offsets, SlotIndices(*by_rows))
+            return in_pool(in_slots, final_state=True, **options)
+        offsets, state = by_row(batch, cu_seqlens, initial_state)
+        in_rows = Arguments(tokens, state, offsets, parents=parents_by_row(batch, call.parents))
+        out, state = plain(in_rows, final_state=output_final_state, **options)
+        return out, by_sequence(state)
+
+    out, state = segments.call(run, call.state, final_state)
+    return rescaled(out, rescale), state
 
 
 def rescaled(out: Array, factor: Array | None) -> Array:

@@ -16,7 +16,7 @@ from q7x2_jax._ops.delta_rule.xla_walk import Walk
 def forward(call: Arguments, options: Options) -> tuple[Array, Array | None]:
     (inputs, _), v = _inputs(call.tokens, options.lower_bound), call.tokens.v
     values_first, final_state = options.values_first, options.final_state
-    walk = Walk(inputs, call.offsets, options, call.may_hold_decode_steps(options))
+    walk = Walk(inputs, call, options)
     out, state = walk.lay_out(jnp.zeros_like(v)), swap_layout(call.state, values_first)
     if call.indices is not None:
         lengths = lengths_of(call.offsets, *v.shape[:2])
@@ -73,7 +73,7 @@ def _walk_pool(
 def backward(call: Arguments, options: Options, d_out: Array, d_final: Array | None) -> Arguments:
     tokens, values_first = call.tokens, options.values_first
     inputs, activation = _inputs(tokens, options.lower_bound)
-    walk, state = Walk(inputs, call.offsets, options), swap_layout(call.state, values_first)
+    walk, state = Walk(inputs, call, options), swap_layout(call.state, values_first)
 
     def record(index: Array, state: Array, states: Array) -> tuple[Array, Array]:
         following, _ = walk.step(state, walk.read(walk.chunks.window(index)))
@@ -81,7 +81,7 @@ def backward(call: Arguments, options: Options, d_out: Array, d_final: Array | N
 
     def backward_step(index: Array, d_state: Array, gradients: Tokens) -> tuple[Array, Tokens]:
         chunks, window = walk.chunks, walk.chunks.window(index)
-        first = walk.state(state, chunks.numbers[index])
+        first = walk.state(firsts, chunks.numbers[index])
         entering = jnp.where(chunks.slot(index) == 0, first, states[chunks.slot(index)])
         _, pull_back = jax.vjp(walk.step, entering, walk.read(window))
         d_state, parts = pull_back((d_state, window.read(walk.lay_out(d_out))))
@@ -89,7 +89,8 @@ def backward(call: Arguments, options: Options, d_out: Array, d_final: Array | N
 
     slots = 0 if walk.is_empty else walk.chunks.slots
     states = jnp.zeros((slots, walk.rows, *walk.state_shape[2:]), jnp.float32)
-    states, _ = walk.scan(record, state, states, keep_last=False)
+    states, finals = walk.scan(record, state, states, keep_last=walk.tree is not None)
+    firsts = state if walk.tree is None or finals is None else walk.tree.entering(state, finals)
     d_final, zeros = swap_layout(d_final, values_first), walk.inputs.map_tokens(jnp.zeros_like)
     found, d_state = walk.scan(
         backward_step, d_final, zeros, keep_last=state is not None, reverse=True

@@ -12,25 +12,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.delta_rule.common.arguments import Options, Tokens
+from pallas_kernels.delta_rule.common.arguments import Arguments, Options, Tokens
 from q7x2_jax._core.checks import sequences_in_row
 from q7x2_jax._ops.common.sequences import Chunks, TokenWindow
+from q7x2_jax._ops.common.tree import Ancestry
 from q7x2_jax._ops.delta_rule.xla_steps import chunk_step, token_step
 
 _CHANNEL_CHUNK = 32  # A decay for each channel takes an array of chunk × chunk × K.
+
+Visit = Callable[[Array, Array, Any], tuple[Array, Any]]
 
 
 class Walk:
     """Loops over a call's chunks. Rows run in parallel, or end to end if they are packed."""
 
-    def __init__(
-        self,
-        inputs: Tokens,
-        offsets: Array | None,
-        options: Options,
-        has_decode_steps: bool = False,
-    ) -> None:
-        k, v = inputs.k, inputs.v
+    def __init__(self, inputs: Tokens, call: Arguments, options: Options) -> None:
+        k, v, offsets = inputs.k, inputs.v, call.offsets
         chunk = options.chunk if inputs.g.shape[3] == 1 else min(options.chunk, _CHANNEL_CHUNK)
         batch, length = v.shape[:2]
         count = sequences_in_row(offsets)
@@ -45,7 +42,9 @@ class Walk:
         self.step = self.token_step
         if chunk > 1:
             self.step = partial(chunk_step, options=options, precision=precision)
-        self.has_decode_steps = has_decode_steps and chunk > 1 and offsets is not None
+        is_served = call.may_hold_decode_steps(options)
+        self.has_decode_steps = is_served and chunk > 1 and offsets is not None
+        self.tree = None if call.parents is None else Ancestry.of(offsets, call.parents)
 
     def lay_out(self, x: Array) -> Array:
         """Reshapes tokens or states so that the first axis counts the rows that run in parallel."""
@@ -78,7 +77,7 @@ class Walk:
 
     def scan(
         self,
-        visit: Callable[[Array, Array, Any], tuple[Array, Any]],
+        visit: Visit,
         given: Array | None,
         results: Any,
         *,
@@ -89,6 +88,9 @@ class Walk:
 
         Returns the results and, if asked, the state after each sequence's last step.
         """
+        if self.tree is not None:
+            results, states = self._scan_tree(self.tree, visit, given, results, reverse)
+            return results, states if keep_last else None
         lasts = None
         if keep_last:  # An empty sequence keeps what it was given.
             lasts = jnp.zeros(self.state_shape, jnp.float32) if given is None else given
@@ -109,3 +111,28 @@ class Walk:
             state, results, written = lax.fori_loop(0, self.chunks.steps, body, carry)
             lasts = state if keep_last and written is None else written
         return results, None if lasts is None else lasts.reshape(self.state_shape)
+
+    def _scan_tree(
+        self, tree: Ancestry, visit: Visit, given: Array | None, results: Any, reverse: bool
+    ) -> tuple[Any, Array]:
+        """A sequence starts from its parent's last state, or in reverse from its children's sum."""
+        zeros = jnp.zeros(self.state_shape, jnp.float32)
+        states = self.lay_out(zeros if given is None else given.astype(jnp.float32))
+        if reverse:
+            states = jnp.zeros_like(states).at[:, tree.holders].add(states)
+
+        def body(done: Array, carry: Any) -> Any:
+            (results, states), chunks = carry, self.chunks
+            index = chunks.steps - 1 - done if reverse else done
+            number, is_first = chunks.numbers[index], chunks.is_edge(index, last=False)
+            other = jnp.where(is_first, tree.sources[number], number)
+            state, results = visit(index, states[:, number if reverse else other], results)
+            if reverse:
+                states = states.at[:, other].add(state)
+            return results, states.at[:, number].set(state)
+
+        if not self.is_empty:
+            results, states = lax.fori_loop(0, self.chunks.steps, body, (results, states))
+        if reverse:
+            return results, tree.at_roots(states.reshape(self.state_shape), zeros)
+        return results, states[:, tree.holders].reshape(self.state_shape)

@@ -1,6 +1,5 @@
 """The ops between a layer's projections, one after another: convolutions, gates, rule and norm."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,16 +9,13 @@ from jax import Array
 
 from pallas_kernels.mixer_step import MixerInputs, MixerOptions
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import Memory, Mixer, Ops, unless_mosaic
+from q7x2_jax._core.layer import Memory, Mixer, Ops, StatefulOp, unless_mosaic
 from q7x2_jax._ops.common.pool import pool_arguments
 from q7x2_jax._ops.conv.op import causal_conv1d, conv_in_grouped_pool
 from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
 from q7x2_jax._ops.delta_rule.recurrent import recurrent_gated_delta_rule
 from q7x2_jax._ops.gated_norm.op import gated_rmsnorm
 from q7x2_jax._ops.gating.op import gdn_gates
-
-StatefulOp = Callable[..., tuple[Array, Any]]
-"""A convolution or a rule: it gives its output, and a state or None."""
 
 
 class Mixed(NamedTuple):

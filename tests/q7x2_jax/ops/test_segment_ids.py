@@ -118,19 +118,68 @@ def test_no_state_is_held_for_each_possible_sequence():
     assert f"{SEGMENT_IDS.size}x2x128x128x" not in text
 
 
+def state_for(name, rows=2):
+    shape = (3, 8) if name == "causal_conv1d" else (2, 16, 16)
+    return normal(np.random.default_rng(2), rows, *shape)
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_the_definition_gives_a_state_to_the_first_sequence_and_takes_the_lasts(name):
+    arrays, definition = (
+        inputs(name),
+        partial(getattr(q7x2_jax.reference, name), output_final_state=True),
+    )
+    state, spans = state_for(name), [x for row, x in segments_of(SEGMENT_IDS) if row == 0]
+    out, final = definition(**arrays, segment_ids=SEGMENT_IDS, initial_state=state)
+
+    def alone(span, state):
+        return definition(**over_tokens(lambda x: x[:, span], arrays), initial_state=state)
+
+    assert_close(out[0, spans[0]], alone(spans[0], state)[0][0], 1e-5)
+    assert_close(out[0, spans[1]], alone(spans[1], None)[0][0], 1e-5)
+    assert_close(final[0], alone(spans[-1], None)[1][0], 1e-5)
+
+
+ONE_OR_NONE = np.stack([np.repeat([0, 4, 0], [5, 70, 9]), np.zeros(84, int)])
+TWO_OR_FULL = np.stack([np.repeat([1, 2], [1, 83]), np.ones(84, int)])
+
+
+@pytest.mark.parametrize("name", [NAMES[0], NAMES[2]])
+@pytest.mark.parametrize("ids", [SEGMENT_IDS, ONE_OR_NONE, TWO_OR_FULL], ids=["many", "1", "2"])
+def test_states(name, ids, implementation):
+    arrays = over_tokens(partial(with_nan, ids == 0), inputs(name))
+    assert_matches_reference(
+        name,
+        arrays | {"segment_ids": np.int32(ids), "initial_state": state_for(name)},
+        tolerance("float32", rule="rule" in name),
+        implementation=implementation,
+        gates=("g", "beta"),
+        output_final_state=True,
+    )
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+@pytest.mark.parametrize(
+    ("length", "has_state", "keeps"),
+    [(0, True, True), (1, True, True), (9, True, False), (9, False, True)],
+)
+def test_few_tokens_and_one_state_alone(name, length, has_state, keeps):
+    arrays = over_tokens(lambda x: x[:, :length], inputs(name) | {"segment_ids": SEGMENT_IDS})
+    arrays |= {"initial_state": state_for(name) if has_state else None}
+    got, wanted = (
+        jax.jit(partial(getattr(x, name), output_final_state=keeps))(**arrays)
+        for x in (q7x2_jax, q7x2_jax.reference)
+    )
+    jax.tree.map(partial(assert_close, bound=1e-5), got, wanted)
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("module", [q7x2_jax, q7x2_jax.reference])
-def test_states_and_offsets_are_refused(module, name):
+def test_pools_and_offsets_are_refused(module, name):
     call = partial(getattr(module, name), **inputs(name), segment_ids=SEGMENT_IDS)
-    state = np.zeros((2, 3, 8) if name == "causal_conv1d" else (2, 2, 16, 16), np.float32)
-    excluded = {
-        "initial_state": state,
-        "output_final_state": True,
-        "cu_seqlens": np.eye(2, 1, 2, int),
-    }
-    for key, value in excluded.items():
+    for key, value in {"state_indices": np.arange(2), "cu_seqlens": np.eye(2, 1, 2, int)}.items():
         with pytest.raises(ValueError, match=f"segment_ids and {key} cannot both be given"):
-            call(**{key: value})
+            call(**{key: value}, initial_state=state_for(name))
 
 
 @pytest.mark.parametrize("name", NAMES)

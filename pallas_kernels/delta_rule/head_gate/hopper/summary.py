@@ -56,9 +56,9 @@ def _delta_rule_fused_summary(
     settings: Settings, rows: Rows, inputs: Tokens, out: Summaries, state_io: StateIO
 ) -> None:
     """A program finds M or a block of S₀ of one subsplit. The nearest subsplits come first."""
-    points = out.points
-    grid = settings.value_heads, points.total, settings.wide_blocks + 1
+    grid = settings.value_heads, out.points.total, settings.wide_blocks + 1
     head, index, kind, distance = program_index(*grid, program=lax.axis_index("program"))
+    points = out.points.at(rows, index)
     finds_m, lookback = kind == settings.wide_blocks, out.lookback[index, head]
     near = distance * points.subsplit_size
     far = jnp.minimum(jnp.minimum(lookback, points.split_size), near + points.subsplit_size)
@@ -95,7 +95,7 @@ def _delta_rule_fused_summary(
         def leave(_: ChunkPlace, state: State) -> None:
             def write(ref: Ref, place: Index) -> None:
                 is_m = ref is out.transitions
-                tiles = [for_joining(settings, x) for x in state] if is_m else state
+                tiles = [for_joining(settings, points, x) for x in state] if is_m else state
                 consumer.write(consumer.transposed(ref, place), tiles)
 
             places = [(out.transitions, subsplit - distance), (out.states, index)]

@@ -41,7 +41,7 @@ def _delta_rule_summarize(
 ) -> None:
     block, head, index = program_index(settings.summary_blocks, settings.value_heads)
     size, keys, finds_m = settings.chunk, settings.keys, block >= settings.value_blocks
-    (columns, m_columns), points = settings.summary_columns(block), out.points
+    (columns, m_columns), points = settings.summary_columns(block), out.points.at(rows, index)
 
     def visit(sequence: Sequence, point: Index) -> Index:
         boundary = next_boundary(sequence, point, size)  # A shard may end inside a chunk.
@@ -71,7 +71,7 @@ def _delta_rule_summarize(
             )
 
             def store_m() -> None:
-                m = for_joining(settings, state)
+                m = for_joining(settings, points, state)
                 store(out.transitions, index, head, m_columns, keys, value=m)
 
             lax.cond(
