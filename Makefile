@@ -8,13 +8,13 @@ INSTALL := $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(C
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadfile -m "not (large or cards or plugin)"
 
 # glibc then fills new memory with huge floats, so that reading it before it is written fails a test.
-test example-test jax-test version-test fla-test: export MALLOC_PERTURB_ = 128
+test example-test jax-test version-test fla-test trainer-test: export MALLOC_PERTURB_ = 128
 
 # pip compiles no module, so Python has to keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test example-test fla-test lint benchmark notebooks stubs reference jax-test version-test compile-test mosaic-test install-test
-.PHONY: unverified verify
+.PHONY: trainer-test unverified verify
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -22,7 +22,7 @@ demo: $(VENV)/.demo
 EXAMPLE_TESTS := tests/examples tests/test_notebooks.py
 
 test: $(VENV)/.dev
-	$(PYTEST) $(addprefix --ignore ,$(EXAMPLE_TESTS))
+	$(PYTEST) $(addprefix --ignore ,$(EXAMPLE_TESTS) tests/trainers)
 ifneq ($(GPU),)  # These need the card to themselves, so JAX must give back what it has used.
 	$(BIN)/python -m pytest -m large tests/torch_bridge
 	XLA_PYTHON_CLIENT_ALLOCATOR=platform $(BIN)/python -m pytest -m large --ignore tests/torch_bridge
@@ -57,6 +57,14 @@ version-test: $(VENV)/.dev
 fla-test: $(VENV)/.dev
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/fla fla-core einops
 	PYTHONPATH=$(VENV)/fla $(PYTEST) tests/torch_bridge/test_fla_install.py tests/torch_bridge/test_parallel.py
+
+# The JAX stacks hold JAX back, and need Python 3.12. SkyRL's own dependencies would bring in torch.
+TRAINERS := $(VENV)/trainers
+
+trainer-test: $(VENV)/.dev $(TRAINERS)/.ready
+	$(INSTALL) trl==1.21.0
+	$(PYTEST) tests/trainers/test_trl.py
+	$(TRAINERS)/env/bin/python -m pytest -n 2 tests/trainers/test_recipes.py
 
 compile-test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m cards tests/pallas_kernels
@@ -108,14 +116,22 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/.torch
 	$(INSTALL) --editable ".[dev$(if $(GPU),$(comma)cuda)]"
 	touch $@
 
-# That JAX needs Python 3.12 or later, which uv finds or else downloads.
-$(LOWERING)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(LOWERING)
-	$(LOWERING)/bin/pip install --quiet --upgrade pip uv
+# Makes $(@D)/env with Python 3.12 or later, which uv finds or else downloads, and installs into it.
+define newer-python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade pip uv
 	PATH="$$PATH:$$(pyenv prefix 3.12 2>/dev/null)/bin" \
-		$(LOWERING)/bin/uv venv --quiet --clear --python '>=3.12' $(LOWERING)/env
-	$(LOWERING)/bin/pip --python $(LOWERING)/env install --quiet --no-compile --editable . \
-		jax==$(RECORDED_JAX) jaxlib==$(RECORDED_JAX)
+		$(@D)/bin/uv venv --quiet --clear --python '>=3.12' $(@D)/env
+	$(@D)/bin/pip --python $(@D)/env install --quiet --no-compile --editable . $(1)
+endef
+
+$(LOWERING)/.ready: pyproject.toml
+	$(call newer-python,jax==$(RECORDED_JAX) jaxlib==$(RECORDED_JAX))
+	touch $@
+
+$(TRAINERS)/.ready: pyproject.toml tests/trainers/requirements.txt
+	$(call newer-python,--requirement tests/trainers/requirements.txt)
+	$(@D)/bin/pip --python $(@D)/env install --quiet --no-compile --no-deps skyrl==0.5.0
 	touch $@
 
 # PyPI's torch for Linux brings gigabytes of CUDA libraries. Without a GPU, take a CPU build from

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from flax import nnx
 
+import q7x2_jax
 import torch_bridge
 from benchmarks import clock
 from benchmarks.clock import DEVICE, ON_GPU
@@ -185,6 +186,38 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Answers:
+    """The gradients of `log_probs` for 8 answers of 512 tokens to a prompt of 4,096."""
+
+    as_tree: bool
+    remat: bool = True  # The plain rows need it.
+
+    def ours(self) -> Timer:
+        model, ids = our_model(DENSE, remat=self.remat), token_ids(DENSE, 8, 4096 + 512)
+        prompt = 4096 // _SHRINK
+        ids[:, :prompt] = ids[0, :prompt]
+
+        def loss(model: CausalLM, rows: Any) -> Any:
+            if not self.as_tree:
+                return model.log_probs(rows)[:, prompt:].mean()
+            scores = model.log_probs(
+                rows.input_ids, cu_seqlens=rows.cu_seqlens, parents=rows.parents
+            )
+            return scores[0][rows.index][:, prompt:].mean()
+
+        step = jax.jit(jax.value_and_grad(loss))
+
+        def run() -> Any:
+            return step(model, q7x2_jax.pack_prefixes(ids) if self.as_tree else ids)
+
+        clock.finish(run)
+        return lambda: f"{seconds(run) * 1e3:.1f} ms"
+
+    def theirs(self, is_patched: bool) -> Timer:
+        return lambda: "not timed: transformers takes a tree only with TRL's attention"
+
+
+@dataclass(frozen=True)
 class Generation:
     """Reading the prompts, and each further token. The cache has `room` for so many of those."""
 
@@ -242,7 +275,8 @@ def describe(prompt: float, token: float) -> str:
     return f"prompt {prompt * 1e3:.1f} ms, token {token * 1e3:.2f} ms"
 
 
-JOBS: dict[str, Training | Generation] = {
+Job = Training | Answers | Generation
+JOBS: dict[str, Job] = {
     "step": Training(1, 8192),
     "packed step": Training(1, 8192, is_packed=True),
     "8 rows": Training(8, 2048),
@@ -251,6 +285,9 @@ JOBS: dict[str, Training | Generation] = {
     "experts": Training(1, 8192, config=EXPERTS),
     "log_probs": Training(1, 8192, by_log_probs=True),
     "LoRA": Training(1, 8192, lora_rank=16),
+    "answers, plain": Answers(as_tree=False),
+    "answers, tree": Answers(as_tree=True),
+    "answers, tree, no remat": Answers(as_tree=True, remat=False),
     "batch 1": Generation(1, 1024),
     "batch 32": Generation(32, 1024),
     "batch 32, room for 8,192": Generation(32, 1024, room=8192),
@@ -258,7 +295,7 @@ JOBS: dict[str, Training | Generation] = {
     "prompt of 8,192": Generation(1, 8192),
     "prompt of 8,193": Generation(1, 8193),
 }
-CONTENDERS: dict[str, Callable[[Training | Generation], Timer]] = {
+CONTENDERS: dict[str, Callable[[Job], Timer]] = {
     "q7x2": lambda job: job.ours(),
     "patched": lambda job: job.theirs(is_patched=True),
     "stock": lambda job: job.theirs(is_patched=False),

@@ -1,7 +1,8 @@
 """The ops' cases. On a CPU they are float32 and short."""
 
 import importlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ import q7x2_jax
 import torch_bridge
 from benchmarks.clock import DEVICE, ON_GPU
 from benchmarks.contest import Contender, Contest
+from q7x2_jax._ops.common.reference import l2_normalize
 from q7x2_jax.cost._calibration.gates import trained_rates
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
@@ -106,9 +108,60 @@ def rule(
     if offsets is None and not normalize:
         path = "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule"
         peers += peer("transformers", path, _transformers_rule, on_gpu=False)
+    if offsets is None and normalize:
+        peers += _jax_stacks()
     if offsets is not None:
         inputs["cu_seqlens"] = torch.tensor(offsets // SHORTER, dtype=torch.int32, device=DEVICE)
     return _contest("chunk_gated_delta_rule", inputs, peers, triton=True, normalize_qk=normalize)
+
+
+def _jax_stacks() -> list[Contender]:
+    """Their own rules, as their layers call them."""
+
+    def repeated(q: Any, k: Any, v: Any) -> list[Any]:
+        return [*(x.repeat(v.shape[2] // x.shape[2], 2) for x in (q, k)), v]
+
+    def in_maxtext(theirs: Any, q: Any, k: Any, v: Any, **gates: Any) -> Any:
+        return theirs(q, k, v, **gates, use_qk_norm_in_gdn=True)[0]
+
+    def in_tunix(theirs: Any, q: Any, k: Any, v: Any, **gates: Any) -> Any:
+        q, k, v = repeated(*(x.astype("float32") for x in (q, k, v)))
+        state = np.zeros((len(v), *k.shape[2:], v.shape[3]), np.float32)
+        q, k = l2_normalize(q) * k.shape[3] ** -0.5, l2_normalize(k)
+        return theirs(q, k, v, **gates, initial_state=state)[1].astype("bfloat16")
+
+    def in_skyrl(theirs: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
+        return theirs(*repeated(q, k, v), g, beta.astype(v.dtype))[0]
+
+    found = peer("MaxText", "maxtext.models.qwen3:jax_chunk_gated_delta_rule", in_maxtext)
+    found += peer("tunix", "tunix.models.qwen3p5.model:_chunk_gated_delta_rule", in_tunix)
+    found += peer("SkyRL", "skyrl.tx.models.qwen3_5:chunk_gated_delta_rule", in_skyrl)
+    return [replace(x, in_jax=True) for x in found]
+
+
+def tree(lengths: Sequence[int], parents: Sequence[int]) -> Contest:
+    """With shape A's heads."""
+    offsets, depths = np.cumsum([0, *lengths]) // SHORTER, [0] * len(parents)
+    for number, parent in enumerate(parents):
+        depths[number] = 0 if parent < 0 else depths[parent] + 1
+    as_tensor = partial(torch.tensor, dtype=torch.int32, device=DEVICE)
+    inputs = rule_inputs(1, int(offsets[-1]), (16, 32))
+    inputs |= {"cu_seqlens": as_tensor(offsets), "parents": as_tensor(parents)}
+    plan = {
+        "tree_segment_depths": as_tensor(depths),
+        "tree_level_sizes": [*Counter(depths).values()],
+    }
+    plan["tree_n_chunks"] = int(np.ceil(np.diff(offsets) / 64).sum())
+
+    def in_trl(theirs: Any, q: Tensor, k: Tensor, v: Tensor, **rest: Tensor) -> Tensor:
+        rows = {
+            "tree_cu_seqlens_q": rest.pop("cu_seqlens"),
+            "tree_segment_parents": rest.pop("parents"),
+        }
+        return theirs(None, q, k, v, **rest, **rows, **plan)[0]
+
+    peers = peer("TRL", "trl.kernels.tree_gated_delta_rule:tree_chunk_gated_delta_rule", in_trl)
+    return _contest("chunk_gated_delta_rule", inputs, peers, triton=True)
 
 
 def kda(heads: int, *, bounded: bool = True) -> Contest:
@@ -201,6 +254,8 @@ CASES: dict[str, Callable[[], Contest]] = {
     "rule A, float16": partial(rule, 1, 8192, dtype=torch.float16),
     "rule A, float32": partial(rule, 1, 8192, dtype=torch.float32),
     "rule B, 33 uneven sequences": partial(rule, 1, 32768, offsets=_random_offsets(32768, 33)),
+    "tree, a prompt and 8 answers": partial(tree, [4096] + [512] * 8, [-1] + [0] * 8),
+    "tree, a chain 200 deep": partial(tree, [41] * 192 + [40] * 8, range(-1, 199)),
     "kda 32": partial(kda, 32),
     "kda 96": partial(kda, 96),
     "kda 32, unbounded": partial(kda, 32, bounded=False),

@@ -21,6 +21,7 @@ import optax  # type: ignore[import-untyped]
 from flax import nnx
 from tokenizers import Tokenizer
 
+from q7x2_jax import PrefixTree, pack_prefixes
 from q7x2_jax.models import CausalLM
 
 CLIP = 0.2
@@ -32,15 +33,20 @@ def reward(text: str, answer: str) -> float:
 
 @nnx.jit(donate_argnums=(0, 1))
 def update(
-    model: CausalLM, optimizer: nnx.Optimizer, ids: Any, mask: Any, old: Any, advantages: Any
+    model: CausalLM,
+    optimizer: nnx.Optimizer,
+    tree: PrefixTree,
+    drawn: Any,
+    old: Any,
+    advantages: Any,
 ) -> None:
-    """A row is a prompt and a sample, whose tokens had the log-probabilities `old` when drawn."""
-    new = slice(-old.shape[1], None)
+    """The tree holds each prompt once. The `drawn` tokens had the log-probabilities `old`."""
 
     def loss(model: CausalLM) -> jax.Array:
-        ratio = jnp.exp(model.log_probs(ids, attention_mask=mask)[:, new] - old)
+        scores = model.log_probs(tree.input_ids, cu_seqlens=tree.cu_seqlens, parents=tree.parents)
+        ratio = jnp.exp(jnp.where(drawn, scores[0][tree.index[:, -old.shape[1] :]] - old, 0))
         gain = jnp.minimum(ratio * advantages, jnp.clip(ratio, 1 - CLIP, 1 + CLIP) * advantages)
-        return -jnp.mean(gain, where=mask[:, new])
+        return -jnp.mean(gain, where=drawn)
 
     optimizer.update(model, nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model))
 
@@ -93,8 +99,8 @@ def train(arguments: argparse.Namespace) -> None:
         advantages = (groups - groups.mean(1, keepdims=True)) / (
             groups.std(1, keepdims=True) + 1e-4
         )
-        ids, mask = np.hstack([prompts[rows], tokens]), np.hstack([masks[rows], drawn])
-        update(model, optimizer, ids, mask, old, advantages.reshape(-1, 1))
+        tree = pack_prefixes(np.hstack([prompts[rows], tokens]), np.hstack([masks[rows], drawn]))
+        update(model, optimizer, tree, drawn, old, advantages.reshape(-1, 1))
         print(f"step {step}: reward {rewards.mean():.3f}")
         if step % arguments.save_every == 0 or step == arguments.steps:
             model.save_adapter(arguments.adapter, base_model=str(arguments.checkpoint))

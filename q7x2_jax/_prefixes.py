@@ -42,7 +42,7 @@ def pack_prefixes(
 ) -> PrefixTree:
     """Finds the rows' common prefixes, in time linear in the tokens.
 
-    The row's length is rounded up by less than an eighth, or to a multiple of 64, so that batches
+    The row's length is rounded up by less than a quarter, or to a multiple of 64, so that batches
     share compiled programs.
 
     Args:
@@ -75,7 +75,7 @@ def pack_prefixes(
         parents.append(parent)
         offsets.append(node.start + len(node.tokens))
 
-    step = max(1 << offsets[-1].bit_length() >> 4, _SHORTEST_STEP)
+    step = max(1 << offsets[-1].bit_length() >> 3, _SHORTEST_STEP)
     packed = np.zeros((1, max(offsets[-1] + -offsets[-1] % step, step)), ids.dtype)
     for node in nodes:
         packed[0, node.start :][: len(node.tokens)] = node.tokens

@@ -17,10 +17,13 @@ from tests.support import assert_close
 from tests.support.models import (
     LENGTH,
     OUTPUTS,
+    assert_same_gradients,
+    gradients,
     hidden,
     linear_layers,
     small_model,
     tokens,
+    weighted_sum,
     without_tf32,
 )
 from tests.support.packs import (
@@ -151,16 +154,62 @@ def test_a_mask_with_room_for_later_tokens(kind, device):
     assert_close(got, stock(ids).logits[:, -1:], OUTPUTS)
 
 
+TREE = {
+    "tree_cu_seqlens_q": torch.tensor([0, 20, 50, LENGTH]),
+    "tree_segment_parents": torch.tensor([-1, 0, 0]),
+}
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+@without_tf32()
+def test_trls_tree_gives_each_answer_its_prompt(has_hook, device):
+    (patched, stock), ids = models(device=device), tokens(device, batch=1)
+    if has_hook:  # The layer then calls its convolution as a module.
+        linear_layers(patched)[0].conv1d.register_forward_hook(lambda *_: None)
+    given = to(device, TREE | {"position_ids": FORK, "attention_mask": SEES_PROMPT})
+    second = stock(torch.cat([ids[:, :20], ids[:, 50:]], 1)).logits[:, 20:]
+    found, wanted = patched(ids, **given).logits, torch.cat([stock(ids[:, :50]).logits, second], 1)
+    assert_close(found, wanted, OUTPUTS)
+    assert_same_gradients(
+        gradients(patched, weighted_sum(found)), gradients(stock, weighted_sum(wanted))
+    )
+
+
 @torch.no_grad()
-def test_trls_trees_raise_unless_they_are_plain_packs():
+def test_a_tree_that_a_part_of_the_model_would_not_follow_raises():
+    (patched, _), ids = models(), tokens(batch=1)
+    given = TREE | {"position_ids": FORK, "attention_mask": SEES_PROMPT}
+    for changes, message in [
+        (
+            {"attention_mask": None},
+            "needs TRL's tree attention or a 4-D attention_mask, got .*sdpa",
+        ),
+        ({"attention_mask": ONES}, "without a 2-D attention_mask"),
+        ({"position_ids": None}, "needs position_ids"),
+        ({"labels": ids}, "needs shift_labels in place of labels"),
+        (with_cache(patched, transformers.DynamicCache(config=patched.config)), "without a cache"),
+        ({"tree_segment_parents": None}, "needs tree_cu_seqlens_q and tree_segment_parents"),
+        ({"tree_segment_parents": torch.tensor([-1, 2, 0])}, "earlier in the row"),
+        ({"cu_seq_lens_q": OFFSETS}, "tree_segment_parents and cu_seq_lens_q cannot both"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            patched(ids, **given | changes)
+    with pytest.raises(ValueError, match="a prefix tree must be one row"):
+        linear_layers(patched)[0](hidden(), **TREE)
+    drop_keywords(patched.model.layers[0])
+    with pytest.raises(ValueError, match="did not reach"):
+        patched(ids, **given)
+    with pytest.raises(NotImplementedError, match="n-gram layers takes no prefix tree"):
+        models("qwen4_exp")[0](ids, **given)
+
+
+@torch.no_grad()
+def test_a_tree_of_roots_beside_offsets_is_a_pack_and_cp_context_raises():
     (patched, stock), ids = models(), tokens(batch=1)
-    tree = {"tree_cu_seqlens_q": OFFSETS, "tree_segment_parents": torch.tensor([-1, 0, 0, -1])}
     for run, x in ((patched, ids), (linear_layers(patched)[0], hidden(batch=1))):
-        with pytest.raises(NotImplementedError, match="prefix trees, and got tree_cu_seqlens_q"):
-            run(x, cu_seq_lens_q=OFFSETS, **tree)
         with pytest.raises(NotImplementedError, match="cp_context"):
             run(x, cp_context=object())
-    tree["tree_segment_parents"] = torch.full([4], -1)
+    tree = {"tree_cu_seqlens_q": OFFSETS, "tree_segment_parents": torch.full([4], -1)}
     assert_close(patched(ids, cu_seq_lens_q=OFFSETS, **tree).logits, alone(stock, ids), OUTPUTS)
 
 

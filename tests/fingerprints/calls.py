@@ -22,6 +22,7 @@ OPS = "tests/q7x2_jax/ops/test_"
 BRIDGE = "tests/torch_bridge/"
 FROM_TORCH = [f"{BRIDGE}core/test_ops.py", f"{BRIDGE}direct/test_unchecked.py"]
 PACKING = [f"{OPS}properties_packing.py"]
+TREES = [f"{OPS}trees.py"]
 POOLS = [f"{OPS}pools.py"]
 
 
@@ -103,6 +104,8 @@ def chunked_rule(how, gate):
             **pooled(bf16(9, 2, 128, 128), snapshots=True),
         ),
     )
+    yield "tree", call(more_tests=TREES, cu_seqlens=i32(4), parents=i32(3))
+    yield "tree with states", call(more_tests=TREES, **packed(2, 128, 128), parents=i32(3))
     yield "short", call(bf16, 200, (1, 1), normalize_qk=True)
     yield "edge", edge(reverse=False)
     yield "edge in reverse", edge(reverse=True)
@@ -173,6 +176,7 @@ def convolution():
 
     yield "plain", call("causal_conv1d", x=f32(2, 900, 384), bias=None, activation=None)
     yield "packed", call("causal_conv1d", x=x, **packed(3, 384))
+    yield "tree", op("causal_conv1d", TREES, x=x, **weights, **packed(3, 384), parents=i32(3))
     yield "pool", call("causal_conv1d", x=x, **pooled(pool, snapshots=True))
     yield "split", call("causal_conv1d_split", x=f16(1, 900, 384), parts=parts)
     yield "by token", call("causal_conv1d_split", x=x, parts=parts, **pooled(pool, depth=[300]))

@@ -78,6 +78,10 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
             "initial_state": normal(slots, *state_shape, grad=False)
         }
 
+    def in_tree(call):
+        parents = torch.arange(count, device=device).expand(batch, count) // 2
+        return call[0], call[1] | {"parents": parents.where(numbers[:count] > 0, -1)}
+
     def layer_step(rows):
         sizes = (batch, length, 192), (batch, length, 4, 32), *[(batch, length, 4)] * 2
         sizes += (192, 4), (4,), (4,), (32,), (rows, 3, 192), (rows, 4, 16, 32)
@@ -91,6 +95,7 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
             pooled(
                 rule(False), batch * count + 1, 4, 32, 16, state_layout="vk", **in_pool, **snapshots
             ),
+            in_tree(packed(rule(), 4, 16, 32)),
         ],
         "recurrent_gated_delta_rule": [
             packed(rule(), 4, 16, 32),
@@ -99,6 +104,7 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
         "causal_conv1d": [
             packed((conv(), {}), 3, 24),
             pooled((conv(False), {}), batch * count + 1, 3, 24, **in_pool, **snapshots),
+            in_tree(packed((conv(), {}), 3, 24)),
         ],
         "_causal_conv1d_split": [
             (conv(), {"parts": (4, 4, 16)}),

@@ -39,6 +39,11 @@ def test_it_is_packed_and_trained(model):
     assert all(x.mixer.out.kernel[...].any() for x in gradients.layers)
 
 
+def test_it_gets_no_tree_unless_it_says_that_it_follows_one(model):
+    with pytest.raises(ValueError, match="follows_trees, and Shift does not"):
+        model(IDS[:1], cu_seqlens=np.int32([0, 9, 24]), parents=np.int32([-1, 0]))
+
+
 def test_it_generates(model):
     tokens = model.generate(IDS, attention_mask=MASK, max_new_tokens=6)
     logits, _ = model(np.hstack([IDS[:, 6:], tokens]))

@@ -60,13 +60,28 @@ def test_the_layer_runs_each_sequence_alone(device):
         assert_close(y[row, span], wanted, OUTPUTS)
 
 
+@pytest.mark.parametrize("name", NAMES[::2])
+def test_states_go_to_the_first_sequence_and_come_from_the_last(name, device):
+    shape = (3, 24) if name == "causal_conv1d" else (4, 16, 32)
+    state = torch.randn(2, *shape, device=device, requires_grad=True)
+    tensors = inputs(name, device) | {"initial_state": state}
+    ids = torch.tensor(SEGMENT_IDS, device=device)
+    results = getattr(torch_bridge, name)(**tensors, segment_ids=ids, output_final_state=True)
+    cotangents = [torch.randn_like(x) for x in results]
+    found = torch.autograd.grad(results, list(tensors.values()), cotangents)
+    arrays = {key: as_numpy(x) for key, x in tensors.items()} | {"segment_ids": SEGMENT_IDS}
+    definition = getattr(q7x2_jax.reference, name)
+    wanted, exact = exact_with_gradients(definition, arrays, cotangents, output_final_state=True)
+    for got, right in zip((*results, *found), (*wanted, *map(exact.get, tensors)), strict=True):
+        assert_close(got, right, 1e-4)
+
+
 def test_bad_calls_are_refused():
     ids, tensors = torch.tensor(SEGMENT_IDS), inputs("causal_conv1d", "cpu")
     layer = torch_bridge.nn.GatedDeltaNet(24, **SIZES)
-    with pytest.raises(ValueError, match="segment_ids and output_final_state cannot both"):
-        torch_bridge.causal_conv1d(**tensors, segment_ids=ids, output_final_state=True)
-    with pytest.raises(ValueError, match="segment_ids and cache cannot both"):
-        layer(tensors["x"], segment_ids=ids, cache=layer.init_cache(2))
+    pool, slots = layer.init_cache(2), torch.arange(2)
+    with pytest.raises(ValueError, match="segment_ids and state_indices cannot both"):
+        layer(tensors["x"], segment_ids=ids, cache=pool, state_indices=slots)
     with pytest.raises(TypeError, match="segment_ids must have an integer dtype"):
         layer(tensors["x"], segment_ids=ids != 0)
     with pytest.raises(ValueError, match=r"segment_ids must have shape \[B=2, T=84\]"):
