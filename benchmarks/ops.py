@@ -45,12 +45,15 @@ def _contest(
     *,
     backward: bool = True,
     triton: bool = False,
+    invariant: bool = False,
     **options: Any,
 ) -> Contest:
     in_jax, in_torch = (
         partial(getattr(package, op), **options) for package in (q7x2_jax, torch_bridge)
     )
     xla = Contender("q7x2 xla", partial(in_jax, implementation="xla"), in_jax=True)
+    if invariant:
+        in_jax, in_torch = (partial(x, batch_invariant=True) for x in (in_jax, in_torch))
     ours = [Contender("q7x2", in_jax, in_jax=True), Contender("q7x2 torch", in_torch)]
     if (
         triton and ON_GPU and torch.cuda.get_device_capability() == (9, 0)
@@ -98,6 +101,7 @@ def rule(
     offsets: Any = None,
     dtype: torch.dtype = DTYPE,
     normalize: bool = False,
+    invariant: bool = False,
     **options: Any,
 ) -> Contest:
     inputs = rule_inputs(batch, length // SHORTER, heads, dtype if ON_GPU else DTYPE, **options)
@@ -112,7 +116,14 @@ def rule(
         peers += _jax_stacks()
     if offsets is not None:
         inputs["cu_seqlens"] = torch.tensor(offsets // SHORTER, dtype=torch.int32, device=DEVICE)
-    return _contest("chunk_gated_delta_rule", inputs, peers, triton=True, normalize_qk=normalize)
+    return _contest(
+        "chunk_gated_delta_rule",
+        inputs,
+        peers,
+        triton=True,
+        invariant=invariant,
+        normalize_qk=normalize,
+    )
 
 
 def _jax_stacks() -> list[Contender]:
@@ -164,7 +175,7 @@ def tree(lengths: Sequence[int], parents: Sequence[int]) -> Contest:
     return _contest("chunk_gated_delta_rule", inputs, peers, triton=True)
 
 
-def kda(heads: int, *, bounded: bool = True) -> Contest:
+def kda(heads: int, *, bounded: bool = True, invariant: bool = False) -> Contest:
     """Raw inputs. Channels decay by −1e-4 to −1.3 a token; unbounded, one in twenty by about −8."""
     length = 8192 // SHORTER
     inputs = {name: normal(1, length, heads, 128) for name in "qkvg"}
@@ -196,7 +207,13 @@ def kda(heads: int, *, bounded: bool = True) -> Contest:
         found = peer("vLLM", "vllm._flashkda_C:__name__", in_vllm)
         peers += [replace(x, has_backward=False) for x in found]
     return _contest(
-        "chunk_gated_delta_rule", inputs, peers, triton=True, normalize_qk=True, lower_bound=bound
+        "chunk_gated_delta_rule",
+        inputs,
+        peers,
+        triton=True,
+        invariant=invariant,
+        normalize_qk=True,
+        lower_bound=bound,
     )
 
 
@@ -257,6 +274,9 @@ CASES: dict[str, Callable[[], Contest]] = {
     "tree, a prompt and 8 answers": partial(tree, [4096] + [512] * 8, [-1] + [0] * 8),
     "tree, a chain 200 deep": partial(tree, [41] * 192 + [40] * 8, range(-1, 199)),
     "kda 32": partial(kda, 32),
+    "same bits, rule A": partial(rule, 1, 8192, invariant=True),
+    "same bits, rule C": partial(rule, 8, 4096, invariant=True),
+    "same bits, kda 32": partial(kda, 32, invariant=True),
     "kda 96": partial(kda, 96),
     "kda 32, unbounded": partial(kda, 32, bounded=False),
     **{f"decode {batch}": partial(decode, batch) for batch in (1, 64, 256)},

@@ -108,9 +108,9 @@ def _mixed_offsets() -> Tensor:
     return _indices([*range(BATCH), BATCH - 1 + PROMPT])
 
 
-def make_layer() -> Any:
+def make_layer(**options: Any) -> Any:
     return torch_bridge.nn.GatedDeltaNet(
-        2048, num_k_heads=16, num_v_heads=32, head_k_dim=128, head_v_dim=128
+        2048, num_k_heads=16, num_v_heads=32, head_k_dim=128, head_v_dim=128, **options
     ).to(clock.DEVICE, DTYPE)
 
 
@@ -132,6 +132,17 @@ def layer_cases() -> Iterator[Case]:
     )
 
 
+def same_bits_cases() -> Iterator[Case]:
+    """Four rows are at each of a chunk's 64 places, which makes any step an average one."""
+    slots, x = _indices(range(BATCH)), normal(BATCH, 1, 2048)
+    mask = torch.arange(64, device=clock.DEVICE) < slots[:, None] % 64
+    for name, invariant in (("ordinary", False), ("batch-invariant", True)):
+        layer = make_layer(batch_invariant=invariant)
+        step = partial(layer, cache=layer.init_cache(BATCH), state_indices=slots)
+        step(normal(BATCH, 64, 2048), attention_mask=mask)
+        yield f"same bits: batch {BATCH}, {name}", partial(step, x)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
@@ -142,7 +153,7 @@ def main() -> None:
         sys.exit("These cases need a GPU.")
     cases = {
         name: x
-        for name, x in (*rule_cases(), *vllm_cases(), *layer_cases())
+        for name, x in (*rule_cases(), *vllm_cases(), *layer_cases(), *same_bits_cases())
         if re.search(arguments.cases, name)
     }
     for call in cases.values():

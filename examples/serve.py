@@ -1,12 +1,15 @@
 """A small server on a pool of states: continuous batching, prefix caching and speculation.
 
-    python examples/serve.py
+    python examples/serve.py [--same-bits]
 
 The model has random weights. Each request must get the tokens that it gets when it runs alone.
+`--same-bits` makes the layer batch-invariant, and shows how to do that with the rule itself.
 """
 
+import sys
 from collections import Counter, deque
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,6 +17,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from q7x2_jax import chunk_gated_delta_rule
 from q7x2_jax.nn import GatedDeltaNet
 
 VOCABULARY, WIDTH, ANSWER = 12, 32, 20
@@ -23,10 +27,10 @@ SLOTS = 16
 
 
 class Model(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
+    def __init__(self, rngs: nnx.Rngs, same_bits: bool) -> None:
         heads: Any = {"num_k_heads": 1, "num_v_heads": 2, "head_k_dim": 16, "head_v_dim": 16}
         self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
-        self.mixer = GatedDeltaNet(WIDTH, **heads, rngs=rngs)
+        self.mixer = GatedDeltaNet(WIDTH, **heads, batch_invariant=same_bits, rngs=rngs)
         self.mixer.dt_bias[...] -= 3  # So that a wrong state would change the tokens.
         self.head = nnx.Linear(WIDTH, VOCABULARY, rngs=rngs)
 
@@ -159,7 +163,26 @@ def answer_alone(model: Model, prompt: list[int], length: int) -> list[int]:
     return tokens[len(prompt) :]
 
 
-def main() -> None:
+def count_differing_bits() -> int:
+    """A server that calls the rule itself takes the chunked one, with resumable states."""
+    q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 70, 1, 16))
+    tokens = {"q": q, "k": k, "v": v, "g": -abs(q[..., 0]) / 9, "beta": jax.nn.sigmoid(k[..., 0])}
+    rule = partial(chunk_gated_delta_rule, normalize_qk=True, batch_invariant=True)
+    in_training, _ = rule(**tokens)
+
+    step = jax.jit(partial(rule, state_layout="resumable"), donate_argnames="initial_state")
+    shape = jax.eval_shape(
+        partial(rule, state_layout="resumable", output_final_state=True), **tokens
+    )
+    pool, outputs = jax.numpy.zeros((SLOTS, *shape[1].shape[1:])), []
+    for start, stop in pairwise([0, *range(60, 71)]):  # A prompt, and then single tokens.
+        piece = {name: x[:, start:stop] for name, x in tokens.items()}
+        out, pool = step(**piece, initial_state=pool, state_indices=np.array([5]))
+        outputs.append(out)
+    return int((np.concatenate(outputs, axis=1) != in_training).sum())
+
+
+def main(same_bits: bool = False) -> None:
     rng = np.random.default_rng(0)
     system = rng.integers(VOCABULARY, size=PREFIX).tolist()
     starts: list[list[int]] = [system, [], system, system, [], system]
@@ -168,7 +191,7 @@ def main() -> None:
         x + rng.integers(VOCABULARY, size=n).tolist() for x, n in zip(starts, sizes, strict=True)
     ]
 
-    model = Model(nnx.Rngs(0))
+    model = Model(nnx.Rngs(0), same_bits)
     server = Server(model)
     with jax.default_matmul_precision("highest"):  # TF32's rounding could tip a close choice.
         answers = server.serve(prompts)
@@ -178,7 +201,9 @@ def main() -> None:
         )
     print(", ".join(f"{count} {what}" for what, count in server.counts.items()))
     print(f"{same} of {len(prompts)} requests got the tokens that they get alone")
+    if same_bits:
+        print(f"{count_differing_bits()} outputs of the rule differ between serving and training")
 
 
 if __name__ == "__main__":
-    main()
+    main(same_bits="--same-bits" in sys.argv[1:])

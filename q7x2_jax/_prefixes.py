@@ -1,7 +1,7 @@
 """Packs a batch into a prefix tree, on the host."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -12,7 +12,7 @@ _SHORTEST_STEP = 64  # Between the lengths that a tree is padded to.
 
 
 class PrefixTree(NamedTuple):
-    """A batch of B rows as one row of a tree, in NumPy arrays.
+    """A batch of B rows as one row of a tree, in NumPy arrays. It can be passed to `jax.jit`.
 
     Attributes:
         input_ids: `[1, length]`: each shared token once, and then padding.
@@ -22,10 +22,10 @@ class PrefixTree(NamedTuple):
             `log_probs` is 0.
     """
 
-    input_ids: np.ndarray
-    cu_seqlens: np.ndarray
-    parents: np.ndarray
-    index: np.ndarray  # type: ignore[assignment]
+    input_ids: Any
+    cu_seqlens: Any
+    parents: Any
+    index: Any
 
 
 @dataclass(eq=False)

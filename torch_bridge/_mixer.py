@@ -54,6 +54,7 @@ class Mixer(layer.Mixer[Tensor]):
         return (
             wants_kernels(x, self.implementation)
             and self.a_log is not None
+            and not self.batch_invariant
             and suits_one_kernel(sequences * len(self.a_log), self.key_size, self.value_size)
             and type(conv.weight) in _PLAIN
             and not (has_hooks(conv) or has_hooks(norm))

@@ -93,12 +93,13 @@ def chunk_gated_delta_rule(
     a_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     lower_bound: float | None = None,
-    state_layout: Literal["kv", "vk"] = "kv",
+    state_layout: Literal["kv", "vk", "resumable"] = "kv",
     state_indices: Tensor | None = None,
     start_indices: Tensor | None = None,
     snapshot_at: Tensor | None = None,
     snapshot_indices: Tensor | None = None,
     chunk_size: int = 64,
+    batch_invariant: bool = False,
     implementation: Literal["triton", "mosaic", "xla"] | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
 def cu_seqlens_from_segment_ids(segment_ids: Tensor, max_segments: int) -> Tensor: ...

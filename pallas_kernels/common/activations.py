@@ -8,6 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.runtime.interpreter import unfused
+
 Divide = Callable[[Any, Array], Array]
 
 
@@ -21,8 +23,8 @@ def softplus(x: Array, divide: Divide = operator.truediv) -> Array:
     s = divide(e, 2 + e)
     series: Any = 2 / 13
     for power in range(11, 0, -2):
-        series = series * (s * s) + 2 / power
-    return jnp.maximum(x, 0.0) + s * series
+        series = unfused(series * (s * s)) + 2 / power
+    return jnp.maximum(x, 0.0) + unfused(s * series)
 
 
 def activate(name: str | None, x: Array) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.tiles import Span, block, ceil_div, load_float, program_index
 from pallas_kernels.runtime.card import Card
+from pallas_kernels.runtime.interpreter import unfused
 from pallas_kernels.runtime.launch import Index, Ref
 
 
@@ -87,5 +88,6 @@ class Filter(NamedTuple):
     def __call__(self, window: Sequence[Array]) -> Array:
         """Returns the pre-activation p for a window of W tokens."""
         return sum(
-            (tap * x for tap, x in zip(self.taps, window, strict=True)), jnp.float32(self.bias)
+            (unfused(tap * x) for tap, x in zip(self.taps, window, strict=True)),
+            jnp.float32(self.bias),
         )

@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import replace
+from functools import partial
 from typing import Literal, Protocol
 
 from jax import Array, lax
@@ -12,6 +13,7 @@ from pallas_kernels.delta_rule.common.arguments import Arguments, Options, Token
 from pallas_kernels.delta_rule.common.gates import activate_gates, raw_gradients
 from pallas_kernels.delta_rule.common.states import BackwardIO, StateIO
 from pallas_kernels.delta_rule.recurrent.kernel import recur
+from pallas_kernels.delta_rule.resume import resume
 from pallas_kernels.delta_rule.routing import route
 from pallas_kernels.delta_rule.scan.job import Scan, ScanOutputs
 from pallas_kernels.delta_rule.scan.join import compose
@@ -20,7 +22,7 @@ from pallas_kernels.delta_rule.scan.schedule import choose_node_size
 from pallas_kernels.delta_rule.scan.settings import Problem, choose_settings
 from pallas_kernels.delta_rule.scan.splits import Summaries
 from pallas_kernels.delta_rule.scan.tree import join_tree
-from pallas_kernels.runtime.launch import InPlace, Output
+from pallas_kernels.runtime.launch import InPlace, Output, Ref
 
 Backend = Literal["triton", "hopper"]
 
@@ -41,28 +43,35 @@ class Passes(Protocol):
 def forward(backend: Backend, call: Arguments, options: Options) -> tuple[Array, Array | None]:
     """The output, and the final states or the pool."""
     passes, problem = _find(backend, call, options)
-    rows, tokens = problem.rows, problem.tokens
-    slots = Slots.of(rows, call.indices, call.state, checked=True)
+    slots = Slots.of(problem.rows, call.indices, call.state, checked=True)
     state_io = StateIO(call.order(options), call.buffers(options), slots)
-    target: Output | InPlace = Output.like(tokens.v)
-    if call.may_hold_decode_steps(options):
-        rows = route(rows, slots, len(call.tokens.v))
-        decoded, buffers = recur(rows, tokens, options, state_io)
+    target: Output | InPlace = Output.like(problem.tokens.v)
+
+    def scan(problem: Problem, state_io: StateIO, out: Ref) -> tuple[Array, StateBuffers]:
+        problem = problem._replace(tokens=_activated(problem.tokens, options))
+        state_io, joined = _along_tree(passes, problem, state_io, reverse=False)
+        done = passes.forward(problem, state_io, ScanOutputs(out))
+        return done.written.tokens, joined or done.state_io.buffers
+
+    if call.may_hold_decode_steps(options) and not options.resumable:
+        rows = route(problem.rows, slots, len(call.tokens.v), scans_short=options.invariant)
+        decoded, buffers = recur(rows, problem.tokens, options, state_io)
         target, state_io = InPlace(decoded), state_io._replace(buffers=buffers.resumed())
-    problem = problem._replace(rows=rows, tokens=_activated(tokens, options))
-    state_io, joined = _along_tree(passes, problem, state_io, reverse=False)
-    scan = passes.forward(problem, state_io, ScanOutputs(target))
-    out = scan.written.tokens
+        problem = problem._replace(rows=rows)
+    out, buffers = (partial(resume, scan) if options.resumable else scan)(problem, state_io, target)
     if backend == "hopper":  # If a `lax.scan` stacks it, XLA would rerun the kernel, not copy it.
         out = lax.optimization_barrier(out)
-    final = (joined or scan.state_io.buffers).result(call.final(options))
-    return out.reshape(call.tokens.v.shape), final
+    return out.reshape(call.tokens.v.shape), buffers.result(call.final(options))
 
 
 def backward(
     backend: Backend, call: Arguments, options: Options, d_out: Array, d_final: Array | None
 ) -> Arguments:
     """The gradients of the tokens and of the initial state."""
+    if options.resumable:  # Whatever reads the final state raises here too.
+        if call.state is not None:
+            raise NotImplementedError("a call that goes on from a resumable state has no gradient")
+        options, d_final = replace(options, resumable=False, final_state=False), None
     passes, problem = _find(backend, call, options)
     order, state, batch, raw = call.order(options), call.state, len(d_out), problem.tokens
     problem, d_out = problem._replace(tokens=_activated(raw, options)), d_out.reshape(raw.v.shape)

@@ -18,19 +18,21 @@ from pallas_kernels.runtime.launch import Output, Ref, launch
 _SEARCHED = 256  # Sequences that are read at a time.
 
 
-def route(rows: Rows, slots: Slots, batch: int) -> Rows:
+def route(rows: Rows, slots: Slots, batch: int, *, scans_short: bool) -> Rows:
     count = batch * rows.count
-    *_, skips = launch(_route, rows, slots, Output((count,), jnp.int32), programs=count)
+    out = Output((count,), jnp.int32)
+    *_, skips = launch(_route, rows, slots, scans_short, out, programs=count)
     return rows._replace(skips=skips)
 
 
-def _route(rows: Rows, slots: Slots, out: Ref) -> None:
+def _route(rows: Rows, slots: Slots, scans_short: bool, out: Ref) -> None:
     """Writes one sequence's entry of `Rows.skips`."""
     own = pl.program_id(0)
     row = rows.row_of(own)
 
     def is_taken(number: Array) -> Array:
-        is_long, is_usable = rows.length_of(number) > FEW_TOKENS, slots.find(number).is_usable
+        is_long = rows.length_of(number) > (0 if scans_short else FEW_TOKENS)
+        is_usable = slots.find(number).is_usable
         return is_long if is_usable is None else is_long & is_usable
 
     def search(bounds: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -30,6 +30,11 @@ def is_target() -> bool:
     return _is_target.get()
 
 
+def unfused(product: Array) -> Array:
+    """Keeps XLA from fusing a product with a sum, which it does for some shapes and not others."""
+    return jnp.where(jnp.isnan(product), jnp.nan, product) if is_target() else product
+
+
 def load(ref: Any, index: Sequence[Any], mask: Array | None) -> Array:
     """`index` is as for `tiles.load`."""
     window, shifts = _window(ref, index)

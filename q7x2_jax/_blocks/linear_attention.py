@@ -29,6 +29,7 @@ from q7x2_jax._core.layer import (
     Memory,
     StatefulOp,
     is_decode_step,
+    state_shape,
     suits_one_kernel,
     unless_mosaic,
 )
@@ -103,9 +104,12 @@ class Dims(NamedTuple):
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(getattr(self, axis) for axis in self.axes[name].split())
 
-    def cache_shapes(self, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def cache_shapes(
+        self, rows: int, batch_invariant: bool = False
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         conv = rows, self.W - 1, self.Hk, 2 * self.K + self.G * self.V
-        return conv, (rows, self.Hk * self.G, self.K, self.V)
+        state = state_shape(self.K, self.V, self.has_channel_gates, batch_invariant)
+        return conv, (rows, self.Hk * self.G, *state)
 
 
 class GatedDeltaNetCache(NamedTuple):
@@ -115,7 +119,8 @@ class GatedDeltaNetCache(NamedTuple):
         conv: The convolutions' last W−1 inputs, oldest first. Each key head has its channels of q,
             of k, and of its G = Hv / Hk value heads, in that order. Unlike the torch layer's
             flat channels, these can be sharded over the heads.
-        recurrent: The delta rule's states, in float32.
+        recurrent: The delta rule's states, in float32. A `batch_invariant` layer's are resumable,
+            and `[sequences, Hv, R]`.
     """
 
     conv: Float[Array, "sequences W-1 Hk 2*K+G*V"]
@@ -133,6 +138,7 @@ def gated_delta_net(
     peers: Peers | None = None,
     indices: SlotIndices | None = None,
     adapt: Adapter | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Float[Array, "B T D"], GatedDeltaNetCache | None]:
     """The layer's output in x's dtype, and its next cache.
 
@@ -148,16 +154,16 @@ def gated_delta_net(
     memory = Memory(conv, recurrent, padding.offsets, indices)
     count = x.shape[0] * sequences_in_row(padding.offsets) * inputs.b.shape[2]
     is_small = suits_one_kernel(count, key_size, value_size)
+    run = partial(mix, inputs, memory, options, implementation, batch_invariant=batch_invariant)
     if peers is not None:
         convolve, rule = _across(peers, padding)
-        mixed = mix(inputs, memory, options, implementation, convolve=convolve, rule=rule)
+        mixed = run(convolve=convolve, rule=rule)
     elif adapt is not None:
-        convolve, rule = adapt(causal_conv1d), adapt(chunk_gated_delta_rule)
-        mixed = mix(inputs, memory, options, implementation, convolve=convolve, rule=rule)
-    elif cache and is_small and is_decode_step(x.shape[1], indices):
+        mixed = run(convolve=adapt(causal_conv1d), rule=adapt(chunk_gated_delta_rule))
+    elif cache and is_small and is_decode_step(x.shape[1], indices) and not batch_invariant:
         mixed = step(inputs, memory, options, others)
     else:
-        mixed = mix(inputs, memory, options, implementation)
+        mixed = run()
     y, conv, recurrent = mixed.y.reshape(inputs.v.shape), mixed.conv, mixed.recurrent
     (y,) = _project(y, [weights["out_kernel"].reshape(y.shape[2], -1)], others, like=x)
     after = None if conv is None or recurrent is None else GatedDeltaNetCache(conv, recurrent)

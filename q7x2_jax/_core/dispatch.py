@@ -97,11 +97,13 @@ def choose(
         if reason := obstacle(wanted):
             raise ValueError(f'{op_name} cannot run with implementation="{wanted}": {reason}')
         return wanted
-    if card is None:
+    if card is None and not obstacle("xla"):
         return "xla"
     for name in ("mosaic", "triton"):
         if not obstacle(name):
             return name
+    if reason := obstacle("xla"):
+        raise ValueError(f'{op_name} cannot run: {obstacle("triton")}, and on "xla" {reason}')
     _warn_of_xla(op_name, obstacle("triton"))
     return "xla"
 

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pallas_kernels.delta_rule.common.arguments import FEW_TOKENS as FEW_TOKENS
+from pallas_kernels.delta_rule.common.states import resumable_size
 from pallas_kernels.mixer_step import suits_one_kernel as suits_one_kernel
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.pool_checks import SlotIndices, by_name
@@ -60,6 +61,7 @@ class Mixer(Generic[Array]):
     implementation: Implementation | None
     beta_scale: float = 1.0
     lower_bound: float | None = None
+    batch_invariant: bool = False
 
     def ops(self) -> Ops:
         raise NotImplementedError
@@ -71,15 +73,21 @@ class Mixer(Generic[Array]):
     def has_channel_gates(self) -> bool:
         return self.dt_bias is None or self.dt_bias.ndim == 2
 
+    @property
+    def others(self) -> Implementation | None:
+        return unless_mosaic(self.implementation, self.batch_invariant)
+
     def tokens(self, qkv: list[Array], b: Array, a: Array) -> RuleTokens[Array]:
         """From the convolution's outputs and the gates' projections."""
-        if self.has_channel_gates:  # The rule's kernels activate such a decay.
-            beta, g = self.beta_scale * self.float_sigmoid(b), a.reshape(*b.shape, self.key_size)
-        else:  # One launch serves both.
-            others = unless_mosaic(self.implementation)
-            beta, g = self.ops().gates(
-                b, a, self.a_log, self.dt_bias, beta_scale=self.beta_scale, implementation=others
-            )
+        gates = partial(self.ops().gates, beta_scale=self.beta_scale, implementation=self.others)
+        if not self.has_channel_gates:  # One launch serves both.
+            beta, g = gates(b, a, self.a_log, self.dt_bias)
+        else:  # The rule's kernels activate such a decay.
+            g = a.reshape(*b.shape, self.key_size)
+            if self.batch_invariant and self.a_log is not None:  # The frameworks' sigmoids differ.
+                beta, _ = gates(b, b, self.a_log, self.a_log)
+            else:
+                beta = self.beta_scale * self.float_sigmoid(b)
         (q, k, v), size = qkv, self.key_size
         return RuleTokens(by_head(q, size), by_head(k, size), by_head(v, self.value_size), g, beta)
 
@@ -95,7 +103,10 @@ class Mixer(Generic[Array]):
         `op` stands in for the form of the rule that suits the call.
         """
         ops, implementation, keywords = self.ops(), self.implementation, by_name(memory.indices)
-        if op is None and is_decode_step(tokens.v.shape[1], memory.indices):
+        keep_state = keep_state or memory.recurrent is not None
+        if self.batch_invariant:
+            keywords.update(batch_invariant=True, state_layout="resumable" if keep_state else "kv")
+        elif op is None and is_decode_step(tokens.v.shape[1], memory.indices):
             op, implementation = ops.recurrent, unless_mosaic(implementation)
         if self.has_channel_gates and self.dt_bias is not None:
             keywords.update(a_log=self.a_log, dt_bias=self.dt_bias, lower_bound=self.lower_bound)
@@ -106,7 +117,7 @@ class Mixer(Generic[Array]):
             g=tokens.g,
             beta=tokens.beta,
             initial_state=memory.recurrent,
-            output_final_state=keep_state or memory.recurrent is not None,
+            output_final_state=keep_state,
             cu_seqlens=memory.offsets,
             normalize_qk=True,
             implementation=implementation,
@@ -133,9 +144,19 @@ def is_decode_step(length: int, indices: SlotIndices | None) -> bool:
     return indices.state.ndim == 2 or (length <= FEW_TOKENS and indices.snapshot is None)
 
 
-def unless_mosaic(implementation: Implementation | None) -> Implementation | None:
+def unless_mosaic(
+    implementation: Implementation | None, batch_invariant: bool = False
+) -> Implementation | None:
     """What a layer's `implementation` means for an op other than the chunked rule."""
-    return None if implementation == "mosaic" else implementation
+    return "triton" if batch_invariant else None if implementation == "mosaic" else implementation
+
+
+def state_shape(
+    keys: int, values: int, has_channel_gates: bool, batch_invariant: bool
+) -> tuple[int, ...]:
+    """Of one head in a layer's cache."""
+    size = resumable_size(keys, values, keys if has_channel_gates else 1)
+    return (size,) if batch_invariant else (keys, values)
 
 
 def by_head(x: Array, size: int) -> Array:

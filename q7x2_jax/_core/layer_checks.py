@@ -18,7 +18,7 @@ Precision = Literal["tf32", "tf32x3", "float32"]
 class DeltaSettings:
     """Checks and keeps the arguments that a linear-attention layer has in both frameworks."""
 
-    low_rank = full_rank_gate = False
+    low_rank = full_rank_gate = batch_invariant = False
     lower_bound: float | None = None
 
     def _set_heads(
@@ -48,6 +48,7 @@ class DeltaSettings:
         taps: int,
         options: LayerOptions,
         implementation: Implementation | None,
+        batch_invariant: bool,
     ) -> None:
         """The norm's two options are only checked, since in torch a submodule holds them."""
         self.hidden_size, self.conv_kernel_size = _counts(
@@ -60,7 +61,8 @@ class DeltaSettings:
         check_choice("gate_activation", options.gate_activation, ("silu", "sigmoid"))
         check_flag("allow_neg_eigval", options.allow_neg_eigval)
         check_lower_bound(options.lower_bound)
-        check_implementation(implementation)
+        check_kernel_choice(implementation, batch_invariant)
+        self.batch_invariant = bool(batch_invariant)
         self.allow_neg_eigval, self.implementation = bool(options.allow_neg_eigval), implementation
         self.lower_bound = options.lower_bound and float(options.lower_bound)
 
@@ -69,6 +71,21 @@ def _counts(**sizes: int) -> list[int]:
     for name, size in sizes.items():
         check_count(name, size)
     return [int(size) for size in sizes.values()]
+
+
+def check_kernel_choice(implementation: Implementation | None, batch_invariant: bool) -> None:
+    check_implementation(implementation)
+    check_flag("batch_invariant", batch_invariant)
+    if batch_invariant and implementation == "xla":
+        raise ValueError('batch_invariant needs the kernels, got implementation="xla"')
+
+
+def check_uncut(batch_invariant: bool, **cut: object) -> None:
+    if batch_invariant and (given := [name for name, x in cut.items() if x is not None]):
+        raise ValueError(
+            f"a batch_invariant layer takes no {given[0]}: a sequence that is cut across devices "
+            "is rounded differently"
+        )
 
 
 def check_kernel_size(conv_kernel_size: int) -> None:

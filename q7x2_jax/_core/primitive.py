@@ -61,8 +61,8 @@ class Op:
             spaces. Any may be None, and those that have a gradient come first. With slots among
             them, the state is a pool and there is no gradient.
         specs: Takes the inputs and options, and gives each output's `Spec`, or None.
-        implementations: By name; `"xla"` is among them and serves everything. For an input without
-            a batch axis, a backward pass returns a gradient for each row.
+        implementations: By name; `"xla"` is among them, and serves any empty call. For an input
+            without a batch axis, a backward pass returns a gradient for each row.
         separable: The axes, besides the batch, along which devices can each take a part. A part is
             a call of its own, with the same options.
         axes: For inputs that the function reshapes, or does not have.

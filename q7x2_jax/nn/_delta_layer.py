@@ -26,7 +26,7 @@ from q7x2_jax._core.checks import (
 from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import adapter_for
-from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone
+from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone, check_uncut
 from q7x2_jax._core.pool_checks import SlotIndices, check_layer_pool, check_pool_use
 from q7x2_jax.nn import _config, _parameters, _transformers
 from q7x2_jax.nn._parameters import MeshAxes
@@ -93,6 +93,7 @@ class DeltaLayer(DeltaSettings, nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         sharding: Mapping[str, MeshAxes] | None = None,
         implementation: Implementation | None = None,
+        batch_invariant: bool = False,
     ) -> Self:
         """A copy of a layer of one of the models that the class names.
 
@@ -105,6 +106,7 @@ class DeltaLayer(DeltaSettings, nnx.Module):
         layout, arguments = _config.read_config(config, cls._has_channel_gates)
         _parameters.check_sharding(sharding)
         arguments |= {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
+        arguments["batch_invariant"] = batch_invariant
         layer = nnx.eval_shape(lambda: cls(**arguments | {"rngs": nnx.Rngs(0)}))
         layer._layout, layer._their_options = layout, layer._options
         for name, value in _transformers.read_weights(layout, weights, layer._dims).items():
@@ -145,7 +147,7 @@ class DeltaLayer(DeltaSettings, nnx.Module):
         Its heads are sharded as the layer's are, and its rows over the mesh axes `batch_axis`.
         """
         check_count("batch_size", batch_size, least=0)
-        conv, recurrent = self._dims.cache_shapes(int(batch_size))
+        conv, recurrent = self._dims.cache_shapes(int(batch_size), self.batch_invariant)
         # Without a `dtype` the activations' is not known yet, and float32 holds any of them.
         conv_dtype = jnp.float32 if self.dtype is None else self.dtype
         zeros = partial(_parameters.zeros_beside, self.a_log.get_value(), batch_axis)
@@ -199,6 +201,7 @@ class DeltaLayer(DeltaSettings, nnx.Module):
         others = {"axis_name": axis_name, "state_indices": state_indices}
         check_segments_alone(segment_ids, cu_seqlens, attention_mask=attention_mask, **others)
         check_tree_alone(parents, cu_seqlens, **others)
+        check_uncut(self.batch_invariant, axis_name=axis_name)
         peers = None if axis_name is None else Peers.along(axis_name)
         indices = SlotIndices(state_indices, start_indices, snapshot_at, snapshot_indices)
         check_layer_pool(indices, cache, axis_name)
@@ -221,6 +224,7 @@ class DeltaLayer(DeltaSettings, nnx.Module):
             peers=peers,
             indices=slots,
             adapt=adapter_for(jnp, parents, segment_ids, cache),
+            batch_invariant=self.batch_invariant,
         )
 
     @property
@@ -259,7 +263,11 @@ class DeltaLayer(DeltaSettings, nnx.Module):
                 )
             rows = "sequences" if indices.state is None else "P"
             sizes.floats("cache.conv", cache.conv, f"{rows} W-1 Hk 2K+GV")
-            sizes.floats("cache.recurrent", cache.recurrent, f"{rows} Hv K V")
+            sizes["R"], state = (
+                dims.cache_shapes(0, True)[1][2],
+                "R" if self.batch_invariant else "K V",
+            )
+            sizes.floats("cache.recurrent", cache.recurrent, f"{rows} Hv {state}")
         if indices.state is not None:
             unread = Spec((sizes["B"], 2), jnp.int32)
             check_pool_use(sizes, indices, cu_seqlens if mask is None else unread, by_token=True)

@@ -33,6 +33,8 @@ class GatedDeltaNet(DeltaLayer):
         sharding: Maps `"embed"` and `"heads"` to mesh axes, which become the parameters' metadata.
         implementation: `"triton"` or `"xla"` for every op, `"mosaic"` for the chunked rule alone,
             or None for the fastest that fit.
+        batch_invariant: Whether a token gets the same bits between the projections in any batch,
+            and however its sequence is split into calls. The cache's states are then resumable.
         rngs: The source of the first values.
 
     Example:
@@ -65,9 +67,10 @@ class GatedDeltaNet(DeltaLayer):
         kernel_init: Initializer = LECUN_NORMAL,
         sharding: Mapping[str, MeshAxes] | None = None,
         implementation: Implementation | None = None,
+        batch_invariant: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         options = LayerOptions(eps, gate_activation, allow_neg_eigval)
-        self._set_options(hidden_size, conv_kernel_size, options, implementation)
+        self._set_options(hidden_size, conv_kernel_size, options, implementation, batch_invariant)
         self._set_heads(num_k_heads, num_v_heads, head_k_dim, head_v_dim)
         self._set_up(options, dtype, param_dtype, kernel_init, sharding, rngs)

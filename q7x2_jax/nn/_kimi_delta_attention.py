@@ -57,9 +57,10 @@ class KimiDeltaAttention(DeltaLayer):
         kernel_init: Initializer = LECUN_NORMAL,
         sharding: Mapping[str, MeshAxes] | None = None,
         implementation: Implementation | None = None,
+        batch_invariant: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         options = LayerOptions(eps, gate_activation, allow_neg_eigval, lower_bound)
-        self._set_options(hidden_size, conv_kernel_size, options, implementation)
+        self._set_options(hidden_size, conv_kernel_size, options, implementation, batch_invariant)
         self._set_channel_heads(num_heads, head_dim, low_rank, full_rank_gate)
         self._set_up(options, dtype, param_dtype, kernel_init, sharding, rngs)

@@ -18,3 +18,9 @@ def test_a_wrong_state_would_be_seen(monkeypatch, capsys):
     monkeypatch.setattr(serve.Server, "admit", from_nothing)
     serve.main()
     assert "6 of 6" not in capsys.readouterr().out
+
+
+def test_the_same_bits(capsys):
+    serve.main(same_bits=True)
+    _, verdict, bits = capsys.readouterr().out.splitlines()
+    assert verdict.startswith("6 of 6 requests") and bits.startswith("0 outputs")

@@ -10,6 +10,7 @@ import jax
 
 from pallas_kernels import mixer_step as step
 from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
+from pallas_kernels.delta_rule.common.states import resumable_size
 from pallas_kernels.runtime.card import H100
 from q7x2_jax._core.declaration import DECLARATIONS
 from q7x2_jax._ops.attention.op import causal_attention  # noqa: F401
@@ -23,6 +24,7 @@ BRIDGE = "tests/torch_bridge/"
 FROM_TORCH = [f"{BRIDGE}core/test_ops.py", f"{BRIDGE}direct/test_unchecked.py"]
 PACKING = [f"{OPS}properties_packing.py"]
 TREES = [f"{OPS}trees.py"]
+SAME_BITS = [f"{OPS}batch_invariant.py", "tests/equivalence/test_same_bits.py"]
 POOLS = [f"{OPS}pools.py"]
 
 
@@ -106,6 +108,11 @@ def chunked_rule(how, gate):
     )
     yield "tree", call(more_tests=TREES, cu_seqlens=i32(4), parents=i32(3))
     yield "tree with states", call(more_tests=TREES, **packed(2, 128, 128), parents=i32(3))
+    invariant = {"batch_invariant": True, "more_tests": SAME_BITS}
+    yield "batch-invariant", call(**invariant, normalize_qk=True)
+    resumable = f32(9, 2, resumable_size(128, 128, 1 if gate == "head" else 128))
+    indices = pooled(resumable, snapshots=True)
+    yield "resumable pool", call(f16, **invariant, state_layout="resumable", **indices)
     yield "short", call(bf16, 200, (1, 1), normalize_qk=True)
     yield "edge", edge(reverse=False)
     yield "edge in reverse", edge(reverse=True)

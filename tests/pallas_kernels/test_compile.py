@@ -152,6 +152,24 @@ def channel_rule(dtype, key_size):
     return qkv, gates | raw
 
 
+def in_tree(qkv, gates):
+    indices = {"cu_seqlens": empty(9, dtype=torch.int32), "parents": empty(8, dtype=torch.int32)}
+    return qkv, gates | indices
+
+
+def invariant(qkv, gates):
+    return qkv, gates | {
+        "batch_invariant": True,
+        "state_layout": "resumable",
+        "output_final_state": True,
+    }
+
+
+def summary(dtype, key_size):
+    qkv, gates = rule(dtype, key_size)
+    return tuple(x.detach() for x in qkv), gates
+
+
 def patches(dtype, precision):
     arrays = empty(64, 1, 224, 224, dtype=dtype), empty(768, 1, 16, 16, dtype=dtype)
     return arrays, {"precision": precision}
@@ -188,6 +206,13 @@ LARGEST_TILES = {
     "rule, channels": ("chunk_gated_delta_rule", *channel_rule(torch.bfloat16, 128)),
     "rule, channels, 256": ("chunk_gated_delta_rule", *channel_rule(torch.float16, 256)),
     "rule, channels, float32": ("chunk_gated_delta_rule", *channel_rule(torch.float32, 128)),
+    "tree, 256": ("chunk_gated_delta_rule", *in_tree(*rule(torch.bfloat16, 256))),
+    "same bits": ("chunk_gated_delta_rule", *invariant(*rule(torch.bfloat16, 128))),
+    "same bits, channels": (
+        "chunk_gated_delta_rule",
+        *invariant(*channel_rule(torch.bfloat16, 128)),
+    ),
+    "summary": ("_rule_summary", *summary(torch.float32, 128)),
     "decode": ("recurrent_gated_delta_rule", *rule(torch.bfloat16, 256, length=1)),
     "drafts": ("recurrent_gated_delta_rule", *rule(torch.bfloat16, 128, length=4)),
     "conv": ("causal_conv1d", (empty(1, 8192, 8192), empty(8192, 8)), {}),
@@ -213,6 +238,11 @@ def test_the_largest_tiles(assert_changed_ones_compile, card, case):
 @pytest.mark.parametrize("case", [x for x in LARGEST_TILES if x.startswith(("rule", "patches"))])
 def test_the_largest_products_for_hopper_with_an_old_driver(assert_changed_ones_compile, case):
     assert_changed_ones_compile(*LARGEST_TILES[case], H100, old_driver=True)
+
+
+def test_a_summary_that_would_not_fit_is_refused():
+    with pytest.raises(ValueError, match="takes keys of up to 128 channels, got 256"):
+        lowered("_rule_summary", *summary(torch.bfloat16, 256), H100)
 
 
 def test_an_error_of_the_assembler_is_one_that_the_bridge_falls_back_on(monkeypatch):

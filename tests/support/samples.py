@@ -71,6 +71,7 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
         "state_indices": torch.arange(batch * length, device=device).view(batch, length) - 3
     }
     by_token["start_indices"] = torch.full((batch,), -1, device=device)
+    resumable = {"state_layout": "resumable", "batch_invariant": True}
     speculation = {"num_drafts": 2, "state_layout": "cw"}
 
     def pooled(call, slots, *state_shape, **indices):
@@ -96,6 +97,7 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
                 rule(False), batch * count + 1, 4, 32, 16, state_layout="vk", **in_pool, **snapshots
             ),
             in_tree(packed(rule(), 4, 16, 32)),
+            pooled(rule(False), batch * count + 1, 4, 3712, **in_pool, **resumable),
         ],
         "recurrent_gated_delta_rule": [
             packed(rule(), 4, 16, 32),

@@ -8,8 +8,10 @@ from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from q7x2_jax._core.configs.linear import ACTIVATIONS
+from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import FEW_TOKENS, Memory, RuleTokens, unless_mosaic
 from q7x2_jax._core.pool_checks import SlotIndices
+from q7x2_jax._core.segments import with_row_states
 from torch_bridge import _ops as ops
 from torch_bridge._mixer import Mixer, Projected, convolve_apart, joined
 from torch_bridge._transformers import attached
@@ -31,7 +33,7 @@ class Norm:
             self.weight,
             eps=self.variance_epsilon,
             activation=ACTIVATIONS[self.activation],
-            implementation=unless_mosaic(self._q7x2_implementation),
+            implementation=_others(self),
         )
 
 
@@ -76,6 +78,7 @@ class Layer:
         x = layout.padding.remove(hidden_states)
 
         projected, mixer, (norm, output) = self._project(x), self._mixer(), self._norm_and_output()
+        mixer.batch_invariant = self._q7x2_batch_invariant
         if cache is not None and self._can_step(x, mixer, cache):
             out = self._step(projected, mixer, cache, layout)
         else:
@@ -83,7 +86,7 @@ class Layer:
             del projected  # Without gradients, each op can take the memory of those before it.
             qkv = self._convolve(qkv, z.shape[2], cache, layout)
             tokens = mixer.tokens(qkv, b, a)
-            if layout.starts is not None:
+            if layout.starts is not None and not mixer.batch_invariant:
                 mixer, tokens = mixer.forgetting(tokens, layout.starts)
             out = _recur(mixer, tokens, cache, layout)
             del qkv, tokens, a
@@ -156,7 +159,7 @@ class Layer:
         options: dict[str, Any] = {
             "cu_seqlens": layout.conv_offsets,
             "parents": layout.parents,
-            "implementation": unless_mosaic(self._q7x2_implementation),
+            "implementation": _others(self),
         }
         if len(qkv) == 3 and cache is None:
             return convolve_apart(qkv, weight, bias, **options)
@@ -181,6 +184,10 @@ class Layer:
         return outputs
 
 
+def _others(module: Any) -> Implementation | None:
+    return unless_mosaic(module._q7x2_implementation, module._q7x2_batch_invariant)
+
+
 def _is_replaced(module: Any) -> bool:
     """Whether transformers' class has been given another `forward` since the patch."""
     return module._q7x2_stock_class.forward is not type(module)._q7x2_stock_forward
@@ -194,9 +201,15 @@ def _recur(
     mixer: Mixer, tokens: RuleTokens[Tensor], cache: LayerCache | None, layout: TokenLayout
 ) -> Tensor:
     """The rule's output for the tokens. It brings the cache up to date."""
-    offsets, parents = layout.offsets, layout.parents
+    offsets, parents, op = layout.offsets, layout.parents, None
+    if parents is not None:
+        op = partial(ops.chunk_gated_delta_rule, parents=parents)
+    elif layout.starts is not None and mixer.batch_invariant:  # A document must start a chunk.
+        offsets, op = (
+            layout.conv_offsets,
+            partial(with_row_states, torch, ops.chunk_gated_delta_rule),
+        )
     if cache is None:
-        op = None if parents is None else partial(ops.chunk_gated_delta_rule, parents=parents)
         return mixer.rule(tokens, Memory(offsets=offsets), op=op)[0]
     (batch, length, *_), state = tokens.q.shape, cache.state()
     if _is_step(tokens.q, cache):  # As a pool, the state is updated where it lies.
@@ -210,7 +223,7 @@ def _recur(
     for piece in zip(*(x.split(lengths, 1) for x in tokens), strict=True) if singles else [tokens]:
         size = piece[0].shape[1]
         own = (offsets - first).clamp(0, size) if singles and offsets is not None else offsets
-        out, state = mixer.rule(RuleTokens._make(piece), Memory(None, state, own), keep_state=True)
+        out, state = mixer.rule(RuleTokens._make(piece), Memory(None, state, own), True, op)
         first += size
         outputs.append(out)
         states.append(state)

@@ -27,7 +27,7 @@ _MAKERS = "transformers.", "kernels."  # The packages that define and wrap a sto
 _HUB_KERNEL = "_kernel_repo"  # The `kernels` package sets it on a module that runs a hub kernel.
 
 
-def patch(model: nn.Module, implementation: str | None) -> None:
+def patch(model: nn.Module, implementation: str | None, batch_invariant: bool) -> None:
     changes: list[tuple[nn.Module, type]] = []
     for name, layer in model.named_modules():
         if family := _family(layer, _LAYER_NAMES):
@@ -45,7 +45,7 @@ def patch(model: nn.Module, implementation: str | None) -> None:
             f"got a {kind} model with none"
         )
     for module, behaviour in changes:
-        _change(module, behaviour, implementation)
+        _change(module, behaviour, implementation, batch_invariant)
     for module in model.modules():
         if _family(module, "Model") and hasattr(module, "embed_tokens"):
             _wrap(module, models.TextModel)
@@ -113,10 +113,10 @@ def _has_known_forward(module: nn.Module) -> bool:
     return False
 
 
-def _change(module: Any, behaviour: type, implementation: str | None) -> None:
+def _change(module: Any, behaviour: type, implementation: str | None, invariant: bool) -> None:
     if not isinstance(module, behaviour):
         module.__class__ = _subclass(behaviour, module.__class__)
-    module._q7x2_implementation = implementation
+    module._q7x2_implementation, module._q7x2_batch_invariant = implementation, invariant
     vars(module).pop(_HUB_KERNEL, None)
     if (name := _forward_name(module)) in vars(module):
         setattr(module, name, MethodType(type(module).forward, module))
@@ -147,6 +147,7 @@ def _subclass(behaviour: Any, original: Any) -> type:
     members = {
         "__module__": original.__module__,
         "__reduce_ex__": reduce,
+        "_q7x2_batch_invariant": False,
         "_q7x2_stock_class": original,
         "_q7x2_stock_forward": staticmethod(original.forward),
         # Otherwise `train()` and `eval()` would put hub kernels in the place of q7x2's.

@@ -22,9 +22,9 @@ from q7x2_jax._core.layer import (
     adapter_for,
     by_head,
     is_decode_step,
-    unless_mosaic,
+    state_shape,
 )
-from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone
+from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone, check_uncut
 from q7x2_jax._core.part import Part
 from q7x2_jax._core.pool_checks import NAMES, SlotIndices, by_name, check_layer_pool
 from torch_bridge import _ops as ops
@@ -43,7 +43,8 @@ class GatedDeltaNetCache(NamedTuple):
         conv: `[sequences, W − 1, C]`: the last inputs of the convolution, oldest first. The
             channels are all of q's, of k's and of v's, as the kernel reads them with no copy. The
             Flax layer groups them by key head instead.
-        recurrent: `[sequences, Hv, K, V]`, in float32.
+        recurrent: `[sequences, Hv, K, V]`, in float32. A `batch_invariant` layer's states are
+            resumable, and `[sequences, Hv, R]`.
     """
 
     conv: Tensor
@@ -71,6 +72,7 @@ class Parts(NamedTuple):
 
 class DeltaLayer(DeltaSettings, nn.Module):
     _shown: str  # The attributes that describe its heads.
+    _has_channel_gates: bool
     conv1d: Convolution
 
     def _parts(self) -> Parts:
@@ -139,12 +141,14 @@ class DeltaLayer(DeltaSettings, nn.Module):
             check()
             check_tree_alone(parents, cu_seqlens, state_indices=state_indices)
         else:
+            check_uncut(self.batch_invariant, group=group)
             rows = {"attention_mask": attention_mask, "cu_seqlens": cu_seqlens, "cache": cache}
             rows |= {"segment_ids": segment_ids, "state_indices": state_indices, "parents": parents}
             part, padding = spread(self, group, check, x, **rows)
         parts, keys, values = self._parts(), self.head_k_dim, self.head_v_dim
         scale, bound = 1.0 + self.allow_neg_eigval, self.lower_bound
-        mixer = Mixer(keys, values, parts.a_log, parts.dt_bias, self.implementation, scale, bound)
+        gates, invariant = (parts.a_log, parts.dt_bias), self.batch_invariant
+        mixer = Mixer(keys, values, *gates, self.implementation, scale, bound, invariant)
         adapt = adapter_for(torch, parents, segment_ids, cache)
         is_step = cache is not None and not (part or adapt) and is_decode_step(x.shape[1], indices)
         is_step = is_step and is_plain(self.conv1d, Convolution) and is_plain(parts.norm, GatedNorm)
@@ -189,7 +193,7 @@ class DeltaLayer(DeltaSettings, nn.Module):
         part: Part | None,
         adapt: Adapter | None,
     ) -> tuple[Tensor, ...]:
-        qkv, others = [linear(x) for linear in parts.qkv], unless_mosaic(self.implementation)
+        qkv, others = [linear(x) for linear in parts.qkv], mixer.others
         b, a = parts.b(x), through(parts.a, parts.a_up, x)
         if memory.indices and self.implementation and not torch.compiler.is_compiling():
             keys, values, dtype = self.head_k_dim, self.head_v_dim, qkv[0].dtype
@@ -257,6 +261,8 @@ class DeltaLayer(DeltaSettings, nn.Module):
         _, recurrent = cache
         if (dtype := recurrent.dtype) not in (torch.float32, torch.bfloat16, torch.float16):
             raise TypeError(f"cache.recurrent must be float32, bfloat16 or float16, got {dtype}")
+        if self.batch_invariant and dtype != torch.float32:
+            raise TypeError(f"with batch_invariant, cache.recurrent must be float32, got {dtype}")
         if torch.is_grad_enabled() and any(
             y.requires_grad for y in (x, *cache, *self.parameters())
         ):
@@ -267,7 +273,8 @@ class DeltaLayer(DeltaSettings, nn.Module):
     def _cache_shapes(self, sequences: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         heads, keys, values = self.num_v_heads, self.head_k_dim, self.head_v_dim
         channels = 2 * self.num_k_heads * keys + heads * values
-        return (sequences, self.conv_kernel_size - 1, channels), (sequences, heads, keys, values)
+        state = state_shape(keys, values, self._has_channel_gates, self.batch_invariant)
+        return (sequences, self.conv_kernel_size - 1, channels), (sequences, heads, *state)
 
 
 @cached

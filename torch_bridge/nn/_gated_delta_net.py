@@ -25,6 +25,8 @@ class GatedDeltaNet(DeltaLayer):
         gate_activation: The activation of the output gate.
         allow_neg_eigval: Whether to double beta, so that a write can flip the state's sign.
         implementation: For every op that has such a kernel; the others take None.
+        batch_invariant: Whether a token gets the same bits between the projections in any batch,
+            and however its sequence is split into calls. The cache's states are then resumable.
         device: The parameters' device.
         dtype: The parameters' dtype.
 
@@ -39,6 +41,7 @@ class GatedDeltaNet(DeltaLayer):
     """
 
     _shown = "num_k_heads num_v_heads head_k_dim head_v_dim"
+    _has_channel_gates = False
 
     def __init__(
         self,
@@ -53,12 +56,13 @@ class GatedDeltaNet(DeltaLayer):
         gate_activation: Literal["silu", "sigmoid"] = "silu",
         allow_neg_eigval: bool = False,
         implementation: Implementation | None = None,
+        batch_invariant: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         options = LayerOptions(eps, gate_activation, allow_neg_eigval)
-        self._set_options(hidden_size, conv_kernel_size, options, implementation)
+        self._set_options(hidden_size, conv_kernel_size, options, implementation, batch_invariant)
         self._set_heads(num_k_heads, num_v_heads, head_k_dim, head_v_dim)
 
         like = Like(device=device, dtype=dtype)

@@ -38,6 +38,7 @@ class KimiDeltaAttention(DeltaLayer):
     """
 
     _shown = "num_heads head_dim low_rank full_rank_gate lower_bound"
+    _has_channel_gates = True
 
     def __init__(
         self,
@@ -53,12 +54,13 @@ class KimiDeltaAttention(DeltaLayer):
         gate_activation: Literal["silu", "sigmoid"] = "sigmoid",
         allow_neg_eigval: bool = False,
         implementation: Implementation | None = None,
+        batch_invariant: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         options = LayerOptions(eps, gate_activation, allow_neg_eigval, lower_bound)
-        self._set_options(hidden_size, conv_kernel_size, options, implementation)
+        self._set_options(hidden_size, conv_kernel_size, options, implementation, batch_invariant)
         self._set_channel_heads(num_heads, head_dim, low_rank, full_rank_gate)
 
         like = Like(device=device, dtype=dtype)

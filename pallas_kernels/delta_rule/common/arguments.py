@@ -1,5 +1,6 @@
 """What every implementation of the delta rule takes: arrays by name, and static options."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from pallas_kernels.common.sequences import Rows, flat_rows
 from pallas_kernels.common.slots import SlotIndices
 from pallas_kernels.common.state_buffers import StateBuffers
 from pallas_kernels.delta_rule.common.gates import Gates
-from pallas_kernels.delta_rule.common.states import StateOrder
+from pallas_kernels.delta_rule.common.states import StateOrder, resumable_size
 from pallas_kernels.delta_rule.common.variants import Variant, variant_of
 from pallas_kernels.runtime.card import H100, Card
 from pallas_kernels.runtime.launch import Output, Ref
@@ -56,6 +57,8 @@ class Options:
     chunk: int = 64  # The most tokens in a chunk.
     lower_bound: float | None = None
     values_first: bool = False  # Whether a state is `[V, K]`.
+    resumable: bool = False  # Whether it also holds its last chunk's tokens; see `resume.py`.
+    invariant: bool = False  # Whether a token's bits must not depend on the batch or on later ones.
     final_state: bool = False
     reverse: bool = False  # For a summary: whether it is that of the state's gradient.
     spare: tuple[bool] = (False,)  # Whether the initial state may be overwritten.
@@ -75,7 +78,9 @@ class Arguments(NamedTuple):
         return flat_rows(self.tokens.v.shape[1], self.offsets, self.parents)
 
     def order(self, options: Options) -> StateOrder:
-        return StateOrder(self.tokens.k.shape[3], self.tokens.v.shape[3], options.values_first)
+        keys, values = self.tokens.k.shape[3], self.tokens.v.shape[3]
+        size = resumable_size(keys, values, math.prod(self.tokens.g.shape[3:]))
+        return StateOrder(keys, values, options.values_first, size if options.resumable else None)
 
     def final(self, options: Options) -> Output:
         """The states that a call returns."""
@@ -95,6 +100,6 @@ class Arguments(NamedTuple):
         if self.indices is not None:
             return True
         has_states = self.state is not None or options.final_state
-        if self.offsets is None or self.parents is not None or not has_states:
+        if self.offsets is None or self.parents is not None or options.invariant or not has_states:
             return False
         return self.tokens.v.shape[1] < 64 * (self.offsets.shape[1] - 1)

@@ -11,6 +11,14 @@ from pallas_kernels.common.state_buffers import StateBuffers
 from pallas_kernels.common.tiles import Span, all_of, iota, load_float, store
 from pallas_kernels.runtime.launch import Index, Ref
 
+PENDING = 64
+"""A resumable state has room for so many tokens, and holds fewer."""
+
+
+def resumable_size(key_size: int, value_size: int, gate_size: int) -> int:
+    """The numbers for one head: its state, and k, v, g and beta of the pending tokens."""
+    return key_size * value_size + PENDING * (key_size + value_size + gate_size + 1)
+
 
 @dataclass(frozen=True)
 class StateOrder:
@@ -19,9 +27,12 @@ class StateOrder:
     key_size: int
     value_size: int
     values_first: bool
+    resumable_size: int | None = None  # If given, a head has so many numbers, and its state first.
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, ...]:
+        if self.resumable_size is not None:
+            return (self.resumable_size,)
         sizes = self.key_size, self.value_size
         return sizes[::-1] if self.values_first else sizes
 
@@ -29,7 +40,7 @@ class StateOrder:
     def strides(self) -> tuple[int, int, int]:
         """Of the heads, the keys and the values."""
         inner = (1, self.key_size) if self.values_first else (self.value_size, 1)
-        return self.key_size * self.value_size, *inner
+        return self.resumable_size or self.key_size * self.value_size, *inner
 
 
 class StateTile(NamedTuple):

@@ -64,6 +64,8 @@ def _divide(problem: Problem, splits: int, partitions_if_packed: int) -> Schedul
     chunks = ceil_div(rows.length, settings.chunk)
     if nodes is not None:  # They are split already.
         return Schedule(chunks * settings.chunk, nodes.size, ceil_div(rows.length, nodes.size))
+    if settings.invariant:  # The split points would depend on the batch.
+        splits = 1
     partitions = splits if rows.offsets is None else partitions_if_packed
     split, partition = (ceil_div(chunks, count) * settings.chunk for count in (splits, partitions))
     return Schedule(split, partition, ceil_div(rows.length, partition))

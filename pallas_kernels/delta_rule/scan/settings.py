@@ -26,6 +26,7 @@ class Settings:
     scale: float
     normalize: bool
     lower_bound: float | None
+    invariant: bool  # As in `Options`.
     matmul: Matmul
     chunk: int  # Tokens in a chunk.
     width: int  # Value columns that are taken at a time.
@@ -36,6 +37,11 @@ class Settings:
     @property
     def group(self) -> int:
         return self.value_heads // self.key_heads
+
+    @property
+    def compensates_all(self) -> bool:
+        """Whether a chunk is ill-conditioned depends on its later tokens."""
+        return self.invariant and self.matmul is Matmul.BF16
 
     @property
     def scan_warps(self) -> int:
@@ -121,10 +127,11 @@ def choose_settings(tokens: Tokens, options: Options) -> Settings:
         scale=options.scale,
         normalize=options.normalize,
         lower_bound=options.lower_bound,
+        invariant=options.invariant,
         matmul=matmul,
         chunk=chunk,
         width=width,
-        scan_stages=2 if is_pipelined else 1,
+        scan_stages=2 if is_pipelined and not options.invariant else 1,  # Remainders take room.
         gradient_stages=3 if is_pipelined else 1,
         gradient_warps=8 if chunk == 64 else 4,
     )

@@ -1,25 +1,58 @@
 """The gated delta rule over whole sequences."""
 
+import math
 from functools import partial
 from types import SimpleNamespace
+from typing import Literal
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.slots import SlotIndices
 from pallas_kernels.delta_rule import passes
 from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
+from pallas_kernels.delta_rule.common.states import PENDING, resumable_size
 from pallas_kernels.delta_rule.common.variants import VARIANTS
 from q7x2_jax._core.checks import Sizes, Spec, check_choice
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._ops.delta_rule import cost, xla
-from q7x2_jax._ops.delta_rule.op import INPUTS, RuleOp, mosaic_obstacle, triton_obstacle
-from q7x2_jax._ops.delta_rule.shared import ROLES, StateLayout, rule_results, run_rule, state_axes
+from q7x2_jax._ops.delta_rule.op import (
+    INPUTS,
+    RuleOp,
+    mosaic_obstacle,
+    triton_obstacle,
+    xla_obstacle,
+)
+from q7x2_jax._ops.delta_rule.shared import ROLES, rule_results, run_rule, state_axes
 
 
 def _results(sizes: Sizes, call: SimpleNamespace) -> tuple[Spec, Spec | None]:
     check_choice("chunk_size", call.chunk_size, (16, 32, 64))
+    if call.batch_invariant and call.parents is not None:
+        raise ValueError(
+            "batch_invariant and parents cannot both be given: a branch's chunks start where it "
+            "does, and not where they would in a row of its own"
+        )
     return rule_results(sizes, call)
+
+
+def _check_layout(sizes: Sizes, call: SimpleNamespace) -> None:
+    slots: tuple[int, ...] = getattr(call.state_indices, "shape", ())
+    if call.state_layout != "resumable":
+        if len(slots) == 2:
+            raise ValueError(
+                f"state_indices must have shape [sequences], got {list(slots)}. A slot for each "
+                'token needs the recurrent rule, or state_layout="resumable".'
+            )
+        return
+    if not call.batch_invariant:
+        raise ValueError('state_layout="resumable" needs batch_invariant=True')
+    if len(slots) == 2 and slots[1] > PENDING:
+        raise ValueError(f"state_indices must have at most {PENDING} columns, got {slots[1]}")
+    if (dtype := getattr(call.initial_state, "dtype", jnp.float32)) != jnp.float32:
+        raise TypeError(f"a resumable initial_state must be float32, got {dtype}")
+    sizes["R"] = resumable_size(sizes["K"], sizes["V"], math.prod(call.g.shape[3:]))
 
 
 @declare(
@@ -30,6 +63,7 @@ def _results(sizes: Sizes, call: SimpleNamespace) -> tuple[Spec, Spec | None]:
         Role.SNAPSHOT_AT: "snapshot_at",
         Role.SNAPSHOTS: "snapshot_indices",
     },
+    after={"beta": _check_layout},
     state_axes=state_axes,
     cost=cost.chunked,
     cost_variants=("float32", "other_heads", *(x.cost_kind for x in VARIANTS if x.cost_kind)),
@@ -51,12 +85,13 @@ def chunk_gated_delta_rule(
     a_log: Float[Array, " Hv"] | None = None,
     dt_bias: Float[Array, " Hv"] | Float[Array, "Hv K"] | None = None,
     lower_bound: float | None = None,
-    state_layout: StateLayout = "kv",
-    state_indices: Int[Array, " sequences"] | None = None,
+    state_layout: Literal["kv", "vk", "resumable"] = "kv",
+    state_indices: Int[Array, " sequences"] | Int[Array, "sequences depth"] | None = None,
     start_indices: Int[Array, " sequences"] | None = None,
     snapshot_at: Int[Array, " sequences"] | None = None,
     snapshot_indices: Int[Array, " sequences"] | None = None,
     chunk_size: int = 64,
+    batch_invariant: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "sequences Hv K V"] | None]:
     """The gated delta rule, computed a chunk of tokens at a time.
@@ -92,17 +127,23 @@ def chunk_gated_delta_rule(
         lower_bound: A negative number, with which the log of the decay is instead
             `lower_bound·sigmoid(exp(a_log)·(g + dt_bias))`.
         state_layout: The order of a state's last two axes. `"vk"` is that of vLLM and SGLang.
+            With `"resumable"` a state is `[Hv, R]`, and also holds the tokens since the last
+            multiple of 64. That needs `batch_invariant`, whose bits it keeps for any split.
         state_indices: The slot that gets each sequence's last state. `initial_state` is then a
             pool of P states, which is returned in its own dtype and has no gradient. A negative
             slot marks a padding row, which gives 0 and writes nothing. A slot past the pool, or one
             that is written twice, raises; if it is traced or on a GPU, its sequences give NaN and
-            write nothing.
+            write nothing. Resumable states may have a slot for each of up to 64 tokens.
         start_indices: The slot that each sequence starts from; `state_indices` by default. A
             negative one is a zero state. No other sequence of the call may write it.
         snapshot_at: After so many of a sequence's tokens in this call, a positive multiple of 64,
             its state also goes to the slot in `snapshot_indices`.
         snapshot_indices: A negative slot takes no snapshot.
-        chunk_size: 16, 32 or 64: the most tokens in a chunk. It changes only the speed.
+        chunk_size: 16, 32 or 64: the most tokens in a chunk. It changes only the speed and the
+            rounding.
+        batch_invariant: Whether a token's results must have the same bits in any batch, packing
+            and padding, whatever follows it, and in calls that are split at multiples of 64. It
+            takes a kernel even on a CPU, and goes with no tree.
         implementation: `"mosaic"` (Hopper, for common 16-bit heads), `"triton"`, `"xla"`, or None
             for the first of these that fits the device.
 
@@ -133,11 +174,13 @@ def chunk_gated_delta_rule(
         state_layout=state_layout,
         final_state=output_final_state,
         chunk=int(chunk_size),
+        invariant=bool(batch_invariant),
+        resumable=state_layout == "resumable",
     )
 
 
 _PASSES = {
-    "xla": Passes(xla.forward, xla.backward),
+    "xla": Passes(xla.forward, xla.backward, xla_obstacle),
     "triton": Passes(
         partial(passes.forward, "triton"), partial(passes.backward, "triton"), triton_obstacle
     ),

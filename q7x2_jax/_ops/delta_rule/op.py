@@ -66,6 +66,11 @@ class RuleOp:
         return run
 
 
+def xla_obstacle(call: Arguments, options: Options) -> str | None:
+    reason = "the order of its sums changes with the shapes, so it cannot be batch_invariant"
+    return reason if options.invariant else None
+
+
 def triton_obstacle(call: Arguments, options: Options) -> str | None:
     if (size := call.tokens.k.shape[3]) > _LARGEST_KEY:
         return f"the kernels take keys of up to {_LARGEST_KEY} channels, got {size}"

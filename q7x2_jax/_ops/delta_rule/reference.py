@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from q7x2_jax._core.checks import check_segments_alone, check_tree_alone
+from q7x2_jax._core.checks import check_choice, check_segments_alone, check_tree_alone
 from q7x2_jax._ops.common.reference import l2_normalize, scan_in_pool, scan_segments, scan_sequences
 
 
@@ -34,6 +34,7 @@ def recurrent_gated_delta_rule(
     snapshot_indices: Array | None = None,
 ) -> tuple[Array, Array | None]:
     """`S ← diag(exp(g))·S;  S ← S + k ⊗ beta·(v − Sᵀk);  o = scale·Sᵀq`."""
+    check_choice("state_layout", state_layout, ("kv", "vk"))
     (heads, value_size), key_size = v.shape[2:], k.shape[3]
 
     def as_kv(state: Array) -> Array:
@@ -70,9 +71,15 @@ def recurrent_gated_delta_rule(
 
 
 def chunk_gated_delta_rule(
-    q: Array, k: Array, v: Array, *, chunk_size: int = 64, **arguments: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    chunk_size: int = 64,
+    batch_invariant: bool = False,
+    **arguments: Any,
 ) -> tuple[Array, Array | None]:
-    """The same function as `recurrent_gated_delta_rule`: the chunk size has no effect."""
+    """The same function as `recurrent_gated_delta_rule`: these two options have no effect."""
     return recurrent_gated_delta_rule(q, k, v, **arguments)
 
 

@@ -40,7 +40,8 @@ ROLES = {
 
 
 def state_axes(call: SimpleNamespace) -> dict[str, str]:
-    return {"initial_state": "sequences Hv " + " ".join(call.state_layout.upper())}
+    last = "R" if call.state_layout == "resumable" else " ".join(call.state_layout.upper())
+    return {"initial_state": f"sequences Hv {last}"}
 
 
 def rule_results(sizes: Sizes, call: SimpleNamespace) -> tuple[Spec, Spec | None]:
@@ -76,7 +77,7 @@ def run_rule(
     scale: float | Array | None,
     normalize_qk: bool,
     lower_bound: float | None,
-    state_layout: StateLayout,
+    state_layout: str,
     final_state: bool,
     **options: Any,
 ) -> tuple[Array, Array | None]:

@@ -17,7 +17,9 @@ from q7x2_jax._core.checks import Spec
 from q7x2_jax._core.dispatch import Passes
 from q7x2_jax._ops.delta_rule import xla
 from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
-from q7x2_jax._ops.delta_rule.op import RuleOp, mosaic_obstacle, triton_obstacle
+from q7x2_jax._ops.delta_rule.op import RuleOp, mosaic_obstacle
+
+_LARGEST_KEY = 128  # A larger M does not fit the shared memory.
 
 
 def _specs(call: Arguments, options: Options) -> list[Spec]:
@@ -45,12 +47,18 @@ def _in_xla(call: Arguments, options: Options) -> list[Array]:
     return jnp.split(found[:, 0], [size], axis=3)
 
 
+def _triton_obstacle(call: Arguments, options: Options) -> str | None:
+    if (size := call.tokens.k.shape[3]) > _LARGEST_KEY:
+        return f"the kernel takes keys of up to {_LARGEST_KEY} channels, got {size}"
+    return None
+
+
 summarize_shard = RuleOp(
     chunk_gated_delta_rule,
     "q k v g beta cu_seqlens",
     {
         "xla": Passes(_in_xla),
-        "triton": Passes(partial(passes.summarize, "triton"), obstacle=triton_obstacle),
+        "triton": Passes(partial(passes.summarize, "triton"), obstacle=_triton_obstacle),
         "mosaic": Passes(partial(passes.summarize, "hopper"), obstacle=mosaic_obstacle),
     },
     _specs,

@@ -16,6 +16,8 @@ from q7x2_jax._ops.delta_rule.xla_walk import Walk
 def forward(call: Arguments, options: Options) -> tuple[Array, Array | None]:
     (inputs, _), v = _inputs(call.tokens, options.lower_bound), call.tokens.v
     values_first, final_state = options.values_first, options.final_state
+    if options.resumable:
+        return _resume_without_tokens(call, options)
     walk = Walk(inputs, call, options)
     out, state = walk.lay_out(jnp.zeros_like(v)), swap_layout(call.state, values_first)
     if call.indices is not None:
@@ -32,6 +34,16 @@ def forward(call: Arguments, options: Options) -> tuple[Array, Array | None]:
         ) if final_state else None
     out, final = walk.scan(walk.advance, state, out, keep_last=final_state)
     return out.reshape(v.shape), swap_layout(final, values_first)
+
+
+def _resume_without_tokens(call: Arguments, options: Options) -> tuple[Array, Array | None]:
+    """Only an empty call comes here."""
+    v, final, state = call.tokens.v, call.final(options), call.state
+    if call.indices is not None:
+        lengths = lengths_of(call.offsets, *v.shape[:2])
+        state = _copy_for_empty(call, PoolUse.of(call.indices, lengths, len(state)), lengths)
+    state = jnp.zeros(final.shape, final.dtype) if state is None else state
+    return jnp.zeros_like(v), state if options.final_state else None
 
 
 def _copy_for_empty(call: Arguments, use: PoolUse, lengths: Array) -> Array:

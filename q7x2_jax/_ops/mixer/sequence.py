@@ -9,7 +9,7 @@ from jax import Array
 
 from pallas_kernels.mixer_step import MixerInputs, MixerOptions
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import Memory, Mixer, Ops, StatefulOp, unless_mosaic
+from q7x2_jax._core.layer import Memory, Mixer, Ops, StatefulOp
 from q7x2_jax._ops.common.pool import pool_arguments
 from q7x2_jax._ops.conv.op import causal_conv1d, conv_in_grouped_pool
 from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
@@ -42,13 +42,13 @@ def mix(
     *,
     convolve: StatefulOp = causal_conv1d,
     rule: StatefulOp | None = None,
+    batch_invariant: bool = False,
 ) -> Mixed:
     """`convolve` and `rule` stand in for the ops."""
-    others = unless_mosaic(implementation)
-    keys, values, scale = options.key_size, inputs.z.shape[3], options.beta_scale
-    mixer = _Mixer(
-        keys, values, inputs.a_log, inputs.dt_bias, implementation, scale, options.lower_bound
-    )
+    sizes, gates = (options.key_size, inputs.z.shape[3]), (inputs.a_log, inputs.dt_bias)
+    scale, bound = options.beta_scale, options.lower_bound
+    mixer = _Mixer(*sizes, *gates, implementation, scale, bound, batch_invariant)
+    others = mixer.others
     qkv, conv = _convolve(partial(convolve, implementation=others), inputs, memory, others)
     out, state = mixer.rule(mixer.tokens(qkv, inputs.b, inputs.g), memory, op=rule)
     norm: dict[str, Any] = {"eps": options.eps, "activation": options.activation}

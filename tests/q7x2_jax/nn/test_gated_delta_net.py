@@ -297,7 +297,7 @@ def test_segment_ids_give_each_sequence_its_own_results():
         assert_close(got, sum(parts), 1e-3)
 
 
-@pytest.mark.parametrize("other", ["attention_mask", "cu_seqlens", "cache", "axis_name"])
+@pytest.mark.parametrize("other", ["attention_mask", "cu_seqlens", "state_indices", "axis_name"])
 def test_segment_ids_come_alone(other):
     with pytest.raises(ValueError, match=f"segment_ids and {other} cannot both be given"):
         make_layer()(X, segment_ids=np.ones((3, LENGTH), int), **{other: "given"})

@@ -40,10 +40,10 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(compilation, "is_old", lambda: False)
 
 
-def sources(sizes=(128, 128), g=(), length=8192, backward=True):
+def sources(sizes=(128, 128), g=(), length=8192, backward=True, **options):
     k, v = (torch.empty(1, length, 2, x, dtype=torch.bfloat16, device="meta") for x in sizes)
     beta = torch.empty(1, length, 2, device="meta")
-    gates = {"g": beta.new_empty(*beta.shape, *g), "beta": beta}
+    gates = {"g": beta.new_empty(*beta.shape, *g), "beta": beta} | options
     steps = program_for(chunk_gated_delta_rule, (k, k, v), gates, H100, backward=backward).steps
     return [
         mosaic_compiler.Source(
@@ -59,6 +59,9 @@ CALLS = {
     "backward": {},
     "other heads": {"sizes": (96, 192), "length": 64},
     "channel gates": {"g": (128,), "length": 64},
+    "tree": {"cu_seqlens": torch.arange(9).to("meta"), "parents": torch.arange(8).to("meta")},
+    "same bits": {"batch_invariant": True, "normalize_qk": True},
+    "same bits, channel gates": {"batch_invariant": True, "g": (128,), "length": 64},
 }
 
 

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.tiles import pick
-from pallas_kernels.delta_rule.channel_gate.levels import LOWEST_GATE, RANGE, SHIFT
+from pallas_kernels.delta_rule.channel_gate.levels import CAUSAL_SHIFT, LOWEST_GATE, RANGE, SHIFT
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.gates import Activation
 from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON
@@ -19,7 +19,7 @@ from pallas_kernels.delta_rule.scan.hopper.pipeline import window
 from pallas_kernels.delta_rule.scan.settings import Settings
 from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.mosaic.masks import BAND, BandEnds, band, indices, row_numbers
-from pallas_kernels.mosaic.moves import Window, any_below, load_tile, store_tile
+from pallas_kernels.mosaic.moves import Window, any_below, load_tile, store_tile, sync
 from pallas_kernels.mosaic.permuted import read_permuted
 from pallas_kernels.mosaic.tiles import divide, widen
 from pallas_kernels.mosaic.vectors import by_row, zero_vector
@@ -117,6 +117,7 @@ class SharedChannels(NamedTuple):
         across: Callable[[Index, Array, _Carry], _Carry],
         within: Callable[[Index, Array, _Carry], _Carry],
         carry: _Carry,
+        causal: bool = False,
     ) -> _Carry:
         """Runs over the levels. Each call gets n, for blocks of 8·2ⁿ tokens, and follows a barrier.
 
@@ -125,8 +126,22 @@ class SharedChannels(NamedTuple):
         earlier's is the inverse.
         """
 
+        def from_anchors(level: Array) -> Array:
+            return self._sums(lambda i, half: (i + 1, (i & half * -2) + half), 4 << level)
+
+        def descend(done: Array, carry: _Carry) -> _Carry:
+            factors = jnp.exp2(from_anchors(3 - done))
+            sync()
+            return across(2 - done, factors, carry)
+
+        if causal:
+            carry = lax.fori_loop(0, 3, descend, carry)
+            exponents = self._sums(lambda i, size: (i + 1, (i & size * -1) + 1), 8)
+            sync()
+            return within(jnp.int32(0), jnp.exp2(exponents + CAUSAL_SHIFT), carry)
+
         def look(level: Array, carry: _Carry) -> tuple[Array, Array, Array, _Carry]:
-            exponents = self._sums(lambda i, half: (i + 1, (i & half * -2) + half), 4 << level)
+            exponents = from_anchors(level)
             return pick(any_below(exponents, -RANGE), level, 0), level, exponents, carry
 
         def halve(state: tuple[Array, Array, Array, _Carry]) -> tuple[Array, Array, Array, _Carry]:

@@ -133,6 +133,7 @@ class _ChunkPreparer(NamedTuple):
                 lambda level, x, sums: self._add_pairs(at, level, 1, x, x, sums),
                 lambda level, x, sums: self._add_pairs(at, level, 0, x, divide(1, x), sums),
                 sums,
+                causal=self.source.chunk.settings.invariant,
             )
 
         qk, kk = lax.fori_loop(0, len(HALVES), add_half, (zeros(), zeros()))
@@ -186,7 +187,9 @@ class _ChunkPreparer(NamedTuple):
         growth = jnp.maximum(jnp.abs(1 - weights * key * (k0 + k1)), 1.0)
         self._vector(_Vector.RETENTION)[...] = slowest + jnp.log(growth)
         self._vector(_Vector.WEIGHT)[...] = weights
-        self._vector(_Vector.ILL_CONDITIONED)[...] = zero_vector()
+        self._vector(_Vector.ILL_CONDITIONED)[...] = (
+            zero_vector() + 1 if chunk.settings.compensates_all else zero_vector()
+        )
         sync(fence=True)
         self._note(self.out.retention, jnp.sum(columns(self._vector(_Vector.RETENTION)), axis=1))
         return query * chunk.settings.scale, key, weights

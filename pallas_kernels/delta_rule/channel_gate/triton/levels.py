@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.tiles import Span, iota, load, load_float, pick, store
-from pallas_kernels.delta_rule.channel_gate.levels import LOWEST_GATE, RANGE, SHIFT
+from pallas_kernels.delta_rule.channel_gate.levels import CAUSAL_SHIFT, LOWEST_GATE, RANGE, SHIFT
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON, nan_if_growing
 from pallas_kernels.delta_rule.scan.chunks import Chunk
@@ -59,15 +59,23 @@ class Decay(NamedTuple):
     def whole(self) -> Array:
         return jnp.exp2(jnp.sum(self.gates.astype(jnp.float32), axis=0))
 
-    def fold(self, visit: Callable[[Level, _Carry], _Carry], carry: _Carry) -> _Carry:
+    def fold(
+        self, visit: Callable[[Level, _Carry], _Carry], carry: _Carry, *, causal: bool = False
+    ) -> _Carry:
         """Runs over the levels, from the largest blocks."""
         size = len(self.gates)
 
         def take_level(state: tuple[Array, Array, _Carry]) -> tuple[Array, Array, _Carry]:
             number, half, carry = state
-            exponents = self._between(number)
-            is_last = (half <= _LAST_BLOCK // 2) | ~(jnp.min(exponents) < -RANGE)
-            signed = jnp.where(iota(exponents.shape, 0) & half == 0, -exponents, exponents) + SHIFT
+            if causal:
+                is_last = half <= _LAST_BLOCK // 2
+                exponents = self._between(pick(is_last, number + 1, number))
+                signed = exponents + CAUSAL_SHIFT
+            else:
+                exponents = self._between(number)
+                is_last = (half <= _LAST_BLOCK // 2) | ~(jnp.min(exponents) < -RANGE)
+                is_early = iota(exponents.shape, 0) & half == 0
+                signed = jnp.where(is_early, -exponents, exponents) + SHIFT
             later, earlier = (jnp.exp2(jnp.where(is_last, x, exponents)) for x in (signed, -signed))
             i, j = iota((size, size), 0), iota((size, size), 1)
             pairs = (i >= j) & (i ^ j < 2 * half) & (i ^ j >= pick(is_last, 0, half))
@@ -89,22 +97,24 @@ class Decay(NamedTuple):
 def anchor_masks(settings: Settings, tokens: Tokens) -> Array:
     """For each token, 1 at the tokens between it and its anchor: `[anchors, chunk, chunk]`.
 
-    The anchors are the chunk's start, its end, and those of each level. If a kernel made these
-    masks itself, they would fill its registers.
+    The anchors are the chunk's start, its end, those of each level, and those of the last causal
+    one. If a kernel made these masks itself, they would fill its registers.
     """
     size = settings.chunk
-    count = _FIRST_LEVEL + (size // _LAST_BLOCK).bit_length()
+    count = _FIRST_LEVEL + (size // _LAST_BLOCK).bit_length() + settings.invariant
     masks = Output((count, size, size), _gate_matmul(settings).dtype)
     # XLA merges two passes' launches only if they have an input.
-    return launch(_kda_masks, tokens.beta, masks, programs=count)[1]
+    return launch(_kda_masks, tokens.beta, settings.invariant, masks, programs=count)[-1]
 
 
-def _kda_masks(_: Ref, ref: Ref) -> None:
+def _kda_masks(_: Ref, has_causal: bool, ref: Ref) -> None:
     number, size = pl.program_id(0), ref.shape[1]
     i, t = iota((size, size), 0), iota((size, size), 1)
     half = size // 2 >> jnp.maximum(number - _FIRST_LEVEL, 0)
     edge = pick(number == START, 0, size)
     anchor = jnp.where(number < _FIRST_LEVEL, edge, (i & -2 * half) + half)
+    if has_causal:
+        anchor = jnp.where(2 * half < _LAST_BLOCK, (i & -_LAST_BLOCK) + 1, anchor)
     store(ref, number, Span(0, size), Span(0, size), value=(t <= i) != (t < anchor))
 
 

@@ -76,7 +76,7 @@ def _kda_prepare(
                 )
                 return sums[0] + qk, sums[1] + kk
 
-            qk, kk = at.decay.fold(add_level, (qk, kk))
+            qk, kk = at.decay.fold(add_level, (qk, kk), causal=settings.invariant)
             g = jnp.where(at.span.exists()[None, :], at.g, LOWEST_GATE)
             return qk, kk, jnp.maximum(slowest, jnp.max(g, axis=1))
 
@@ -109,7 +109,7 @@ def _kda_prepare(
                 write_keys(at, at.decay.from_start(), remainders, 1)
 
         ill_conditioned = jnp.max(jnp.sum(jnp.abs(a), axis=1)) > ILL_CONDITIONED * size / 64
-        ill_conditioned |= settings.key_size < _FEW_CHANNELS
+        ill_conditioned |= settings.key_size < _FEW_CHANNELS or settings.invariant
         store(out.ill_conditioned, chunk.entry, head, value=ill_conditioned)
         lax.cond(
             ill_conditioned,

@@ -146,7 +146,8 @@ def _prepare_chunk(
     sync()
 
     minus_a = weighted(kk, key_scale, 1, dtype=jnp.float16, negate=True)
-    mark_if_ill_conditioned(minus_a, shared.vector(step, Vector.ILL_CONDITIONED))
+    flag = shared.vector(step, Vector.ILL_CONDITIONED)
+    mark_if_ill_conditioned(minus_a, flag, every_row=settings.invariant)
     scratch = (shared.matrix(step, scores=x) for x in (False, True))
     inverse = unhoisted(lambda: invert(minus_a, *scratch))
     sync()  # All warps are done with the stage's earlier contents.

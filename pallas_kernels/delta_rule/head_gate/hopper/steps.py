@@ -27,12 +27,14 @@ def recurrence(settings: Settings, tokens: Tokens, shared: HeadRing, half: Index
         pl.when(half == 0)(lambda: refine(settings, shared, number, has_queries=has_queries))
         sync_first_two()
 
-    return Recurrence(shared, tokens.v, partial(_Step, shared=shared), refine_once)
+    step = partial(_Step, shared=shared, invariant=settings.invariant)
+    return Recurrence(shared, tokens.v, step, refine_once)
 
 
 @dataclass(frozen=True)
 class _Step(ConsumerStep):
     shared: HeadRing
+    invariant: bool
 
     def forward_step(self, *, with_output: bool) -> tuple[State, Array]:
         residual = materialize(
@@ -85,7 +87,13 @@ class _Step(ConsumerStep):
     def _with_remainder(self, tile: Array, factor: Vector) -> list[Array]:
         """The scaled tile in bfloat16, and in a compensated step its remainder too."""
         exact = tile * self.shared.columns(self.number, factor)
-        return [to_bfloat16(exact), *([] if self.ill_conditioned is None else [remainder(exact)])]
+        rounded = to_bfloat16(exact)
+        if self.ill_conditioned is None:
+            return [rounded]
+        if self.invariant and factor is Vector.KEY_WRITE:
+            # A good chunk must give the bits that it gives in the plain loop, at a call's start.
+            exact *= self.ill_conditioned.astype(exact.dtype)
+        return [rounded, remainder(exact)]
 
     def _decayed(self, half: int) -> Array:
         return materialize(self.state[half] * self.shared.vector(self.number, Vector.DECAY)[0])

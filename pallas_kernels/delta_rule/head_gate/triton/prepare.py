@@ -23,7 +23,7 @@ from pallas_kernels.delta_rule.head_gate.triton.prepared import Factor, Prepared
 from pallas_kernels.delta_rule.head_gate.triton.steps import HeadStep
 from pallas_kernels.delta_rule.scan.chunks import Chunk
 from pallas_kernels.delta_rule.scan.settings import Problem, Settings
-from pallas_kernels.delta_rule.scan.triton.inverse import invert
+from pallas_kernels.delta_rule.scan.triton.inverse import invert, invert_precisely
 from pallas_kernels.delta_rule.scan.triton.steps import Operands
 from pallas_kernels.runtime.launch import Index, launch
 from pallas_kernels.runtime.residuals import residual
@@ -91,7 +91,11 @@ def _delta_rule_prepare(settings: Settings, rows: Rows, tokens: Tokens, out: Pre
         if out.ill_conditioned is not None:
             ill_conditioned = jnp.max(jnp.sum(jnp.abs(a), axis=1)) > ILL_CONDITIONED * size / 64
             out.ill_conditioned[chunk.entry, head] = ill_conditioned.astype(jnp.float32)
-        inverse = invert(a, Matmul.F16 if dot is Matmul.BF16 else dot)
+        if out.remainder is None:
+            inverse = invert(a, Matmul.F16 if dot is Matmul.BF16 else dot)
+        else:
+            inverse, remainder = dot.with_remainder(invert_precisely(a))
+            store(out.remainder, chunk.tokens, head, chunk.whole, value=remainder)
         store(out.inverse, chunk.tokens, head, chunk.whole, value=inverse)
 
     rows.for_each_segment(row, partition, size, size, visit)

@@ -33,6 +33,7 @@ class Prepared(NamedTuple):
 
     inverse: Ref  # T: [tokens, Hv, chunk]
     ill_conditioned: Ref | None  # [entries, Hv]. float32 has no need of it.
+    remainder: Ref | None  # T's, if every chunk is compensated.
     scores: Ref  # P: [tokens, Hv, chunk]
     factors: Ref  # [entries, Hv, len(Factor), chunk]
     decay: Ref  # exp(c_last): [entries, Hv]
@@ -45,8 +46,9 @@ class Prepared(NamedTuple):
         matrix = Output((tokens, heads, chunk), settings.matmul.dtype)
         scalar = Output((entries, heads), jnp.float32)
         factors = Output((entries, heads, len(Factor), chunk), jnp.float32)
-        ill_conditioned = scalar if settings.matmul is Matmul.BF16 else None
-        return cls(matrix, ill_conditioned, matrix, factors, scalar, scalar)
+        flags = scalar if settings.matmul is Matmul.BF16 and not settings.invariant else None
+        remainder = matrix if settings.compensates_all else None
+        return cls(matrix, flags, remainder, matrix, factors, scalar, scalar)
 
 
 def decay_matrix(c: Array) -> Array:

@@ -45,7 +45,9 @@ class HeadStep(Step):
     def _times_inverse(self, x: Array, *, transpose: bool) -> Array:
         dot, prepared = self.chunk.settings.matmul, self.operands.prepared
         parts = [self._matrix(prepared.inverse)]
-        if self.compensated:
+        if prepared.remainder is not None:
+            parts.append(self._matrix(prepared.remainder))
+        elif self.compensated:
             parts = lax.cond(
                 load(prepared.ill_conditioned, self.chunk.entry, self.head) != 0,
                 lambda: dot.with_remainder(invert_precisely(self._lower_gram())),

@@ -77,10 +77,11 @@ def invert_compensated(minus_a: Array, low: Array, x_ref: Ref, a_ref: Ref) -> No
     store_tile(a_ref, remainder(exact))
 
 
-def mark_if_ill_conditioned(minus_a: Array, flag_ref: Ref) -> None:
+def mark_if_ill_conditioned(minus_a: Array, flag_ref: Ref, *, every_row: bool = False) -> None:
     """Sets the ref's first element to 1 if the chunk is ill-conditioned.
 
-    Each thread estimates a row's sum from the quarter of its lower row that it holds.
+    Each thread estimates a row's sum from the quarter of it that it holds: for the lower of its two
+    rows, or for both.
     """
     lines = [
         ".reg .b32 x, sum; .reg .b16 a, b; .reg .f32 total; .reg .pred p; abs.f16x2 sum, $1;",
@@ -91,11 +92,12 @@ def mark_if_ill_conditioned(minus_a: Array, flag_ref: Ref) -> None:
 
     @plgpu.inline_mgpu(arg_types=(MATRIX, plgpu.RefType()))
     def judge(_: object, tile: Fragment, ref: ir.Value) -> None:
-        operands, text = [shared_address(ref), *as_words(tile)[1::2]], "{" + " ".join(lines) + "}"
-        constraints = "r," * 9 + "~{memory}"
-        llvm.inline_asm(
-            ir.Type.parse("!llvm.void"), operands, text, constraints, has_side_effects=True
-        )
+        text, constraints = "{" + " ".join(lines) + "}", "r," * 9 + "~{memory}"
+        for row in (1, 0)[: 1 + every_row]:
+            operands = [shared_address(ref), *as_words(tile)[row::2]]
+            llvm.inline_asm(
+                ir.Type.parse("!llvm.void"), operands, text, constraints, has_side_effects=True
+            )
 
     judge(minus_a, flag_ref)
 

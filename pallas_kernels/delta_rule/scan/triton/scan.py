@@ -50,7 +50,7 @@ def _delta_rule_scan(settings: Settings, rows: Rows, operands: Operands, job: Sc
         def chunk_at(i: Array) -> Chunk:
             return Chunk(settings, sequence, start + (steps - 1 - i if reverse else i) * size)
 
-        return take_steps(operands, head, columns, chunk_at, steps, take_step, state)
+        return take_steps(settings, operands, head, columns, chunk_at, steps, take_step, state)
 
     def scan_with_snapshot(sequence: Sequence, start: Index, end: Index, state: Array) -> Array:
         """Scans up to the snapshot and then on, in a loop so that the steps are compiled once."""

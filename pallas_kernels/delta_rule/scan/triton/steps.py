@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import Array, lax
 
 from pallas_kernels.common.tiles import Span, ceil_div, iota, load
 from pallas_kernels.delta_rule.scan.chunks import Chunk
+from pallas_kernels.delta_rule.scan.settings import Settings
 from pallas_kernels.runtime.launch import Index, Ref
 
 _FLAGS_AT_ONCE = 128
@@ -58,6 +60,7 @@ class Operands(NamedTuple):
 
 
 def take_steps(
+    settings: Settings,
     operands: Operands,
     head: Index,
     columns: Span,
@@ -75,8 +78,8 @@ def take_steps(
         return take(operands.step(operands, chunk_at(i), head, columns, compensated), state)
 
     flags = operands.prepared.ill_conditioned
-    if flags is None:
-        return lax.fori_loop(0, count, step, state)
+    if flags is None or settings.compensates_all:
+        return lax.fori_loop(0, count, partial(step, compensated=settings.compensates_all), state)
 
     def search(block: Array, found: Array) -> Array:
         steps = jnp.minimum(block * _FLAGS_AT_ONCE + iota((_FLAGS_AT_ONCE,), 0), count - 1)

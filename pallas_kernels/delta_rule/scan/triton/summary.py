@@ -67,7 +67,14 @@ def _delta_rule_summarize(
             state = identity_block(m_columns, keys)
             state += state_io.first(tile, sequence.number, where=is_first & (lookback == tokens))
             state = take_steps(
-                operands, head, columns, lambda i: chunk_at(steps - 1 - i), steps, take, state
+                settings,
+                operands,
+                head,
+                columns,
+                lambda i: chunk_at(steps - 1 - i),
+                steps,
+                take,
+                state,
             )
 
             def store_m() -> None:
