@@ -61,42 +61,54 @@ def rule_cases() -> Iterator[Case]:
     yield "255 single tokens and that prefill", prefill(tokens, BATCH, cu_seqlens=offsets)
 
 
+def _beside_vllm(kernels: Any, length: int) -> dict[str, Callable[[], Any]]:
+    """Both start from raw gates and the number of accepted drafts, and return outputs and pool."""
+    q, k, v = (normal(BATCH, length, heads, 128) for heads in (HEADS[0], *HEADS))
+    a, b = (normal(BATCH, length, HEADS[1]) for _ in "ab")
+    a_log, dt_bias = (normal(HEADS[1], dtype=torch.float32) - shift for shift in (0, 4))
+    slots = _indices(torch.randperm(BATCH * length) + 1).view(BATCH, length)
+    accepted = _indices(torch.randint(length, (BATCH,)) + 1)
+    pool = normal(BATCH * length + 1, HEADS[1], 128, 128, dtype=torch.float32)
+    raw = {"g": a, "a_log": a_log, "dt_bias": dt_bias, "normalize_qk": True}
+    step = partial(recurrent, q, k, v, **raw, initial_state=pool.clone())
+    common = {"initial_state": pool, "use_qk_l2norm_in_kernel": True}
+    if length == 1:
+        qkv, own = torch.cat([q, k, v], dim=2).flatten(1), slots[:, 0]
+        return {
+            "q7x2": lambda: step(beta=b.float().sigmoid(), state_indices=own),
+            "vLLM": partial(
+                kernels.fused_recurrent_gated_delta_rule_packed_decode,
+                *(qkv, a[:, 0], b[:, 0], a_log, dt_bias, 128**-0.5),
+                **common,
+                out=torch.empty_like(v),
+                ssm_state_indices=own,
+            ),
+        }
+    before = torch.arange(BATCH, device=clock.DEVICE) * length - 1
+    return {
+        "q7x2": lambda: step(
+            beta=b.float().sigmoid(),
+            state_indices=slots,
+            start_indices=slots.take(before + accepted),
+        ),
+        "vLLM": partial(
+            kernels.fused_sigmoid_gating_delta_rule_update,
+            *(a_log, a, b, dt_bias, q, k, v),
+            **common,
+            ssm_state_indices=slots,
+            num_accepted_tokens=accepted,
+        ),
+    }
+
+
 def vllm_cases() -> Iterator[Case]:
-    """vLLM's Triton kernel, if it is installed, beside ours on the same raw inputs."""
-    path = "vllm.third_party.flash_linear_attention.ops.fused_sigmoid_gating"
+    """vLLM's Triton kernels, if it is installed. That for one token is its default."""
     try:
-        theirs = importlib.import_module(path).fused_sigmoid_gating_delta_rule_update
+        kernels = importlib.import_module("vllm.third_party.flash_linear_attention.ops")
     except ImportError:
         return
     for name, length in (("one token", 1), ("4 drafts", 4)):
-        q, k, v = (normal(BATCH, length, heads, 128) for heads in (HEADS[0], *HEADS))
-        a, b = (normal(BATCH, length, HEADS[1]) for _ in "ab")
-        a_log, dt_bias = (normal(HEADS[1], dtype=torch.float32) - shift for shift in (0, 4))
-        slots = _indices(torch.randperm(BATCH * length) + 1).view(BATCH, length)
-        accepted = _indices(torch.randint(length, (BATCH,)) + 1)
-        pool = normal(BATCH * length + 1, HEADS[1], 128, 128, dtype=torch.float32)
-        calls = {
-            "q7x2": partial(
-                recurrent,
-                *(q, k, v),
-                g=a,
-                beta=b.float().sigmoid(),
-                a_log=a_log,
-                dt_bias=dt_bias,
-                normalize_qk=True,
-                initial_state=pool.clone(),
-                state_indices=slots,
-                start_indices=slots[torch.arange(BATCH), accepted - 1],
-            ),
-            "vLLM": partial(
-                theirs,
-                *(a_log, a, b, dt_bias, q, k, v),
-                initial_state=pool,
-                ssm_state_indices=slots,
-                num_accepted_tokens=accepted,
-                use_qk_l2norm_in_kernel=True,
-            ),
-        }
+        calls = _beside_vllm(kernels, length)
         errors = list(map(relative_error, *(call() for call in calls.values())))
         print("{}: outputs differ from vLLM's by {:.1e}, and pools by {:.1e}".format(name, *errors))
         if max(errors) > _BOUND:

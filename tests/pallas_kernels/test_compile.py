@@ -87,7 +87,10 @@ def sample(name, index):
 @every_op
 def test_every_op_lowers_with_its_sizes_as_arguments(name, index):
     for kernel, text in lowered(name, *sample(name, index), H100).items():
-        has_no_length = name == "_row_products" or kernel.name == "kda_masks"
+        has_no_length = name == "_row_products" or kernel.name in (
+            "kda_masks",
+            "delta_rule_restore",
+        )
         assert ("(%size0: i32" in text) != has_no_length
 
 

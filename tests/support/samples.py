@@ -4,6 +4,8 @@ import torch
 
 LAYER_ONLY = ("_causal_conv1d_split", "_gdn_gates", "_mixer_step", "_row_products", "_rule_summary")
 
+RESUMED = "chunk_gated_delta_rule", 5  # Neither XLA nor the definition has its layout of a state.
+
 
 def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
     """Lists of `(args, kwargs)` by the op's name. Floats require a gradient where they can."""
@@ -71,13 +73,19 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
         "state_indices": torch.arange(batch * length, device=device).view(batch, length) - 3
     }
     by_token["start_indices"] = torch.full((batch,), -1, device=device)
-    resumable = {"state_layout": "resumable", "batch_invariant": True}
     speculation = {"num_drafts": 2, "state_layout": "cw"}
 
     def pooled(call, slots, *state_shape, **indices):
         return call[0], call[1] | indices | {
             "initial_state": normal(slots, *state_shape, grad=False)
         }
+
+    def resumed(call):
+        """Five tokens are pending in each slot, with gates below 0."""
+        pool = -normal(batch * count + 1, 4, 3712, dtype=torch.float32, grad=False).abs() / 8
+        pool[..., -1] = 5
+        options = {"state_layout": "resumable", "batch_invariant": True}
+        return call[0], call[1] | in_pool | options | {"initial_state": pool}
 
     def in_tree(call):
         parents = torch.arange(count, device=device).expand(batch, count) // 2
@@ -97,7 +105,7 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
                 rule(False), batch * count + 1, 4, 32, 16, state_layout="vk", **in_pool, **snapshots
             ),
             in_tree(packed(rule(), 4, 16, 32)),
-            pooled(rule(False), batch * count + 1, 4, 3712, **in_pool, **resumable),
+            resumed(rule(False)),
         ],
         "recurrent_gated_delta_rule": [
             packed(rule(), 4, 16, 32),

@@ -159,7 +159,7 @@ def test_faults_raise_on_the_host(name, faults):
     [
         (CHUNKED, {"start_indices": [0]}, "start_indices is for a pool"),
         (CHUNKED, {"state_indices": [0], "snapshot_at": [64]}, "must be given together"),
-        (CHUNKED, {"state_indices": [[0, 1]], "start_indices": [0]}, r"shape \[sequences=1\]"),
+        (CHUNKED, {"state_indices": [[0, 1]], "start_indices": [0]}, "needs the recurrent rule"),
         (RECURRENT, {"state_indices": [[0, 1]]}, "need start_indices"),
         (RECURRENT, {"state_indices": [[0]], "start_indices": [0]}, "got 1 for 2 tokens"),
         (RECURRENT, {"state_indices": [0], "start_indices": [0, 1]}, "start_indices must have"),

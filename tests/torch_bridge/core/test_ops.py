@@ -17,6 +17,7 @@ from tests.support import assert_close, exact_with_gradients
 from tests.support.layouts import misaligned, sliced, transposed
 from tests.support.samples import (
     LAYER_ONLY,
+    RESUMED,
     map_tensors,
     results_and_gradients,
     sample_ids,
@@ -94,7 +95,11 @@ def test_opcheck(device, name):
 
 @pytest.mark.parametrize(
     ("name", "index"),
-    [x for x in sample_ids() if x[0] not in (*LAYER_ONLY, "cu_seqlens_from_segment_ids")],
+    [
+        x
+        for x in sample_ids()
+        if x != RESUMED and x[0] not in (*LAYER_ONLY, "cu_seqlens_from_segment_ids")
+    ],
 )
 def test_values_and_gradients_are_the_definition(device, name, index):
     args, kwargs = samples(device)[name][index]
