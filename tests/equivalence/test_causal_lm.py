@@ -118,30 +118,47 @@ def test_the_loss_and_its_gradients(both, tmp_path):
         assert_close(found[key], gradient, GRADIENTS, key)
 
 
-def test_hidden_states_log_probs_and_the_routers_loss(tmp_path):
-    config = with_layers(DENSE | EXPERTS, FULL, FULL, FULL) | {"model_type": "qwen3_5_moe_text"}
-    theirs = read_back(make_model(config), tmp_path / "model")
-    theirs.router_aux_loss_coef = 0.5
-    overrides = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
-    ours = CausalLM.from_pretrained(tmp_path / "model", overrides=overrides)
-    mask = np.arange(IDS.shape[1]) < np.array([[24], [17], [9], [2]])
-    ids, real = torch.tensor(IDS).long(), torch.tensor(mask)
-    wanted = theirs(
-        ids,
-        attention_mask=real.long(),
-        labels=ids.where(real, -100),
-        output_router_logits=True,
-        output_hidden_states=True,
-    )
+RIGHT_PADDED = np.arange(IDS.shape[1]) < np.array([[24], [17], [9], [2]])
+BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+
+
+def their_results(model, **options):
+    ids, real = torch.tensor(IDS).long(), torch.tensor(RIGHT_PADDED)
+    return model(ids, attention_mask=real.long(), labels=ids.where(real, -100), **options)
+
+
+@pytest.mark.parametrize("name", TEXT_MODELS)
+@torch.no_grad()
+def test_hidden_states_log_probs_and_the_routers_loss(name, tmp_path):
+    their_model(name).save_pretrained(tmp_path)
+    if has_experts := name not in ("dense", "olmo"):
+        edit(tmp_path / "config.json", **BALANCED)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    ours, mask = CausalLM.from_pretrained(tmp_path), RIGHT_PADDED
+    wanted = their_results(theirs, output_hidden_states=True)
     hidden, _ = ours.hidden_states(IDS, attention_mask=mask)
-    assert_close(hidden[mask], wanted.hidden_states[-1][real], OUTPUTS)
-    scores = wanted.logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0] * real[:, 1:]
-    assert_close(ours.log_probs(IDS, attention_mask=mask)[:, 1:], scores, OUTPUTS)
-    chosen = [x[real.flatten()].topk(2).indices.flatten() for x in wanted.router_logits]
-    loads = [x.bincount(minlength=4).tolist() for x in chosen]
+    assert_close(hidden[mask], wanted.hidden_states[-1][mask], OUTPUTS)
+    scores = np.take_along_axis(wanted.logits.log_softmax(2).numpy()[:, :-1], IDS[:, 1:, None], 2)
+    found = ours.log_probs(IDS, attention_mask=mask)
+    assert_close(found[:, 1:], scores[..., 0] * mask[:, 1:], OUTPUTS)
+    if not has_experts:
+        return
+    assert_close(ours.loss(IDS, attention_mask=mask), wanted.loss, 1e-5)
+    routers = [x.mlp.gate for x in theirs.model.layers if hasattr(x.mlp, "gate")]
+    loads = []
+    for logits, router in zip(wanted.router_logits, routers, strict=True):
+        ranks = logits[mask.ravel()].sigmoid() + getattr(router, "e_score_correction_bias", 0)
+        loads.append(ranks.topk(2).indices.flatten().bincount(minlength=4).tolist())
     assert ours.expert_loads(IDS, attention_mask=mask).tolist() == loads
 
-    loss, gradients = loss_and_gradients(ours, IDS, attention_mask=mask)
+
+def test_the_gradients_with_the_routers_loss(tmp_path):
+    config = with_layers(DENSE | EXPERTS, FULL, FULL, FULL) | {"model_type": "qwen3_5_moe_text"}
+    ours = make_model(config | BALANCED)
+    theirs = read_back(ours, tmp_path / "model")
+    wanted = their_results(theirs)
+    assert wanted.aux_loss > 1
+    loss, gradients = loss_and_gradients(ours, IDS, attention_mask=RIGHT_PADDED)
     assert_close(loss, wanted.loss, 1e-5)
     wanted.loss.backward()
     found = dict(read_back(gradients, tmp_path / "gradients").named_parameters())
