@@ -55,8 +55,8 @@ version-test: $(VENV)/.dev
 
 # FLA goes into a folder of its own, since stock transformers would use it in the other tests.
 fla-test: $(VENV)/.dev
-	$(INSTALL) --no-deps --upgrade --target $(VENV)/fla fla-core einops
-	PYTHONPATH=$(VENV)/fla $(PYTEST) tests/torch_bridge/test_fla_install.py tests/torch_bridge/test_parallel.py
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/fla flash-linear-attention fla-core einops
+	PYTHONPATH=$(VENV)/fla $(PYTEST) $(addprefix tests/torch_bridge/test_,fla_install.py fla_layers.py parallel.py)
 
 # The JAX stacks hold JAX back, and need Python 3.12. SkyRL's own dependencies would bring in torch.
 TRAINERS := $(VENV)/trainers

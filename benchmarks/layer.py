@@ -1,15 +1,21 @@
-"""A whole Gated DeltaNet layer at Qwen3.5's sizes, all contenders with the same weights."""
+"""Whole linear-attention layers at Qwen3.5's sizes, all contenders with the same weights."""
 
 import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import metadata
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
 import q7x2_jax
 import torch_bridge
-from benchmarks.clock import DEVICE
+from benchmarks.clock import DEVICE, ON_GPU
 from benchmarks.contest import Contender, Contest
 from benchmarks.ops import DTYPE, SHORTER, normal
+from torch_bridge import fla
 
 
 def layer() -> Contest:
@@ -55,4 +61,32 @@ def layer() -> Contest:
     return Contest(inputs, contenders, in_flax("q7x2 xla", "xla"), has_floor=False)
 
 
-CASES = {"layer": layer}
+def flas_layer(name: str, key_heads: int) -> Contest:
+    """One of FLA's own, with and without `install()`."""
+    module = resolve_name(f"fla.layers:{name}")(
+        2048, expand_v=1, head_dim=128, num_heads=key_heads, num_v_heads=32, layer_idx=0
+    ).to(DEVICE, DTYPE)
+
+    def contender(name: str, switch: Callable[[], None]) -> Contender:
+        def run(x: torch.Tensor) -> torch.Tensor:
+            switch()  # It holds for the backward pass too.
+            return module(x)[0]
+
+        return Contender(name, run, parameters=tuple(module.parameters()))
+
+    @contextmanager
+    def uninstalled_after() -> Iterator[None]:
+        try:
+            yield
+        finally:
+            fla.uninstall()
+
+    inputs, theirs = {"x": normal(1, 8192 // SHORTER, 2048)}, contender("FLA", fla.uninstall)
+    contenders = [contender("q7x2 in FLA", fla.install), theirs]
+    return Contest(inputs, contenders, theirs, has_floor=False, setting=uninstalled_after)
+
+
+CASES: dict[str, Callable[[], Contest]] = {"layer": layer}
+if ON_GPU and "flash-linear-attention" in metadata.packages_distributions().get("fla", ()):
+    CASES["FLA's GatedDeltaNet"] = partial(flas_layer, "GatedDeltaNet", 16)
+    CASES["FLA's KimiDeltaAttention"] = partial(flas_layer, "KimiDeltaAttention", 32)

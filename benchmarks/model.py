@@ -1,7 +1,8 @@
 """Whole jobs of `CausalLM`, beside transformers. Run `python -m benchmarks.model`.
 
 The models have Qwen3.5-0.8B's shape and vocabulary, random bfloat16 weights, and a trained model's
-decays. Times are elapsed, through the public calls. Stock transformers runs FLA if it is installed.
+decays. Those of another model's width have 8 layers. Times are elapsed, through the public calls.
+Stock transformers runs FLA if it is installed.
 """
 
 import argparse
@@ -40,6 +41,13 @@ EXPERTS = DENSE | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_WIDTHS = "hidden_size", "intermediate_size", "num_attention_heads", "linear_num_value_heads"
+_WIDE = DENSE | {"num_key_value_heads": 4, "num_hidden_layers": 8 if ON_GPU else 4}
+AS_4B, AS_27B = (
+    _WIDE | dict(zip(_WIDTHS, sizes, strict=True)) | ({} if ON_GPU else _NARROW)
+    for sizes in ((2560, 9216, 16, 32), (5120, 17408, 24, 48))
+)
+WHOLE_27B = AS_27B | {"num_hidden_layers": 64 if ON_GPU else 4, "tie_word_embeddings": False}
 PEAK_FLOPS, PEAK_BYTES = 989.5e12, 3.35e12  # An H100's, in a second.
 _SHRINK = 1 if ON_GPU else 128
 _DT_BIAS = math.log(math.e - 1)  # Its softplus is 1.
@@ -225,17 +233,18 @@ class Generation:
     prompt: int
     room: int = 256
     top_p: float | None = None
+    config: dict[str, Any] = field(default_factory=lambda: DENSE)
 
     def bytes(self, model: CausalLM) -> float:
         """Of a step: the weights and the keys are read, and the states read and written."""
-        keys = (self.prompt + _TIMED_TOKENS / 2) * head_channels(DENSE)
+        keys = (self.prompt + _TIMED_TOKENS / 2) * head_channels(self.config)
         caches = jax.eval_shape(lambda: model.init_cache(self.rows, 1)).layers
         states = sum(8 * x.recurrent.size for x in caches if hasattr(x, "recurrent"))
         weights = sum(x.nbytes for x in jax.tree.leaves(model))
-        return weights + states + 4 * self.rows * DENSE["num_key_value_heads"] * keys
+        return weights + states + 4 * self.rows * self.config["num_key_value_heads"] * keys
 
     def ours(self) -> Timer:
-        model, ids = our_model(DENSE), token_ids(DENSE, self.rows, self.prompt)
+        model, ids = our_model(self.config), token_ids(self.config, self.rows, self.prompt)
         sampling = {"top_p": self.top_p, "key": jax.random.key(0)} if self.top_p else {}
 
         def generate(count: int) -> Any:
@@ -254,8 +263,8 @@ class Generation:
 
     def theirs(self, is_patched: bool) -> Timer:
         """With a static cache, for which transformers compiles its step on a GPU."""
-        model = their_model(DENSE, is_patched).eval()
-        ids = torch.tensor(token_ids(DENSE, self.rows, self.prompt), device=DEVICE).long()
+        model = their_model(self.config, is_patched).eval()
+        ids = torch.tensor(token_ids(self.config, self.rows, self.prompt), device=DEVICE).long()
         options = {"top_p": self.top_p, "top_k": 0, "do_sample": True} if self.top_p else {}
         options |= {"cache_implementation": "static", "max_cache_len": ids.shape[1] + self.room}
 
@@ -285,6 +294,9 @@ JOBS: dict[str, Job] = {
     "experts": Training(1, 8192, config=EXPERTS),
     "log_probs": Training(1, 8192, by_log_probs=True),
     "LoRA": Training(1, 8192, lora_rank=16),
+    "4B's width, packed": Training(1, 8192, is_packed=True, config=AS_4B),
+    "27B's width, packed": Training(1, 8192, is_packed=True, config=AS_27B),
+    "27B, LoRA": Training(1, 4096, remat=True, lora_rank=16, config=WHOLE_27B),
     "answers, plain": Answers(as_tree=False),
     "answers, tree": Answers(as_tree=True),
     "answers, tree, no remat": Answers(as_tree=True, remat=False),
@@ -292,6 +304,8 @@ JOBS: dict[str, Job] = {
     "batch 32": Generation(32, 1024),
     "batch 32, room for 8,192": Generation(32, 1024, room=8192),
     "batch 128, top_p": Generation(128, 1024, top_p=0.9),
+    "4B's width, batch 32": Generation(32, 1024, config=AS_4B),
+    "27B's width, batch 32": Generation(32, 1024, config=AS_27B),
     "prompt of 8,192": Generation(1, 8192),
     "prompt of 8,193": Generation(1, 8193),
 }
