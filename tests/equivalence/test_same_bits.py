@@ -125,6 +125,21 @@ def test_a_patched_model_generates_and_trains(device):
     assert_close(found, wanted, 1e-3)
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+@torch.no_grad()
+def test_a_copy_of_a_patched_layer_refuses_the_other_kind_of_cache(invariant):
+    stock, config = stock_layer("qwen3_5")
+    writer, reader = (
+        copy.deepcopy(torch_bridge.patch_transformers(copy.deepcopy(stock), batch_invariant=x))
+        for x in (not invariant, invariant)
+    )
+    x, cache = torch.tensor(X), transformers.DynamicCache(config=config)
+    writer(x[:, :62], cache)
+    with pytest.raises(ValueError, match=f"batch_invariant={invariant}, and the cache"):
+        reader(x[:, 62:63], cache)
+    assert_close(writer(x[:, 62:63], cache), whole("qwen3_5")[:, 62:63], OUTPUTS)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("how", ["triton", pytest.param("mosaic", marks=pytest.mark.hopper)])
 @pytest.mark.parametrize("gate", ["head", "channel"])

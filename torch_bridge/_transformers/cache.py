@@ -17,7 +17,7 @@ class LayerCache:
     place. While it records the past, to take tokens back later, it keeps any number of inputs.
     """
 
-    def __init__(self, cache: Any, index: int, taps: int, packed: bool) -> None:
+    def __init__(self, cache: Any, index: int, taps: int, packed: bool, resumable: bool) -> None:
         self._cache, self._index, self._taps = cache, index, taps
         self.is_continued = cache.has_previous_state(index, state_idx=0)
         self._layer = cache.layers[index]
@@ -25,6 +25,11 @@ class LayerCache:
             raise ValueError(
                 "packed sequences (cu_seq_lens_q or seq_idx) need no cache or an empty one, got "
                 f"one that {'holds earlier tokens' if self.is_continued else 'records its past'}"
+            )
+        if self.is_continued and (self._layer.recurrent_states[0].ndim == 3) != resumable:
+            raise ValueError(
+                f"the model has batch_invariant={resumable}, and the cache is from one of the "
+                "other kind, whose states differ. Read the prompt again with this model."
             )
 
     def past_tokens(self) -> Tensor | None:

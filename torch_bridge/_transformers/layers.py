@@ -69,7 +69,8 @@ class Layer:
         cache = cache_params if cache is None else cache
         if cache is not None:
             is_packed = any(given.get(x) is not None for x in KEYWORDS)
-            cache = LayerCache(cache, self.layer_idx, self.conv_kernel_size, is_packed)
+            taps, resumable = self.conv_kernel_size, self._q7x2_batch_invariant
+            cache = LayerCache(cache, self.layer_idx, taps, is_packed, resumable)
             if cache.is_continued:  # As for attention, positions then start no document.
                 given.pop("position_ids", None)
         if isinstance(attention_mask, LayerBatch):
