@@ -40,7 +40,7 @@ JAX_TESTS := tests/test_structure.py \
 
 # Those, and the tests that lean on torch, Flax and transformers.
 VERSION_TESTS := $(JAX_TESTS) tests/pallas_kernels/test_compile.py \
-	$(filter-out %/test_serving.py %/test_same_bits.py %/test_layer_sequences.py,$(wildcard tests/equivalence/test_*.py)) \
+	$(filter-out %/test_serving.py,$(wildcard tests/equivalence/test_*.py)) \
 	tests/q7x2_jax/cost/test_jax_estimate.py \
 	$(addprefix tests/q7x2_jax/models/test_,checkpoints.py mesh.py size.py) \
 	$(addprefix tests/q7x2_jax/nn/test_,parameters.py sharding.py) \

@@ -9,10 +9,8 @@ from q7x2_jax._core.cost.work import Use, Work, size
 # enough neighbours to hide its latency.
 _LONGEST_SCAN = 32
 _SIDE_BY_SIDE = 128  # About as many heads' splits fill a card.
-_SPLIT_FORWARD, _SPLIT_BACKWARD = (
-    1.0,
-    0.5,
-)  # The steps that summaries add to a split's, in proportion.
+# The steps that summaries add to a split's, in proportion.
+_SPLIT_FORWARD, _SPLIT_BACKWARD = 1.0, 0.5
 
 
 def chunked(use: Use) -> Work:

@@ -13,7 +13,6 @@ from q7x2_jax._core.pool_checks import NAMES, by_name
 from q7x2_jax._core.primitive import Op
 
 INPUTS = "q k v g beta a_log dt_bias initial_state cu_seqlens"
-_LARGEST_KEY = 256
 
 
 def _specs(call: Arguments, options: Options) -> list[Spec | None]:
@@ -71,9 +70,9 @@ def xla_obstacle(call: Arguments, options: Options) -> str | None:
     return reason if options.invariant else None
 
 
-def triton_obstacle(call: Arguments, options: Options) -> str | None:
-    if (size := call.tokens.k.shape[3]) > _LARGEST_KEY:
-        return f"the kernels take keys of up to {_LARGEST_KEY} channels, got {size}"
+def triton_obstacle(call: Arguments, options: Options, largest_key: int = 256) -> str | None:
+    if (size := call.tokens.k.shape[3]) > largest_key:
+        return f"the kernels take keys of up to {largest_key} channels, got {size}"
     return None
 
 

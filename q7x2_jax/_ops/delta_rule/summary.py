@@ -17,9 +17,9 @@ from q7x2_jax._core.checks import Spec
 from q7x2_jax._core.dispatch import Passes
 from q7x2_jax._ops.delta_rule import xla
 from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
-from q7x2_jax._ops.delta_rule.op import RuleOp, mosaic_obstacle
+from q7x2_jax._ops.delta_rule.op import RuleOp, mosaic_obstacle, triton_obstacle
 
-_LARGEST_KEY = 128  # A larger M does not fit the shared memory.
+_triton_obstacle = partial(triton_obstacle, largest_key=128)  # A larger M overfills shared memory.
 
 
 def _specs(call: Arguments, options: Options) -> list[Spec]:
@@ -45,12 +45,6 @@ def _in_xla(call: Arguments, options: Options) -> list[Array]:
     else:
         _, found = xla.forward(call, replace(options, final_state=True))
     return jnp.split(found[:, 0], [size], axis=3)
-
-
-def _triton_obstacle(call: Arguments, options: Options) -> str | None:
-    if (size := call.tokens.k.shape[3]) > _LARGEST_KEY:
-        return f"the kernel takes keys of up to {_LARGEST_KEY} channels, got {size}"
-    return None
 
 
 summarize_shard = RuleOp(

@@ -29,9 +29,8 @@ def forward(call: Arguments, options: Options) -> tuple[Array, Array | None]:
         return use.blank(out.reshape(v.shape), call.offsets), pool
     if call.offsets is None and state is not None and v.shape[1] == 1:  # A loop would copy it.
         state, out = walk.token_step(state[:, 0].astype(jnp.float32), inputs)
-        return out.astype(v.dtype), swap_layout(
-            state[:, None], values_first
-        ) if final_state else None
+        final = swap_layout(state[:, None], values_first) if final_state else None
+        return out.astype(v.dtype), final
     out, final = walk.scan(walk.advance, state, out, keep_last=final_state)
     return out.reshape(v.shape), swap_layout(final, values_first)
 
