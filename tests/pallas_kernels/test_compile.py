@@ -244,7 +244,7 @@ def test_the_largest_products_for_hopper_with_an_old_driver(assert_changed_ones_
 
 
 def test_a_summary_that_would_not_fit_is_refused():
-    with pytest.raises(ValueError, match="takes keys of up to 128 channels, got 256"):
+    with pytest.raises(ValueError, match="take keys of up to 128 channels, got 256"):
         lowered("_rule_summary", *summary(torch.bfloat16, 256), H100)
 
 
