@@ -134,7 +134,9 @@ def test_hidden_states_log_probs_and_the_routers_loss(name, tmp_path):
     if has_experts := name not in ("dense", "olmo"):
         edit(tmp_path / "config.json", **BALANCED)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    ours, mask = CausalLM.from_pretrained(tmp_path), RIGHT_PADDED
+    ours, mask, chosen = CausalLM.from_pretrained(tmp_path), RIGHT_PADDED, []
+    for router in (x.mlp.gate for x in theirs.model.layers if hasattr(x.mlp, "gate")):
+        router.register_forward_hook(lambda _, __, results: chosen.append(results[-1]))
     wanted = their_results(theirs, output_hidden_states=True)
     hidden, _ = ours.hidden_states(IDS, attention_mask=mask)
     assert_close(hidden[mask], wanted.hidden_states[-1][mask], OUTPUTS)
@@ -144,11 +146,7 @@ def test_hidden_states_log_probs_and_the_routers_loss(name, tmp_path):
     if not has_experts:
         return
     assert_close(ours.loss(IDS, attention_mask=mask), wanted.loss, 1e-5)
-    routers = [x.mlp.gate for x in theirs.model.layers if hasattr(x.mlp, "gate")]
-    loads = []
-    for logits, router in zip(wanted.router_logits, routers, strict=True):
-        ranks = logits[mask.ravel()].sigmoid() + getattr(router, "e_score_correction_bias", 0)
-        loads.append(ranks.topk(2).indices.flatten().bincount(minlength=4).tolist())
+    loads = [x[mask.ravel()].flatten().bincount(minlength=4).tolist() for x in chosen]
     assert ours.expert_loads(IDS, attention_mask=mask).tolist() == loads
 
 
