@@ -10,6 +10,7 @@ from jax import Array
 from pallas_kernels.common.tiles import block, load, tile_size
 from pallas_kernels.delta_rule.channel_gate.buffers import ChannelPrepared
 from pallas_kernels.delta_rule.scan.triton.steps import Operands, Step
+from pallas_kernels.runtime.interpreter import unfused
 from pallas_kernels.runtime.launch import Ref
 
 
@@ -26,8 +27,8 @@ class ChannelStep(Step):
         dot = self.chunk.settings.matmul
         residual = self._values() - dot(state, self._with_remainder("read")[0].T)
         first, *others = (dot(residual, x.T) for x in self._with_remainder("inverse"))
-        errors = sum(others, first)
-        return self._add(self._decayed(state), errors, *self._with_remainder("written")), errors
+        errors, decayed = sum(others, first), unfused(self._decayed(state))
+        return self._add(decayed, errors, *self._with_remainder("written")), errors
 
     def output(self, state: Array, errors: Array) -> Array:
         dot, prepared = self.chunk.settings.matmul, self.prepared

@@ -14,21 +14,22 @@ from pallas_kernels.common.tiles import iota, load
 from pallas_kernels.delta_rule.head_gate.triton.prepared import Factor, decay_matrix
 from pallas_kernels.delta_rule.scan.triton.inverse import invert_precisely
 from pallas_kernels.delta_rule.scan.triton.steps import Step
+from pallas_kernels.runtime.interpreter import unfused
 from pallas_kernels.runtime.launch import Ref
 
 
 class HeadStep(Step):
     def forward_step(self, state: Array) -> tuple[Array, Array]:
         dot, k = self.chunk.settings.matmul, self._keys(self.operands.k)
-        residual = self._values() - dot(state, k.T) * self._factor(Factor.KEY_READ)
+        residual = self._values() - unfused(dot(state, k.T) * self._factor(Factor.KEY_READ))
         errors = self._times_inverse(residual, transpose=True)
         written = errors * self._factor(Factor.KEY_WRITE)
-        return self._add_to_state(state * self._decay(), written, k), errors
+        return self._add_to_state(unfused(state * self._decay()), written, k), errors
 
     def output(self, state: Array, errors: Array) -> Array:
         dot = self.chunk.settings.matmul
         recalled = dot(state, self._keys(self.operands.q).T) * self._factor(Factor.QUERY_READ)
-        return recalled + dot(errors, self._matrix(self.operands.prepared.scores).T)
+        return unfused(recalled) + dot(errors, self._matrix(self.operands.prepared.scores).T)
 
     def backward_step(self, d_state: Array) -> tuple[Array, Array]:
         dot, prepared = self.chunk.settings.matmul, self.operands.prepared
