@@ -15,6 +15,7 @@ from pallas_kernels.delta_rule.common.states import BackwardIO, StateIO
 from pallas_kernels.delta_rule.recurrent.kernel import recur
 from pallas_kernels.delta_rule.resume import resume
 from pallas_kernels.delta_rule.routing import route
+from pallas_kernels.delta_rule.scan.chains import merge_chains
 from pallas_kernels.delta_rule.scan.job import Scan, ScanOutputs
 from pallas_kernels.delta_rule.scan.join import compose
 from pallas_kernels.delta_rule.scan.nodes import cut_tree
@@ -101,7 +102,10 @@ def _find(backend: Backend, call: Arguments, options: Options) -> tuple[Passes, 
     problem = Problem(settings, options.card, call.rows(), call.tokens.flat())
     if call.parents is not None:
         states = {"has_initial": call.state is not None, "has_final": options.final_state}
-        rows, nodes = cut_tree(problem.rows, call.parents, choose_node_size(problem), **states)
+        rows, parents = problem.rows, call.parents.reshape(-1)
+        if not any(states.values()):
+            rows, parents = merge_chains(rows, parents, problem.tokens)
+        rows, nodes = cut_tree(rows, parents, choose_node_size(problem), **states)
         problem = problem._replace(rows=rows, nodes=nodes)
     return module.PASSES, problem
 

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from q7x2_jax._blocks.common import Arrays
 from q7x2_jax._blocks.linear_attention import GatedDeltaNetCache
+from q7x2_jax._core.configs.config import Config
 from q7x2_jax._core.configs.families import FAMILIES
 from q7x2_jax.models._modules import Mixer, Options
 from q7x2_jax.models._placement import Placement
@@ -42,7 +43,7 @@ class _DeltaMixer(Mixer, DeltaLayer):
             implementation=options.implementation,
             rngs=rngs,
         )
-        self.layout = FAMILIES[options.config["model_type"].removesuffix("_text")].layout
+        self.layout = FAMILIES[Config("config", options.config).family].layout
 
     def mix(self, x: Array, tokens: Tokens, cache: GatedDeltaNetCache | None) -> tuple[Array, Any]:
         slots = jnp.arange(len(x)) if tokens.in_place else None

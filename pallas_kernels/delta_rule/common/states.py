@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.common.slots import Slots
+from pallas_kernels.common.slots import SNAPSHOT_STEP, Slots
 from pallas_kernels.common.state_buffers import StateBuffers
 from pallas_kernels.common.tiles import Span, all_of, iota, load_float, store
 from pallas_kernels.runtime.launch import Index, Ref
 
-PENDING = 64
+PENDING = SNAPSHOT_STEP
 """A resumable state has room for so many tokens, and holds fewer."""
 
 

@@ -44,10 +44,10 @@ def cut_tree(
     rows: Rows, parents: Array, size: int, *, has_initial: bool, has_final: bool
 ) -> tuple[Rows, Nodes]:
     """The rows with the nodes as their sequences, and the nodes. The flags are about the states."""
-    batch, count = len(parents), rows.count + ceil_div(rows.length, size) - 1
+    batch, count = len(parents) // rows.count, rows.count + ceil_div(rows.length, size) - 1
     table, bounds = Output((batch * count,), jnp.int32), batch * (count + 1)
     out = Rows(rows.length, count, Output((bounds,), jnp.int32)), Nodes(size, *[table] * 5)
-    given = rows, parents.reshape(-1), has_initial, has_final
+    given = rows, parents, has_initial, has_final
     *_, rows, nodes = launch(_delta_rule_nodes, *given, *out, programs=bounds)
     return rows, nodes
 
@@ -63,20 +63,10 @@ def _delta_rule_nodes(
         tokens = rows.offset(row, jnp.clip(number, 0, rows.count)) - origin
         return number + jnp.minimum(div(tokens, out.size), cut.count - rows.count)
 
-    def count(test: Callable[[Span], Array], total: Index) -> Array:
-        def add(i: Array, found: Array) -> Array:
-            span = Span(i * _SEARCHED, _SEARCHED, total - i * _SEARCHED)
-            return found + jnp.sum((span.exists() & test(span)).astype(jnp.int32), dtype=jnp.int32)
-
-        return lax.fori_loop(0, ceil_div(total, _SEARCHED), add, jnp.int32(0))
-
     def has_begun(span: Span) -> Array:
         return first_node(span.start + iota((_SEARCHED,), 0)) <= node
 
-    def is_child(span: Span) -> Array:
-        return load(parents, span._replace(start=sequences + span.start)) == number
-
-    number = count(has_begun, rows.count + 1) - 1  # −1 before the first sequence, and N after all.
+    number = _count(has_begun, rows.count + 1) - 1  # −1 before the first sequence, N after all.
     is_real, own = (number >= 0) & (number < rows.count), jnp.clip(number, 0, rows.count - 1)
     opens, closes = first_node(number) == node, first_node(number + 1) == node + 1
     at_cut = jnp.clip(origin + (node - number) * out.size, *rows.extent(row))
@@ -86,7 +76,7 @@ def _delta_rule_nodes(
     above = rows.parent_of(parents, sequences + own)
     parent = pick(opens, first_node(above - sequences + 1), node) - 1
     has_parent = is_real & (~opens | (above >= 0))
-    has_children = is_real & (~closes | (count(is_child, rows.count) > 0))
+    has_children = is_real & (~closes | (count_equal(parents, sequences, rows.count, number) > 0))
     is_entered = has_parent | (is_real & has_initial)
     is_left = has_children | (is_real & has_final)
 
@@ -101,3 +91,16 @@ def _delta_rule_nodes(
     write(out.closes, pick(is_real & closes, sequences + own, -1))
     write(out.forward, need(is_left, is_entered))
     write(out.reverse, need(is_entered, is_left))
+
+
+def count_equal(table: Ref, first: Index, size: Index, value: Index) -> Array:
+    """How many of a table's `size` entries from `first` on have this value."""
+    return _count(lambda span: load(table, span._replace(start=first + span.start)) == value, size)
+
+
+def _count(test: Callable[[Span], Array], total: Index) -> Array:
+    def add(i: Array, found: Array) -> Array:
+        span = Span(i * _SEARCHED, _SEARCHED, total - i * _SEARCHED)
+        return found + jnp.sum((span.exists() & test(span)).astype(jnp.int32), dtype=jnp.int32)
+
+    return lax.fori_loop(0, ceil_div(total, _SEARCHED), add, jnp.int32(0))

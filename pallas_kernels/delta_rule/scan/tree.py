@@ -110,9 +110,12 @@ def _delta_rule_tree_join(
             write(starts, parent, total)
             hand_back(nodes.opens[node], jnp.where(parent < 0, state, 0.0))
 
-    each_node = pl.loop(0, rows.count)
+    count = rows.count
+    if io.buffers.source is None and io.buffers.final is None:  # Empty nodes at the end are idle.
+        count = rows.sequence_at(row, rows.extent(row)[1] - 1).number - first + 1
+    each_node = pl.loop(0, count)
     if summaries.points.reverse:
         each_node(lambda i: write(starts, first + i, given(nodes.closes[first + i])))
-        each_node(lambda i: ascend(first + rows.count - 1 - i))
+        each_node(lambda i: ascend(first + count - 1 - i))
     else:
         each_node(lambda i: descend(first + i))

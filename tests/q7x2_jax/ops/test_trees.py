@@ -1,5 +1,6 @@
 """`parents` in the chunked rule and the convolution."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -100,6 +101,15 @@ def test_random_trees(kind, how, tree):
     check(kind, inputs(kind, tree), how)
 
 
+@pytest.mark.parametrize("how", ["triton", pytest.param("mosaic", marks=pytest.mark.hopper)])
+@examples(12, shrink=False)
+@given(tree=trees(2, 7, LENGTH))
+def test_random_trees_without_states(how, tree):
+    sizes, chunk = ((128, 128), 64) if how == "mosaic" else ((32, 8), 16)
+    arrays = inputs("head gate", tree, dtype="bfloat16", sizes=sizes, state=False)
+    check("head gate", arrays, how, output_final_state=False, chunk_size=chunk)
+
+
 def test_raw_gates_and_the_other_layout(implementation):
     tree = {"cu_seqlens": np.int32([0, 20, 20, 50, 70]), "parents": np.int32([-1, 0, 1, 0])}
     arrays = raw_inputs(1, 75, sizes=(16, 8), offsets=tree["cu_seqlens"], per_channel=False) | tree
@@ -137,6 +147,23 @@ def test_nan_reaches_only_descendants_and_only_roots_read_a_state(kind, implemen
     np.testing.assert_array_equal(out[is_spared], clean[is_spared])
     np.testing.assert_array_equal(final[~is_heir], clean_final[~is_heir])
     assert np.isfinite(gradients.get("v", gradients.get("x"))[1]).all()
+
+
+@pytest.mark.parametrize("kind", ["head gate", "channel gate"])
+@pytest.mark.parametrize("how", ["triton", pytest.param("mosaic", marks=pytest.mark.hopper)])
+def test_what_spoils_a_link_of_a_chain_spares_the_links_before_it(kind, how):
+    """Without states, the kernels take a chain as one sequence."""
+    tree = {"cu_seqlens": np.int32([[0, 5, 5, 9, 100]]), "parents": np.int32([[-1, 0, 1, 2]])}
+    clean = inputs(kind, tree, 100, "bfloat16", (128, 128), state=False)
+    rule = jax.jit(partial(q7x2_jax.chunk_gated_delta_rule, implementation=how))
+    wanted, _ = rule(**clean)
+    faults = [*((x, np.nan) for x in ("k", "v", "g", "beta")), ("v", np.inf), ("g", 9.0)]
+    for (name, value), (start, place) in itertools.product(faults, [(5, 8), (9, 63)]):
+        spoiled = clean[name].copy()
+        spoiled[0, place, -1] = value
+        out, _ = rule(**clean | {name: spoiled})
+        assert not np.isfinite(out[0, place:, -1]).any()
+        assert_close(out[0, :start], wanted[0, :start], 5e-3)
 
 
 @each_kind

@@ -32,6 +32,7 @@ _HEADS = 32  # Heads whose gates a program sums.
 _SEARCHED = 256  # Chunks whose sums are read at a time.
 _NEGLIGIBLE = -16.0  # The log of a share of the state that 16-bit matmuls would not notice.
 _KEYS = 64  # Keys that a program checks at a time, twice for a whole split.
+_MOST_CHECKERS = 8192  # Of all split points, since most of a tree's may be idle.
 _MARGIN = 1.0  # Forgetting beyond what is needed, to allow for a few long keys.
 
 
@@ -51,7 +52,7 @@ def find_lookback(settings: Settings, rows: Rows, points: SplitPoints, tokens: T
         _delta_rule_lookback, settings, rows, points, sums, out, programs=programs, warps=8
     )
     if not settings.normalize:
-        checkers = ceil_div(points.split_size, 2 * _KEYS)
+        checkers = min(ceil_div(points.split_size, 2 * _KEYS), max(_MOST_CHECKERS // programs, 1))
         keys, programs = _Keys(checkers, tokens.k, tokens.beta), programs * checkers
         *_, lookback = launch(
             _delta_rule_growth, settings, rows, points, keys, InPlace(lookback), programs=programs
