@@ -18,7 +18,6 @@ from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _STAGES = 3
-_MATMULS = {"bfloat16": Matmul.BF16, "float16": Matmul.F16, "float32": Matmul.TF32X3}
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class _Settings:
         most = 64 if dtype == jnp.float32 else 128
         height = min(tile_size(height), most)
         is_flat = height == 16  # Reading the matrices is then all of the cost.
-        return cls(_MATMULS[dtype.name], height, 64 if is_flat else most, most // (2 - is_flat))
+        return cls(Matmul.of(dtype), height, 64 if is_flat else most, most // (2 - is_flat))
 
     @property
     def warps(self) -> int:

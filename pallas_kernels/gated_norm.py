@@ -19,7 +19,7 @@ from pallas_kernels.common.row_tiles import RowTiles, own_rows, row_sums, tile_h
 from pallas_kernels.common.sequences import flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load_float, store
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, Rounding, launch
 
 LARGEST_WIDTH = 16384
 
@@ -52,7 +52,16 @@ def forward(
     x, z = flatten(x, z)
     inputs, count, out = _Arrays(x, z, weight), batch * rows, Output.like(x)
     programs, warps = ceil_div(count, settings.height), settings.warps
-    *_, y = launch(_gated_norm, settings, count, inputs, out, programs=programs, warps=warps)
+    *_, y = launch(
+        _gated_norm,
+        settings,
+        count,
+        inputs,
+        out,
+        programs=programs,
+        warps=warps,
+        rounding=Rounding.UNFUSED,
+    )
     return unflatten(batch, y)
 
 

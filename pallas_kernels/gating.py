@@ -21,7 +21,7 @@ from pallas_kernels.common.sequences import flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load_float, store
 from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, Rounding, launch
 
 LARGEST_WIDTH = 4096
 
@@ -51,7 +51,15 @@ def forward(
     batch, length, heads = (inputs := _Inputs(*arrays)).b.shape
     gates, count, inputs = _Gates(heads, beta_scale), batch * length, _flat(inputs)
     out = Output(inputs.b.shape, beta_dtype), Output(inputs.a.shape, jnp.float32)
-    *_, out = launch(_gates, gates, count, inputs, out, programs=ceil_div(count, gates.height))
+    *_, out = launch(
+        _gates,
+        gates,
+        count,
+        inputs,
+        out,
+        programs=ceil_div(count, gates.height),
+        rounding=Rounding.UNFUSED,
+    )
     if q is None:
         return None, None, *unflatten(batch, *out)
     size, rows = q.shape[3], [x.reshape(-1, q.shape[3]) for x in (q, k)]

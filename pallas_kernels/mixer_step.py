@@ -45,7 +45,7 @@ from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 LARGEST_STATE = 128 * 256
 """The elements of a head's state that fit a program's registers, with sizes as powers of two."""
 
-MOST_STATES = 1024
+MOST_STATES = 2048
 """With more, the launches that this kernel saves cost less than its slower pass over the states."""
 
 ConvLayout = Literal["by key head", "joined", "transposed"]

@@ -21,8 +21,8 @@ from pallas_kernels.attention.tiling import (
     channels_of,
     fold_keys,
     log2_scale,
-    matmul_for,
 )
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.tiles import block, ceil_div, program_index, store, tile_size
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
@@ -90,7 +90,7 @@ def _attention_query_gradients(
     sums_ref: Ref,
 ) -> None:
     """It also writes rowsum(dO ∘ O), for the other kernel."""
-    (_, length, heads, group, size), dot = given.q.shape, matmul_for(given.q)
+    (_, length, heads, group, size), dot = given.q.shape, Matmul.of(given.q.dtype)
     head, row, tile = program_index(heads, batch)
     first = (ceil_div(length * group, tiling.height) - 1 - tile) * tiling.height
     queries = Queries.of(given.q, mask, row, head, first, tiling.height)
@@ -117,7 +117,7 @@ def _attention_key_gradients(
     dk_ref: Ref,
     dv_ref: Ref,
 ) -> None:
-    (_, length, heads, group, size), dot = given.q.shape, matmul_for(given.q)
+    (_, length, heads, group, size), dot = given.q.shape, Matmul.of(given.q.dtype)
     kind, head, row, tile = program_index(2, heads, batch)
     keys = Keys(row, head, block(tile, tiling.height, given.k.shape[1]))
     start, stop = 0, length  # With a cache, any query may see these keys.

@@ -17,8 +17,8 @@ from pallas_kernels.attention.tiling import (
     Tiling,
     fold_keys,
     log2_scale,
-    matmul_for,
 )
+from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.tiles import ceil_div, program_index, tile_size
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.launch import Index, Output, Ref, launch
@@ -76,7 +76,7 @@ def _attention(
     out_ref: Ref,
     sum_ref: Ref,
 ) -> None:
-    (_, length, heads, group, _), dot = q_ref.shape, matmul_for(q_ref)
+    (_, length, heads, group, _), dot = q_ref.shape, Matmul.of(q_ref.dtype)
     tiles = ceil_div(length * group, tiling.height)
     head, row, split, tile = program_index(heads, batch, splits)
     first = (tiles - 1 - tile) * tiling.height  # The last queries take longest, so they go first.

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.tiles import (
     Span,
     all_of,
@@ -133,10 +132,6 @@ class Keys(NamedTuple):
 
 def channels_of(ref: Ref) -> Span:
     return block(0, tile_size(ref.shape[-1]), ref.shape[-1])
-
-
-def matmul_for(ref: Ref) -> Matmul:
-    return {"bfloat16": Matmul.BF16, "float16": Matmul.F16}.get(ref.dtype.name, Matmul.TF32X3)
 
 
 def log2_scale(q: Ref) -> float:

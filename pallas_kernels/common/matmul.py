@@ -17,6 +17,11 @@ class Matmul(enum.Enum):
     TF32 = enum.auto()
     TF32X3 = enum.auto()  # Three TF32 matmuls, which come close to float32.
 
+    @classmethod
+    def of(cls, dtype: jnp.dtype) -> "Matmul":
+        """The one that keeps the precision of such operands."""
+        return {"bfloat16": cls.BF16, "float16": cls.F16}.get(dtype.name, cls.TF32X3)
+
     @property
     def dtype(self) -> DTypeLike:
         return {Matmul.BF16: jnp.bfloat16, Matmul.F16: jnp.float16}.get(self, jnp.float32)

@@ -21,7 +21,7 @@ from pallas_kernels.conv.walk import (
     choose_settings,
 )
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, Rounding, launch
 
 
 def forward(
@@ -50,7 +50,15 @@ def forward(
     out = [Output((batch * length, width), x.dtype) for width in parts]
     programs = sum(settings.blocks) * ceil_div(length, size) * batch
     *_, final, out = launch(
-        _causal_conv, settings, rows, size, inputs, final, out, programs=programs
+        _causal_conv,
+        settings,
+        rows,
+        size,
+        inputs,
+        final,
+        out,
+        programs=programs,
+        rounding=Rounding.UNFUSED,
     )
     return unflatten(batch, *out, final)
 

@@ -41,7 +41,7 @@ from pallas_kernels.runtime.launch import Index, InPlace, Output, Ref, launch
 
 _PLANNED = 256  # Sequences that are read at a time.
 _COPIED = 1024  # Numbers that are copied at a time.
-_COLUMNS = 32  # Of pending tokens, likewise.
+_TOKENS, _COLUMNS = 16, 128  # Of pending tokens, likewise.
 
 RunScan = Callable[[Problem, StateIO, Ref], tuple[Array, StateBuffers]]
 
@@ -52,8 +52,7 @@ class _Plan(NamedTuple):
     offsets: Ref  # In the extended row, with one more entry.
     pending: Ref  # How many tokens it brings.
     boundaries: list[Ref]  # Its last multiple of 64, and that before its snapshot. −1 for 0.
-    numbers: Ref  # This and the next two are constants for the scan's tables.
-    scratch: Ref
+    numbers: Ref  # This and the next are constants for the scan's tables.
     skips: Ref
 
 
@@ -63,7 +62,7 @@ def resume(scan: RunScan, problem: Problem, io: StateIO, out: Ref) -> tuple[Arra
     count, heads, total = problem.batch * rows.count, problem.settings.value_heads, len(tokens.v)
     table, length = Output((count,), jnp.int32), total + (PENDING - 1) * count
     boundaries = [table] * (1 + slots.has_snapshots)
-    plan = _Plan(Output((count + 1,), jnp.int32), table, boundaries, table, table, table)
+    plan = _Plan(Output((count + 1,), jnp.int32), table, boundaries, table, table)
     *_, plan = launch(_delta_rule_plan_resumption, rows, given, count, plan, programs=1)
 
     new = [x.reshape(total, -1) for x in _arrays(tokens)]
@@ -84,9 +83,9 @@ def resume(scan: RunScan, problem: Problem, io: StateIO, out: Ref) -> tuple[Arra
     )
 
     def scan_with_snapshots(boundaries: Array) -> tuple[Array, Ref]:
-        """Nothing reads the final states, so they all go to one spare row, which stays in L2."""
-        states = Output((count + 1, heads * io.order.strides[0]), jnp.float32)
-        indices = SlotIndices(plan.scratch, None, boundaries, plan.numbers)
+        """For a resumable order the scans write no final states."""
+        states = Output((count, heads * io.order.strides[0]), jnp.float32)
+        indices = SlotIndices(plan.numbers, None, boundaries, plan.numbers)
         own = Slots(indices, plan.numbers if slots.sources is None else slots.sources)
         buffers = StateBuffers(given.buffers.source, states)
         values, buffers = scan(extended, StateIO(io.order, buffers, own), Output.like(v))
@@ -124,7 +123,6 @@ def _delta_rule_plan_resumption(rows: Rows, io: StateIO, count: Index, out: _Pla
         store(out.offsets, span._replace(start=span.start + 1), value=passed + jnp.cumsum(lengths))
         store(out.pending, span, value=pending)
         store(out.numbers, span, value=numbers)
-        store(out.scratch, span, value=jnp.full_like(numbers, count))
         store(out.skips, span, value=jnp.full_like(numbers, -1))
         return passed + jnp.sum(lengths, dtype=jnp.int32)
 
@@ -177,32 +175,42 @@ def _delta_rule_pick_outputs(rows: Rows, slots: Slots, plan: _Plan, values: Ref,
 
 
 def _pending_tiles(
-    io: StateIO, arrays: list[Ref], head: Index
-) -> Iterator[tuple[Ref, Index, Span, Array, Array]]:
-    """For k, v, g and beta: the array, its head and columns, their places in a state, a mask."""
+    io: StateIO, arrays: list[Ref], head: Index, token: Index
+) -> Iterator[tuple[Ref, Index, Span, Array, Array, Array]]:
+    """For some tokens of k, v, g and beta: the array, its head and columns, and three tiles.
+
+    Those are the tokens' numbers, their places in a state, and which of them exist.
+    """
     first, heads = io.order.key_size * io.order.value_size, arrays[-1].shape[1]
     for ref in arrays:
         width = ref.shape[2]
         size = min(pl.next_power_of_2(width), _COLUMNS)
         for start in range(0, width, size):
-            tokens, columns = iota((PENDING, size), 0), start + iota((PENDING, size), 1)
+            tokens, columns = token + iota((_TOKENS, size), 0), start + iota((_TOKENS, size), 1)
             places = head * io.order.strides[0] + first + tokens * width + columns
             own = div(head, heads // ref.shape[1])
-            yield ref, own, block(start // size, size, width), places, columns < width
+            yield ref, own, block(start // size, size, width), tokens, places, columns < width
         first += PENDING * width
 
 
 def _delta_rule_restore(io: StateIO, plan: _Plan, arrays: list[Ref]) -> None:
-    """The value heads of a group all write the same keys. The queries are 0."""
-    head, number = program_index(arrays[-1].shape[1])
-    slot, (queries, *kept) = io.slots.find(number), arrays
-    tokens = Span(plan.offsets[number], PENDING, pending := plan.pending[number])
-    for ref, own, columns, places, exists in _pending_tiles(io, kept, head):
-        is_held = exists & (iota(exists.shape, 0) < pending)
-        tile = load(io.buffers.source, slot.source, places, where=is_held)
-        store(ref, tokens, own, columns, value=tile)
-        if ref is kept[0]:
-            store(queries, tokens, own, columns, value=jnp.zeros_like(tile))
+    """The first value head of a group writes its keys, and its queries, which are 0."""
+    (queries, *kept), heads = arrays, arrays[-1].shape[1]
+    head, number = program_index(heads)
+    slot, pending = io.slots.find(number), plan.pending[number]
+
+    @pl.loop(0, ceil_div(pending, _TOKENS))
+    def _(i: Array) -> None:
+        span = Span(plan.offsets[number] + i * _TOKENS, _TOKENS, pending - i * _TOKENS)
+        for ref, own, columns, tokens, places, exists in _pending_tiles(
+            io, kept, head, i * _TOKENS
+        ):
+            is_own = own * (heads // ref.shape[1]) == head
+            is_held = exists & (tokens < pending) & is_own
+            tile = load(io.buffers.source, slot.source, places, where=is_held)
+            store(ref, span, own, columns, value=tile, where=is_own)
+            if ref is kept[0]:
+                store(queries, span, own, columns, value=jnp.zeros_like(tile), where=is_own)
 
 
 def _delta_rule_save(
@@ -230,19 +238,23 @@ def _delta_rule_save(
             store(final, target, span, value=rows.nan_if_refused(row, state))
 
         pl.when(~stays)(lambda: _in_blocks(io.order.key_size * io.order.value_size, copy))
-        tokens = Span(jnp.where(left > 0, plan.offsets[number] + boundary, 0), PENDING, left)
-        for ref, own, columns, places, exists in _pending_tiles(io, arrays, head):
-            tile, steps = load_float(ref, tokens, own, columns), iota(exists.shape, 0)
-            is_due = ~stays | ((pending <= steps) & (steps < left))
-            if ref is arrays[-1]:
-                is_count = steps == PENDING - 1
-                tile, is_due = (
-                    jnp.where(is_count, left.astype(jnp.float32), tile),
-                    is_due | is_count,
-                )
-            store(
-                final, target, places, value=rows.nan_if_refused(row, tile), where=exists & is_due
-            )
+
+        @pl.loop(
+            pick(stays, div(pending, _TOKENS), 0), ceil_div(pick(stays, left, PENDING), _TOKENS)
+        )
+        def _(i: Array) -> None:
+            first = i * _TOKENS
+            start = pick(first < left, plan.offsets[number] + boundary + first, 0)
+            for ref, own, columns, tokens, places, exists in _pending_tiles(
+                io, arrays, head, first
+            ):
+                tile = load_float(ref, Span(start, _TOKENS, left - first), own, columns)
+                is_due = exists & (~stays | ((pending <= tokens) & (tokens < left)))
+                store(final, target, places, value=rows.nan_if_refused(row, tile), where=is_due)
+
+        sync_threads()
+        count = rows.nan_if_refused(row, left.astype(jnp.float32))
+        store(final, target, (head + 1) * io.order.strides[0] - 1, value=count)
         sync_threads()  # The next slot may be the one that this has read.
 
     io.slots.for_each_write(slot, length, write)

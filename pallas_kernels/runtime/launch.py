@@ -22,6 +22,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.runtime import compat, interpreter
 from pallas_kernels.runtime.lowering.kernel import triton_module
+from pallas_kernels.runtime.lowering.writer import Rounding as Rounding
 from pallas_kernels.runtime.lowering.xla import xla_call
 
 Ref = Any
@@ -67,6 +68,7 @@ class Kernel:
     warps: int
     stages: int
     mosaic: bool
+    rounding: Rounding = Rounding.FREE
 
     @property
     def name(self) -> str:
@@ -95,6 +97,7 @@ def launch(
     warps: int = 4,
     stages: int = 1,
     mosaic: bool = False,
+    rounding: Rounding = Rounding.FREE,
 ) -> Any:
     """Runs `function(*arguments)` in `programs` programs.
 
@@ -108,6 +111,7 @@ def launch(
         stages: Depth of the software pipeline in the kernel's loops, if Triton builds it.
         mosaic: Whether Mosaic GPU lowers the kernel, not Triton. It then runs once in each
             warpgroup, on Hopper only, and places its own barriers.
+        rounding: What it takes for a Triton kernel to give the same bits in JAX and in torch.
 
     Returns:
         The arguments, with each `Output` and `InPlace` replaced by the array that was written.
@@ -124,7 +128,7 @@ def launch(
     results = launch_p.bind(
         *having(LeafKind.INPUT),
         *updated,
-        kernel=Kernel(function, tree, roles, warps, stages, mosaic),
+        kernel=Kernel(function, tree, roles, warps, stages, mosaic, rounding),
         outputs=(*fresh, *map(Output.like, updated)),
         sizes=having(LeafKind.SIZE),
         programs=programs,
@@ -171,7 +175,13 @@ def _interpreted_call(
 def _triton_call(
     kernel: Kernel, body: _Body, inputs: Sequence[jax.Array], outputs: _Specs, programs: int
 ) -> Sequence[jax.Array]:
-    text = triton_module(kernel.name, lambda reads, writes, _: body(reads, writes), inputs, outputs)
+    text = triton_module(
+        kernel.name,
+        lambda reads, writes, _: body(reads, writes),
+        inputs,
+        outputs,
+        rounding=kernel.rounding,
+    )
     return xla_call(
         kernel.name,
         text,

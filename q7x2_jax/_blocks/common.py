@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from jax import Array, lax
 from q7x2_jax._blocks.adapted import Adapted, plain, updated
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.sharding import vary_alike
-from q7x2_jax._ops.products.row import is_one_row, multiply_row
+from q7x2_jax._ops.products.row import are_few_rows, multiply_rows
 
 Arrays = Mapping[str, Array]
 
@@ -39,6 +39,14 @@ def rms_norm(x: Array, weight: Array, eps: float, offset: float = 1.0) -> Array:
     return (wide * (offset + weight.astype(jnp.float32))).astype(x.dtype)
 
 
+def with_norm(x: Array, norm: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """x and its norm. XLA's kernels for a single row are slow, so that is taken twice."""
+    if x.size != x.shape[-1]:
+        return x, norm(x)
+    twice = _barrier(jnp.broadcast_to(x, (2, *x.shape)))
+    return twice[0], norm(twice)[0]
+
+
 def project(
     formula: str, x: Array, kernel: Array, implementation: Implementation | None = None
 ) -> Array:
@@ -55,9 +63,9 @@ def project_each(
     left, right, _ = re.split(",|->", formula)
     summed, transposed = len(set(left) & set(right)), right[0] not in left
     depth = math.prod(x.shape[-summed:])
-    if is_one_row(x, depth):
+    if are_few_rows(x, depth, transposed):
         matrices = [w if transposed else w.reshape(depth, -1) for w in kernels]
-        rows = multiply_row(x.reshape(1, 1, depth), matrices, transposed, implementation)
+        rows = multiply_rows(x.reshape(1, -1, depth), matrices, transposed, implementation)
         shapes = (w.shape[:1] if transposed else w.shape[summed:] for w in kernels)
         return [y.reshape(x.shape[:-summed] + own) for y, own in zip(rows, shapes, strict=True)]
     pairs = [(x, w.astype(x.dtype)) for w in kernels]

@@ -37,7 +37,7 @@ from q7x2_jax._ops.conv.op import causal_conv1d
 from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
 from q7x2_jax._ops.mixer.op import step
 from q7x2_jax._ops.mixer.sequence import mix
-from q7x2_jax._ops.products.row import is_one_row, multiply_row
+from q7x2_jax._ops.products.row import are_few_rows, multiply_rows
 from q7x2_jax.parallel._peers import Peers
 
 AXES = {
@@ -242,8 +242,8 @@ def _project(
     if any(isinstance(w, Adapted) for w in kernels):
         products = _project(x, [plain(w) for w in kernels], implementation, like)
         return [updated(y, x, w) for y, w in zip(products, kernels, strict=True)]
-    if is_one_row(x, x.shape[2]):
-        return multiply_row(x, kernels, False, implementation)
+    if are_few_rows(x, x.shape[2]):
+        return multiply_rows(x, kernels, False, implementation)
     pairs = [(x, kernel.astype(x.dtype)) for kernel in kernels]
     return [
         _multiply(*pair, like=like) for pair in (map(apart, pairs) if len(pairs) > 1 else pairs)

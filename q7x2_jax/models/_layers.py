@@ -1,12 +1,14 @@
 """A decoder layer, and the choice of its modules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 from flax import nnx
 from jaxtyping import Array
 
+from q7x2_jax._blocks.common import with_norm
 from q7x2_jax._core.configs.stack import DENSE, FULL, LINEAR, SPARSE, Layer
 from q7x2_jax._core.configs.stack import LatentAttention as LatentHeads
 from q7x2_jax.models._adapters import Adapter, with_adapters
@@ -76,14 +78,18 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Array, Any, Loads | None]:
         options, by_rows = self.options, self.options.placement.by_rows
 
-        def norm(x: Array, weight: nnx.Param, is_output: bool = False) -> Array:
-            is_due = is_output == self.norms_outputs
-            return by_rows(options.norm(x, weight[...], options.settings.eps)) if is_due else x
+        def add(x: Array, weight: nnx.Param, run: Callable[[Array], Any]) -> tuple[Array, Any]:
+            norm = partial(options.norm, weight=weight[...], eps=options.settings.eps)
+            x, y = (x, x) if self.norms_outputs else with_norm(x, norm)
+            y, more = run(by_rows(y))
+            y = y.astype(x.dtype)
+            return by_rows(x + (by_rows(norm(y)) if self.norms_outputs else y)), more
+
+        def feed_forward(x: Array) -> tuple[Array, Loads | None]:
+            return mlp(x), mlp.loads(x, tokens.real) if tokens.counts_loads else None
 
         mixer = with_adapters(self.mixer, "mixer", self.adapters)
         mlp = with_adapters(self.mlp, "mlp", self.adapters)
-        y, cache = mixer.mix(norm(x, self.mixer_norm), tokens, cache)
-        x = by_rows(x + norm(y.astype(x.dtype), self.mixer_norm, is_output=True))
-        y = norm(x, self.mlp_norm)
-        loads = mlp.loads(y, tokens.real) if tokens.counts_loads else None
-        return by_rows(x + norm(mlp(y), self.mlp_norm, is_output=True)), cache, loads
+        x, cache = add(x, self.mixer_norm, lambda x: mixer.mix(x, tokens, cache))
+        x, loads = add(x, self.mlp_norm, feed_forward)
+        return x, cache, loads

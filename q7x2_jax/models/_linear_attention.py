@@ -46,7 +46,7 @@ class _DeltaMixer(Mixer, DeltaLayer):
         self.layout = FAMILIES[Config("config", options.config).family].layout
 
     def mix(self, x: Array, tokens: Tokens, cache: GatedDeltaNetCache | None) -> tuple[Array, Any]:
-        slots = jnp.arange(len(x)) if tokens.in_place else None
+        slots = jax.lax.optimization_barrier(jnp.arange(len(x))) if tokens.in_place else None
         return self(
             x, cu_seqlens=tokens.offsets, parents=tokens.parents, cache=cache, state_indices=slots
         )

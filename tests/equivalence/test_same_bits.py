@@ -12,7 +12,7 @@ import transformers
 
 import q7x2_jax
 import torch_bridge
-from tests.support import assert_close
+from tests.support import HAS_GPU, assert_close
 from tests.support.bits import LONGEST, differing, hard_sequence
 from tests.support.models import HIDDEN, OUTPUTS, SIZES, linear_layers, small_model, tokens
 from tests.support.packs import with_cache
@@ -24,6 +24,12 @@ FAMILIES = {
     "kimi_linear": ("KimiDeltaAttention", {"num_heads": 4, "head_dim": 16}),
 }
 each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture
+def device():
+    """That of JAX, since a CPU and a GPU give different bits."""
+    return "cuda" if HAS_GPU else "cpu"
 
 
 @functools.cache
@@ -54,7 +60,10 @@ def torch_layer(family, device):
     return layer
 
 
-run_flax = jax.jit(lambda layer, x, **given: layer(x, **given))
+@jax.jit
+@jax.default_matmul_precision("float32")
+def run_flax(layer, x, **given):
+    return layer(x, **given)
 
 
 @functools.cache
@@ -127,13 +136,15 @@ def test_a_patched_model_generates_and_trains(device):
 
 @pytest.mark.parametrize("invariant", [False, True])
 @torch.no_grad()
-def test_a_copy_of_a_patched_layer_refuses_the_other_kind_of_cache(invariant):
+def test_a_copy_of_a_patched_layer_refuses_the_other_kind_of_cache(invariant, device):
     stock, config = stock_layer("qwen3_5")
     writer, reader = (
-        copy.deepcopy(torch_bridge.patch_transformers(copy.deepcopy(stock), batch_invariant=x))
+        copy.deepcopy(torch_bridge.patch_transformers(copy.deepcopy(stock), batch_invariant=x)).to(
+            device
+        )
         for x in (not invariant, invariant)
     )
-    x, cache = torch.tensor(X), transformers.DynamicCache(config=config)
+    x, cache = torch.tensor(X, device=device), transformers.DynamicCache(config=config)
     writer(x[:, :62], cache)
     with pytest.raises(ValueError, match=f"batch_invariant={invariant}, and the cache"):
         reader(x[:, 62:63], cache)

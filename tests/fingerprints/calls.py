@@ -17,7 +17,7 @@ from q7x2_jax._ops.attention.op import causal_attention  # noqa: F401
 from q7x2_jax._ops.conv.op import conv_in_grouped_pool
 from q7x2_jax._ops.delta_rule.summary import summarize_shard
 from q7x2_jax._ops.products import experts  # noqa: F401
-from q7x2_jax._ops.products.row import multiply_row
+from q7x2_jax._ops.products.row import multiply_rows
 
 OPS = "tests/q7x2_jax/ops/test_"
 BRIDGE = "tests/torch_bridge/"
@@ -76,10 +76,9 @@ def chunked_rule(how, gate):
     tests = [f"{OPS}chunk_rule.py" if gate == "head" else f"{OPS}channel_gates.py", *PACKING]
     tests += [f"{BRIDGE}direct/test_{'mosaic' if how == 'mosaic' else 'assembler'}.py"]
 
-    def call(*shape, raw=False, more_tests=(), **options):
+    def call(*shape, raw=False, tests=tests, **options):
         tokens = rule_tokens(*shape, gate=gate, raw=raw)
-        own = [*tests, *more_tests]
-        return op("chunk_gated_delta_rule", own, implementation=how, **tokens, **options)
+        return op("chunk_gated_delta_rule", tests, implementation=how, **tokens, **options)
 
     def edge(reverse):
         def summarize(q, k, v, g, beta, offsets):
@@ -99,16 +98,16 @@ def chunked_rule(how, gate):
         "pool",
         call(
             raw=True,
-            more_tests=POOLS,
+            tests=tests + POOLS,
             normalize_qk=True,
             lower_bound=-5.0,
             state_layout="vk",
             **pooled(bf16(9, 2, 128, 128), snapshots=True),
         ),
     )
-    yield "tree", call(more_tests=TREES, cu_seqlens=i32(4), parents=i32(3))
-    yield "tree with states", call(more_tests=TREES, **packed(2, 128, 128), parents=i32(3))
-    invariant = {"batch_invariant": True, "more_tests": SAME_BITS}
+    yield "tree", call(tests=TREES, cu_seqlens=i32(4), parents=i32(3))
+    yield "tree with states", call(tests=TREES, **packed(2, 128, 128), parents=i32(3))
+    invariant = {"batch_invariant": True, "tests": SAME_BITS}
     yield "batch-invariant", call(**invariant, normalize_qk=True)
     resumable = f32(9, 2, resumable_size(128, 128, 1 if gate == "head" else 128))
     indices = pooled(resumable, snapshots=True)
@@ -264,8 +263,8 @@ def products():
         yield f"experts, {name}", op("expert_products", tests, **arrays)
     row = {"x": bf16(1, 1, 5000), "w0": bf16(512, 5000), "w1": bf16(24, 5000)}
     yield "one row, transposed", op("row_products", tests, **row)
-    row = {"x": bf16(1, 1, 1024), "weight": bf16(1024, 512)}
-    yield "one row", Call(lambda x, weight: multiply_row(x, [weight], False, None), row, tests)
+    few = {"x": bf16(1, 70, 1024), "weight": bf16(1024, 512)}
+    yield "few rows", Call(lambda x, weight: multiply_rows(x, [weight], False, None), few, tests)
 
 
 def attention():

@@ -111,12 +111,21 @@ def cotangents_for(function, arrays, **options):
 
 
 def assert_matches_reference(
-    name, arrays, bounds, *, implementation, cotangents=None, gates=(), vanishing=(), **options
+    name,
+    arrays,
+    bounds,
+    *,
+    implementation,
+    cotangents=None,
+    gates=(),
+    vanishing=(),
+    definition=None,
+    **options,
 ):
     """Holds an op's results and all its gradients against its definition, and returns them."""
     import q7x2_jax
 
-    op, definition = getattr(q7x2_jax, name), getattr(q7x2_jax.reference, name)
+    op, definition = getattr(q7x2_jax, name), definition or getattr(q7x2_jax.reference, name)
     cotangents = cotangents or cotangents_for(op, arrays, **options)
     results, gradients = with_gradients(
         op, arrays, cotangents, implementation=implementation, **options

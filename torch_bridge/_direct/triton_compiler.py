@@ -24,10 +24,21 @@ from torch_bridge._direct.binary import Binary
 
 
 def compile_ir(
-    text: str, *, name: str, capability: int, warps: int, stages: int, old_driver: bool = False
+    text: str,
+    *,
+    name: str,
+    capability: int,
+    warps: int,
+    stages: int,
+    old_driver: bool = False,
+    fuses: bool = True,
 ) -> Binary:
-    """Compiles a kernel, which needs no GPU. Raises ImportError without the `triton` package."""
-    compile_for = partial(_compile, text, name, num_warps=warps, num_stages=stages)
+    """Compiles a kernel, which needs no GPU. Raises ImportError without the `triton` package.
+
+    Unless it `fuses`, products are rounded before sums and subnormals are kept, as under XLA.
+    """
+    rounding = dict.fromkeys(("enable_fp_fusion", "enable_reflect_ftz"), fuses)
+    compile_for = partial(_compile, text, name, num_warps=warps, num_stages=stages, **rounding)
     compiled, stays_ptx = _choose_code(compile_for, capability, "tt.dot" in text, old_driver)
     image = compiled.asm["ptx"].encode() if stays_ptx else compiled.asm["cubin"]
     metadata = compiled.metadata
@@ -77,6 +88,6 @@ def _compile(text: str, name: str, capability: int, **options: int) -> Any:
 
     target = GPUTarget("cuda", capability, 32)
     try:
-        return triton.compile(Source(), target=target, options=options | {"enable_fp_fusion": True})
+        return triton.compile(Source(), target=target, options=options)
     except triton.TritonError as error:  # Such as the assembler's, for a card that it lacks.
         raise RuntimeError(f"Triton did not compile {name}: {error}") from error

@@ -19,7 +19,7 @@ from pallas_kernels.common.activations import Divide, sigmoid, softplus
 from pallas_kernels.common.row_tiles import RowTiles, own_rows, row_sums
 from pallas_kernels.common.tiles import Span, block, ceil_div, load_float, store
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Output, Ref, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, Rounding, launch
 
 _HEIGHT, _WIDTH = 16, 32  # Tokens and heads in a tile.
 
@@ -77,7 +77,15 @@ class Gates(NamedTuple):
 def activate_gates(raw: Gates, lower_bound: float | None) -> Gates:
     """Activates one gate for each head."""
     count, out = len(raw.g), Output(raw.g.shape, jnp.float32)
-    *_, g = launch(_activate_gates, raw, lower_bound, count, out, programs=ceil_div(count, _HEIGHT))
+    *_, g = launch(
+        _activate_gates,
+        raw,
+        lower_bound,
+        count,
+        out,
+        programs=ceil_div(count, _HEIGHT),
+        rounding=Rounding.UNFUSED,
+    )
     return Gates(g)
 
 
@@ -89,7 +97,16 @@ def raw_gradients(
     tiles = RowTiles.summing(batch, count // batch, _HEIGHT, card)
     sums = Output((programs := batch * tiles.programs, heads), jnp.float32)
     out = Gates(Output.like(raw.g), sums, sums)
-    *_, out = launch(_activate_gates_backward, raw, lower_bound, tiles, dg, out, programs=programs)
+    *_, out = launch(
+        _activate_gates_backward,
+        raw,
+        lower_bound,
+        tiles,
+        dg,
+        out,
+        programs=programs,
+        rounding=Rounding.UNFUSED,
+    )
     d_a_log = row_sums(out.a_log, batch)
     return Gates(out.g, d_a_log, None if raw.dt_bias is None else row_sums(out.dt_bias, batch))
 

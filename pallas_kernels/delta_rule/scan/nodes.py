@@ -59,22 +59,32 @@ def _delta_rule_nodes(
     node, row = program_index(cut.count + 1)
     origin, sequences = row * rows.length, row * rows.count
 
+    def node_at(number: Index, tokens: Index) -> Index:
+        return number + jnp.minimum(div(tokens - origin, out.size), cut.count - rows.count)
+
     def first_node(number: Index) -> Index:
-        tokens = rows.offset(row, jnp.clip(number, 0, rows.count)) - origin
-        return number + jnp.minimum(div(tokens, out.size), cut.count - rows.count)
+        return node_at(number, rows.offset(row, jnp.clip(number, 0, rows.count)))
+
+    def last_node(number: Index) -> Index:
+        _, start, end = rows.sequence(row, jnp.clip(number, 0, rows.count - 1))
+        return node_at(number, jnp.maximum(end - 1, start))
 
     def has_begun(span: Span) -> Array:
         return first_node(span.start + iota((_SEARCHED,), 0)) <= node
 
     number = _count(has_begun, rows.count + 1) - 1  # −1 before the first sequence, N after all.
-    is_real, own = (number >= 0) & (number < rows.count), jnp.clip(number, 0, rows.count - 1)
-    opens, closes = first_node(number) == node, first_node(number + 1) == node + 1
+    own, last = jnp.clip(number, 0, rows.count - 1), last_node(number)
+    is_real, opens, closes = (
+        (own == number) & (node <= last),
+        first_node(number) == node,
+        node == last,
+    )
     at_cut = jnp.clip(origin + (node - number) * out.size, *rows.extent(row))
     start = pick(opens & (number >= 0), rows.offset(row, jnp.maximum(number, 0)), at_cut) - origin
     store(cut.offsets, row * (cut.count + 1) + node, value=pick(rows.is_refused(row), -1, start))
 
     above = rows.parent_of(parents, sequences + own)
-    parent = pick(opens, first_node(above - sequences + 1), node) - 1
+    parent = pick(opens, last_node(above - sequences), node - 1)
     has_parent = is_real & (~opens | (above >= 0))
     has_children = is_real & (~closes | (count_equal(parents, sequences, rows.count, number) > 0))
     is_entered = has_parent | (is_real & has_initial)

@@ -46,8 +46,10 @@ def choose_mosaic_schedule(problem: Problem, limit: Callable[[int], int]) -> Sch
     chunks, heads = ceil_div(rows.length, settings.chunk), problem.batch * settings.value_heads
     room = max(card.multiprocessors // (heads * settings.wide_blocks), 1)
     splits = max(min(limit(room), chunks // _SHORTEST_SPLIT), 1)
-    wanted = min(2 * rows.count - 2 + splits, max(chunks // _SHORTEST_SPLIT, room), 4 * room)
-    return _divide(problem, splits, wanted)
+    most = min(max(chunks // _SHORTEST_SPLIT, room), 4 * room)
+    if settings.invariant and rows.skips is not None:  # A server's call: short, and half padding.
+        most *= 4
+    return _divide(problem, splits, min(2 * rows.count - 2 + splits, most))
 
 
 def choose_node_size(problem: Problem) -> int:

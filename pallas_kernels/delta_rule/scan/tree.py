@@ -5,6 +5,7 @@ leaves its children. The same walk reads the caller's states and writes the resu
 after it do neither. A program takes a block of one head's columns through a row's nodes.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -110,12 +111,19 @@ def _delta_rule_tree_join(
             write(starts, parent, total)
             hand_back(nodes.opens[node], jnp.where(parent < 0, state, 0.0))
 
-    count = rows.count
+    count, needs = rows.count, nodes.reverse if summaries.points.reverse else nodes.forward
     if io.buffers.source is None and io.buffers.final is None:  # Empty nodes at the end are idle.
         count = rows.sequence_at(row, rows.extent(row)[1] - 1).number - first + 1
-    each_node = pl.loop(0, count)
+
+    def each_node(visit: Callable[[Index], None], *, backwards: bool = False) -> None:
+        @pl.loop(0, count)
+        def _(i: Array) -> None:
+            node = first + (count - 1 - i if backwards else i)
+            is_idle = (rows.length_of(node) == 0) & (needs[node] == Need.NOTHING.value)
+            pl.when(~is_idle)(lambda: visit(node))
+
     if summaries.points.reverse:
-        each_node(lambda i: write(starts, first + i, given(nodes.closes[first + i])))
-        each_node(lambda i: ascend(first + count - 1 - i))
+        each_node(lambda node: write(starts, node, given(nodes.closes[node])))
+        each_node(ascend, backwards=True)
     else:
-        each_node(lambda i: descend(first + i))
+        each_node(descend)

@@ -32,14 +32,14 @@ address_p.def_abstract_eval(
 )
 
 
-def _ptx(writer: Writer, *given: IrValue, text: str, dtypes: Sequence[Any]) -> list[IrValue]:
+def inline_ptx(writer: Writer, *given: IrValue, text: str, dtypes: Sequence[Any]) -> list[IrValue]:
     shape = tile_shape(given, ())
     operands = [writer.broadcast(x, shape) for x in given]
     results = [writer.fresh(shape, element_of(x)) for x in dtypes]
     constraints = [f"={_REGISTERS[x.element]}" for x in results]
     constraints += [_REGISTERS.get(x.element, "l") for x in operands]
     attributes = f'constraints = "{",".join(constraints)}", packed_element = 1 : i32, pure = false'
-    signature = f"{names(operands)} : {types(operands)} -> {types(results)}"
+    signature = f"{names(operands)} : {types(operands)} " * bool(operands) + f"-> {types(results)}"
     writer.write(f'tt.elementwise_inline_asm "{text}" {{{attributes}}} {signature}', results)
     return results
 
@@ -48,4 +48,4 @@ def _address(writer: Writer, ref: Pointer, *index: IrValue) -> IrValue:
     return addresses(writer, ref, index, (None,) * len(index))
 
 
-RULES: dict[str, Callable[..., Any]] = {ptx_p.name: _ptx, address_p.name: _address}
+RULES: dict[str, Callable[..., Any]] = {ptx_p.name: inline_ptx, address_p.name: _address}

@@ -6,9 +6,11 @@ from typing import Any
 
 from jax import lax
 
+from pallas_kernels.runtime.lowering.assembly import inline_ptx
 from pallas_kernels.runtime.lowering.elementwise import arithmetic, convert
 from pallas_kernels.runtime.lowering.writer import (
     IrValue,
+    Rounding,
     Shape,
     Writer,
     element_of,
@@ -60,7 +62,14 @@ def _concatenate(writer: Writer, *parts: IrValue, dimension: int) -> IrValue:
 def _combine(
     writer: Writer, operation: str, attributes: str, how: str, x: IrValue, shape: Shape
 ) -> IrValue:
-    """A reduction or a scan, which takes two elements at a time."""
+    """A reduction or a scan, which takes two elements at a time, in an order of the compiler's."""
+    if writer.rounding is Rounding.PINNED and how == "add" and x.is_float and x.element != "f64":
+        wide = writer.define(
+            x.shape, "f64", f"arith.extf {x} : {x.type} to {type_of(x.shape, 'f64')}"
+        )
+        wide = _combine(writer, operation, attributes, how, wide, shape)
+        text = f"arith.truncf {wide} : {wide.type} to {type_of(shape, 'f32')}"
+        return convert(writer, writer.define(shape, "f32", text), x.element)
     result, pair = writer.fresh(shape, x.element), [writer.fresh((), x.element) for _ in "ab"]
     opening = f'"{operation}"({x}) <{{{attributes}}}> ('
     with writer.region(opening, [result], f") : ({x.type}) -> {result.type}"):
@@ -94,7 +103,11 @@ def _dot(
     b = b if b_axis == 0 else _transpose(writer, b, (1, 0))
     shape = a.shape[0], b.shape[1]
     element = element_of(wanted) if (wanted := params["preferred_element_type"]) else a.element
-    zero = writer.constant(0, element, shape)
+    if writer.rounding is Rounding.PINNED:  # In place of a known 0, Triton may put a later addend.
+        (zero,) = inline_ptx(writer, text="mov.b32 $0, 0;", dtypes=["float32"])
+        zero = writer.broadcast(convert(writer, zero, element), shape)
+    else:
+        zero = writer.constant(0, element, shape)
     # Without the mark XLA would round the operands first, and the `triton` package would not.
     how = ", inputPrecision = tf32 {tf32_arguments_rounded}"
     if lax.Precision.HIGHEST in (precision or ()):

@@ -1,6 +1,7 @@
 """Values of Triton IR, and the text that defines them."""
 
 import contextlib
+import enum
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,17 @@ _ELEMENTS = {jnp.dtype(dtype): element for element, dtype in _DTYPES.items() if 
 Shape = tuple[int, ...]
 
 
+class Rounding(enum.Enum):
+    """What is left to a kernel's compiler, which is XLA in JAX and the `triton` package in torch.
+
+    They give the same bits for a `PINNED` kernel, and for an `UNFUSED` one that has no matmul.
+    """
+
+    FREE = enum.auto()
+    UNFUSED = enum.auto()  # No product is fused with a sum. XLA never does that.
+    PINNED = enum.auto()  # Nor does a matmul take in an addend. Sums along axes are in float64.
+
+
 class IrValue(NamedTuple):
     """A scalar or a tile. In an f-string it stands for its name."""
 
@@ -39,7 +51,7 @@ class IrValue(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return self.element in ("bf16", "f16", "f32")
+        return self.element in ("bf16", "f16", "f32", "f64")
 
 
 def element_of(dtype: Any) -> str:
@@ -67,7 +79,8 @@ def parameters(values: Sequence[IrValue]) -> str:
 class Writer:
     """Collects the lines of a module."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounding: Rounding) -> None:
+        self.rounding = rounding
         self.lines: list[str] = []
         self._numbers, self._depth = itertools.count(), 0
 

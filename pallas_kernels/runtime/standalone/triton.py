@@ -13,5 +13,10 @@ def triton_ir(kernel: Kernel, inputs: Sequence[Operand], outputs: Sequence[Opera
     reads, writes = ([operand.example() for operand in side] for side in (inputs, outputs))
     with compat.kernel_lowering():
         return triton_module(
-            kernel.name, kernel.run, reads, writes, kernel.leaves.count(LeafKind.SIZE)
+            kernel.name,
+            kernel.run,
+            reads,
+            writes,
+            kernel.leaves.count(LeafKind.SIZE),
+            kernel.rounding,
         )

@@ -1,4 +1,4 @@
-"""One row times several matrices. XLA's own kernels for that take several times as long."""
+"""A few rows times several matrices. XLA's own kernels for that take several times as long."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,6 +15,7 @@ from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
 
 _NAMES = [f"w{i}" for i in range(6)]
+MOST_ROWS = 128
 _Result = Float[Array, "B T _"] | None
 
 
@@ -69,15 +70,18 @@ _OPS = {
 }
 
 
-def is_one_row(x: Any, depth: int) -> bool:
-    """Whether `multiply_row` serves. On a mesh, XLA knows best how to cut the products."""
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
-    return size(x) == depth and all(mesh.empty for mesh in meshes)
+def are_few_rows(x: Any, depth: int, transposed: bool = False) -> bool:
+    """Whether `multiply_rows` is the faster. On a mesh, XLA knows best how to cut the products."""
+    meshes, elements = (jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh), size(x)
+    most = 1 if transposed or x.dtype == "float32" else MOST_ROWS
+    return (
+        isinstance(elements, int) and 0 < elements <= most * depth and all(x.empty for x in meshes)
+    )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def multiply_row(
-    x: Float[Array, "1 1 D"], weights: Sequence[Array], transposed: bool, implementation: Any
+def multiply_rows(
+    x: Float[Array, "1 T D"], weights: Sequence[Array], transposed: bool, implementation: Any
 ) -> list[Array]:
     """`x @ w` for up to six matrices, which are `[N, D]` if `transposed`."""
     given = [*weights, *[None] * (len(_NAMES) - len(weights))]
@@ -85,6 +89,6 @@ def multiply_row(
     return list(results[: len(weights)])
 
 
-@multiply_row.defjvp
+@multiply_rows.defjvp
 def _(transposed: bool, implementation: Any, primals: Any, tangents: Any) -> Any:
     return jax.jvp(lambda x, ws: _in_xla(x, *ws, transposed=transposed), primals, tangents)

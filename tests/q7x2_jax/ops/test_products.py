@@ -1,4 +1,4 @@
-"""The private products: one row times several matrices, and each row times its expert's."""
+"""The private products: a few rows times several matrices, and each row times its expert's."""
 
 from functools import partial
 from itertools import pairwise
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from q7x2_jax._ops.products.experts import expert_products
-from q7x2_jax._ops.products.row import multiply_row
+from q7x2_jax._ops.products.row import multiply_rows
 from tests.support import assert_close, normal, tolerance
 
 every_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -20,13 +20,14 @@ def exact(x):
 
 
 @every_dtype
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("depth", [5, 2200])
-def test_one_row(implementation, dtype, transposed, depth):
+@pytest.mark.parametrize(("transposed", "rows"), [(False, 1), (False, 70), (True, 1)])
+@pytest.mark.parametrize("depth", [5, 2290])
+def test_few_rows(implementation, dtype, transposed, rows, depth):
     rng = np.random.default_rng(0)
-    x = jnp.asarray(normal(rng, 1, 1, depth), dtype)
-    matrices = [jnp.asarray(normal(rng, depth, width), dtype) for width in (40, 1, 16)]
-    multiply = partial(multiply_row, transposed=transposed, implementation=implementation)
+    x = jnp.asarray(normal(rng, 1, rows, depth), dtype)
+    matrices = [jnp.asarray(normal(rng, depth, width), dtype) for width in (40, 1, 128)]
+    matrices[0] = matrices[0].astype("float32")  # As with parameters in float32.
+    multiply = partial(multiply_rows, transposed=transposed, implementation=implementation)
     with jax.default_matmul_precision("highest"):
         got = jax.jit(multiply)(x, [w.T if transposed else w for w in matrices])
     assert {y.dtype for y in got} == {x.dtype}

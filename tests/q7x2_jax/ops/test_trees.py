@@ -81,6 +81,12 @@ def test_16_bits_without_states(kind, tree, implementation):
     check(kind, arrays, implementation, output_final_state=False)
 
 
+def rule_in_float32(**arguments):
+    """The definition copies all sequences' states at each token, which is slow on long rows."""
+    narrow = {x: y.astype("float32") for x, y in arguments.items() if getattr(y, "ndim", 0) > 2}
+    return q7x2_jax.chunk_gated_delta_rule(**arguments | narrow, implementation="xla")
+
+
 @pytest.mark.gpu
 @each_kind
 @pytest.mark.parametrize("how", ["triton", pytest.param("mosaic", marks=pytest.mark.hopper)])
@@ -89,8 +95,8 @@ def test_16_bits_without_states(kind, tree, implementation):
 def test_long_rows_with_heads_of_128(kind, how, has_states, tree):
     tree = {"cu_seqlens": tree["cu_seqlens"][:, :81] * 7, "parents": tree["parents"][:, :80]}
     arrays = inputs(kind, tree, 7 * LENGTH, "bfloat16", (128, 128), state=has_states)
-    options = {"output_final_state": has_states} | ({"chunk_size": 64} if "k" in arrays else {})
-    check(kind, arrays, how if "k" in arrays else None, **options)
+    options = {"chunk_size": 64, "definition": rule_in_float32} if "k" in arrays else {}
+    check(kind, arrays, how if "k" in arrays else None, output_final_state=has_states, **options)
 
 
 @each_kind

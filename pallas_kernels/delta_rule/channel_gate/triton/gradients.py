@@ -65,7 +65,16 @@ def gradients(problem: Problem, _: Operands, results: ScanResults) -> Tokens:
         settings.value_heads * partitions,
     )
     out = launch(
-        _kda_gradients, settings, rows, inputs, masks, results, [matrix] * 2, out, programs=programs
+        _kda_gradients,
+        settings,
+        rows,
+        inputs,
+        masks,
+        results,
+        [matrix] * 2,
+        out,
+        programs=programs,
+        rounding=settings.rounding,
     )[-1]
     return summed(settings, tokens, out._replace(v=results.d_values), batch)
 

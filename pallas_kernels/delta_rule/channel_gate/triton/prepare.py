@@ -36,7 +36,16 @@ def prepare(problem: Problem) -> Operands:
     inputs, masks = tokens._replace(v=None), anchor_masks(settings, tokens)
     out = ChannelPrepared.outputs(settings, rows, len(tokens.v))
     programs = settings.value_heads * ceil_div(rows.length, settings.chunk) * problem.batch
-    *_, out = launch(_kda_prepare, settings, rows, inputs, masks, out, programs=programs)
+    *_, out = launch(
+        _kda_prepare,
+        settings,
+        rows,
+        inputs,
+        masks,
+        out,
+        programs=programs,
+        rounding=settings.rounding,
+    )
     return channel_operands(tokens.v, out)
 
 

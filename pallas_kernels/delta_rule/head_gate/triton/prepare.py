@@ -34,7 +34,15 @@ def prepare(problem: Problem) -> Operands:
     batch, inputs = problem.batch, tokens._replace(v=None)
     out = Prepared.outputs(settings, len(tokens.v), batch * rows.count)
     programs = settings.value_heads * ceil_div(rows.length, settings.chunk) * batch
-    *_, out = launch(_delta_rule_prepare, settings, rows, inputs, out, programs=programs)
+    *_, out = launch(
+        _delta_rule_prepare,
+        settings,
+        rows,
+        inputs,
+        out,
+        programs=programs,
+        rounding=settings.rounding,
+    )
     if rows.skips is None:  # A backward pass skips no sequence.
         out = residual("prepared", out)
     return Operands(HeadStep, tokens.q, tokens.k, tokens.v, out)

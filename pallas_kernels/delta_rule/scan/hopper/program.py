@@ -121,5 +121,10 @@ class Program(NamedTuple):
             pl.when(closes)(lambda: save(target, state))
             return
         position, index = self._snapshot_place(split)
+        if self.scan.state_io.order.resumable_size is not None:
+            pl.when(closes & (position == sequence.end))(
+                lambda: unhoisted(lambda: save(index, state))
+            )
+            return
         count = pick(closes, pick(position == sequence.end, 2, 1), 0)
         pl.loop(0, count)(lambda i: unhoisted(lambda: save(pick(i == 0, target, index), state)))

@@ -20,8 +20,17 @@ from pallas_kernels.runtime.launch import Index, launch
 def scan(settings: Settings, rows: Rows, operands: Operands, job: Scan) -> Scan:
     programs = settings.value_blocks * settings.value_heads * job.schedule.partitions * job.batch
     job = job._replace(batch=None)  # The kernel has no use for it.
-    tuning = {"programs": programs, "warps": settings.scan_warps, "stages": settings.scan_stages}
-    return launch(_delta_rule_scan, settings, rows, operands, job, mosaic=False, **tuning)[-1]
+    return launch(
+        _delta_rule_scan,
+        settings,
+        rows,
+        operands,
+        job,
+        programs=programs,
+        warps=settings.scan_warps,
+        stages=settings.scan_stages,
+        rounding=settings.rounding,
+    )[-1]
 
 
 def _delta_rule_scan(settings: Settings, rows: Rows, operands: Operands, job: Scan) -> None:
@@ -79,7 +88,7 @@ def _delta_rule_scan(settings: Settings, rows: Rows, operands: Operands, job: Sc
             state += load(starts.states, place, head, columns, keys, where=holds)
         run = scan_with_snapshot if slots.has_snapshots else scan_tokens
         state = run(sequence, start, end, state)
-        if buffers.final is not None:
+        if buffers.final is not None and state_io.order.resumable_size is None:
             index, _ = slots.target(slots.find(sequence.number))
             tile.write(buffers.final, index, state, where=closes)
 
