@@ -19,7 +19,7 @@ from pallas_kernels.common.row_tiles import RowTiles, own_rows, row_sums, tile_h
 from pallas_kernels.common.sequences import flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load_float, store
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Output, Ref, Rounding, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 LARGEST_WIDTH = 16384
 
@@ -60,7 +60,7 @@ def forward(
         out,
         programs=programs,
         warps=warps,
-        rounding=Rounding.UNFUSED,
+        same_bits=True,
     )
     return unflatten(batch, y)
 

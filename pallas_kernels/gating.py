@@ -21,7 +21,7 @@ from pallas_kernels.common.sequences import flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load_float, store
 from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Output, Ref, Rounding, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 LARGEST_WIDTH = 4096
 
@@ -58,7 +58,7 @@ def forward(
         inputs,
         out,
         programs=ceil_div(count, gates.height),
-        rounding=Rounding.UNFUSED,
+        same_bits=True,
     )
     if q is None:
         return None, None, *unflatten(batch, *out)

@@ -21,7 +21,7 @@ from pallas_kernels.conv.walk import (
     choose_settings,
 )
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Output, Ref, Rounding, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 
 def forward(
@@ -58,7 +58,7 @@ def forward(
         final,
         out,
         programs=programs,
-        rounding=Rounding.UNFUSED,
+        same_bits=True,
     )
     return unflatten(batch, *out, final)
 

@@ -23,7 +23,7 @@ from pallas_kernels.conv.forward import Walker
 from pallas_kernels.conv.state import StateLayout, held, history
 from pallas_kernels.conv.walk import ConvArrays, ConvBlock, Settings, at_own_place, choose_settings
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Output, Ref, Rounding, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def forward_in_pool(
         StateBuffers.of_pool(pool),
         [Output((batch * length, size), x.dtype) for size in parts],
         programs=sum(settings.blocks) * partitions.count * batch,
-        rounding=Rounding.UNFUSED,
+        same_bits=True,
     )
     return *unflatten(batch, *outputs), buffers.result(pool)
 

@@ -22,7 +22,6 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.runtime import compat, interpreter
 from pallas_kernels.runtime.lowering.kernel import triton_module
-from pallas_kernels.runtime.lowering.writer import Rounding as Rounding
 from pallas_kernels.runtime.lowering.xla import xla_call
 
 Ref = Any
@@ -68,7 +67,7 @@ class Kernel:
     warps: int
     stages: int
     mosaic: bool
-    rounding: Rounding = Rounding.FREE
+    same_bits: bool = False
 
     @property
     def name(self) -> str:
@@ -97,7 +96,7 @@ def launch(
     warps: int = 4,
     stages: int = 1,
     mosaic: bool = False,
-    rounding: Rounding = Rounding.FREE,
+    same_bits: bool = False,
 ) -> Any:
     """Runs `function(*arguments)` in `programs` programs.
 
@@ -111,7 +110,9 @@ def launch(
         stages: Depth of the software pipeline in the kernel's loops, if Triton builds it.
         mosaic: Whether Mosaic GPU lowers the kernel, not Triton. It then runs once in each
             warpgroup, on Hopper only, and places its own barriers.
-        rounding: What it takes for a Triton kernel to give the same bits in JAX and in torch.
+        same_bits: Whether a Triton kernel must give the same bits in JAX and in torch, which
+            compile it with different versions of Triton. No product is then fused with a sum, and
+            sums along an axis are taken in float64, where their order does not show.
 
     Returns:
         The arguments, with each `Output` and `InPlace` replaced by the array that was written.
@@ -128,7 +129,7 @@ def launch(
     results = launch_p.bind(
         *having(LeafKind.INPUT),
         *updated,
-        kernel=Kernel(function, tree, roles, warps, stages, mosaic, rounding),
+        kernel=Kernel(function, tree, roles, warps, stages, mosaic, same_bits),
         outputs=(*fresh, *map(Output.like, updated)),
         sizes=having(LeafKind.SIZE),
         programs=programs,
@@ -180,7 +181,7 @@ def _triton_call(
         lambda reads, writes, _: body(reads, writes),
         inputs,
         outputs,
-        rounding=kernel.rounding,
+        same_bits=kernel.same_bits,
     )
     return xla_call(
         kernel.name,

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
-from pallas_kernels.runtime.launch import Rounding
 from pallas_kernels.runtime.standalone import triton_ir
 from torch_bridge._direct.binary import Binary
 from torch_bridge._direct.driver import Context, Function, is_old
@@ -51,7 +50,7 @@ class Compilation:
         kernel = self.source.kernel
         if not kernel.mosaic:
             options: Any = {"warps": kernel.warps, "stages": kernel.stages, "name": kernel.name}
-            text, options["fuses"] = triton_ir(*self.source), kernel.rounding is Rounding.FREE
+            text, options["fuses"] = triton_ir(*self.source), not kernel.same_bits
             return compile_ir(text, capability=self._capability, old_driver=is_old(), **options)
         if is_old():
             raise NotImplementedError("they need an NVIDIA driver for CUDA 13")

@@ -19,7 +19,7 @@ from pallas_kernels.common.activations import Divide, sigmoid, softplus
 from pallas_kernels.common.row_tiles import RowTiles, own_rows, row_sums
 from pallas_kernels.common.tiles import Span, block, ceil_div, load_float, store
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Output, Ref, Rounding, launch
+from pallas_kernels.runtime.launch import Index, Output, Ref, launch
 
 _HEIGHT, _WIDTH = 16, 32  # Tokens and heads in a tile.
 
@@ -84,7 +84,7 @@ def activate_gates(raw: Gates, lower_bound: float | None) -> Gates:
         count,
         out,
         programs=ceil_div(count, _HEIGHT),
-        rounding=Rounding.UNFUSED,
+        same_bits=True,
     )
     return Gates(g)
 
@@ -97,16 +97,7 @@ def raw_gradients(
     tiles = RowTiles.summing(batch, count // batch, _HEIGHT, card)
     sums = Output((programs := batch * tiles.programs, heads), jnp.float32)
     out = Gates(Output.like(raw.g), sums, sums)
-    *_, out = launch(
-        _activate_gates_backward,
-        raw,
-        lower_bound,
-        tiles,
-        dg,
-        out,
-        programs=programs,
-        rounding=Rounding.UNFUSED,
-    )
+    *_, out = launch(_activate_gates_backward, raw, lower_bound, tiles, dg, out, programs=programs)
     d_a_log = row_sums(out.a_log, batch)
     return Gates(out.g, d_a_log, None if raw.dt_bias is None else row_sums(out.dt_bias, batch))
 

@@ -12,7 +12,7 @@ from pallas_kernels.common.tiles import Span, block, ceil_div, div, tile_size
 from pallas_kernels.delta_rule.common.arguments import Options, Tokens
 from pallas_kernels.delta_rule.scan.nodes import Nodes
 from pallas_kernels.runtime.card import Card
-from pallas_kernels.runtime.launch import Index, Rounding
+from pallas_kernels.runtime.launch import Index
 
 _SMALLEST_ROUNDED_KEY = 32  # Shorter keys are always correlated, and too few bits would show.
 
@@ -42,10 +42,6 @@ class Settings:
     def compensates_all(self) -> bool:
         """Whether a chunk is ill-conditioned depends on its later tokens."""
         return self.invariant and self.matmul is Matmul.BF16
-
-    @property
-    def rounding(self) -> Rounding:
-        return Rounding.PINNED if self.invariant else Rounding.FREE
 
     @property
     def scan_warps(self) -> int:

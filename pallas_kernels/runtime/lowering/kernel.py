@@ -14,7 +14,7 @@ from pallas_kernels.runtime.lowering.memory import (
     size_p,
     stored_element,
 )
-from pallas_kernels.runtime.lowering.writer import Rounding, Writer, parameters
+from pallas_kernels.runtime.lowering.writer import Writer, parameters
 
 Body = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], None]
 """Takes the refs of the inputs, those of the outputs, and the sizes."""
@@ -26,13 +26,13 @@ def triton_module(
     inputs: Sequence[Any],
     outputs: Sequence[Any],
     sizes: int = 0,
-    rounding: Rounding = Rounding.FREE,
+    same_bits: bool = False,
 ) -> str:
     """A function of `sizes` int32 scalars, the inputs' pointers and the outputs' pointers.
 
     Of `inputs` and `outputs`, only the shapes and dtypes count.
     """
-    writer = Writer(rounding)
+    writer = Writer(same_bits)
     pointers = [
         Pointer(writer.fresh((), f"!tt.ptr<{stored_element(x)}>"), x) for x in (*inputs, *outputs)
     ]

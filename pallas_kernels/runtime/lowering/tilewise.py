@@ -10,7 +10,6 @@ from pallas_kernels.runtime.lowering.assembly import inline_ptx
 from pallas_kernels.runtime.lowering.elementwise import arithmetic, convert
 from pallas_kernels.runtime.lowering.writer import (
     IrValue,
-    Rounding,
     Shape,
     Writer,
     element_of,
@@ -63,7 +62,7 @@ def _combine(
     writer: Writer, operation: str, attributes: str, how: str, x: IrValue, shape: Shape
 ) -> IrValue:
     """A reduction or a scan, which takes two elements at a time, in an order of the compiler's."""
-    if writer.rounding is Rounding.PINNED and how == "add" and x.is_float and x.element != "f64":
+    if writer.same_bits and how == "add" and x.is_float and x.element != "f64":
         wide = writer.define(
             x.shape, "f64", f"arith.extf {x} : {x.type} to {type_of(x.shape, 'f64')}"
         )
@@ -103,7 +102,7 @@ def _dot(
     b = b if b_axis == 0 else _transpose(writer, b, (1, 0))
     shape = a.shape[0], b.shape[1]
     element = element_of(wanted) if (wanted := params["preferred_element_type"]) else a.element
-    if writer.rounding is Rounding.PINNED:  # In place of a known 0, Triton may put a later addend.
+    if writer.same_bits:  # In place of a known 0, Triton may put a later addend.
         (zero,) = inline_ptx(writer, text="mov.b32 $0, 0;", dtypes=["float32"])
         zero = writer.broadcast(convert(writer, zero, element), shape)
     else:

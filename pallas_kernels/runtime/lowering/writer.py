@@ -1,7 +1,6 @@
 """Values of Triton IR, and the text that defines them."""
 
 import contextlib
-import enum
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,17 +21,6 @@ _DTYPES = {
 _ELEMENTS = {jnp.dtype(dtype): element for element, dtype in _DTYPES.items() if element != "i8"}
 
 Shape = tuple[int, ...]
-
-
-class Rounding(enum.Enum):
-    """What is left to a kernel's compiler, which is XLA in JAX and the `triton` package in torch.
-
-    They give the same bits for a `PINNED` kernel, and for an `UNFUSED` one that has no matmul.
-    """
-
-    FREE = enum.auto()
-    UNFUSED = enum.auto()  # No product is fused with a sum. XLA never does that.
-    PINNED = enum.auto()  # Nor does a matmul take in an addend. Sums along axes are in float64.
 
 
 class IrValue(NamedTuple):
@@ -77,10 +65,10 @@ def parameters(values: Sequence[IrValue]) -> str:
 
 
 class Writer:
-    """Collects the lines of a module."""
+    """Collects the lines of a module. `same_bits` is that of the kernel's launch."""
 
-    def __init__(self, rounding: Rounding) -> None:
-        self.rounding = rounding
+    def __init__(self, same_bits: bool) -> None:
+        self.same_bits = same_bits
         self.lines: list[str] = []
         self._numbers, self._depth = itertools.count(), 0
 

@@ -18,5 +18,5 @@ def triton_ir(kernel: Kernel, inputs: Sequence[Operand], outputs: Sequence[Opera
             reads,
             writes,
             kernel.leaves.count(LeafKind.SIZE),
-            kernel.rounding,
+            kernel.same_bits,
         )

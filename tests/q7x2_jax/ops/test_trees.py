@@ -184,7 +184,8 @@ def test_a_traced_parent_that_is_not_earlier_spoils_its_row(kind, parent, implem
         if "weight" not in str(path):
             (own, spoiled), (good, _) = np.split(got, 2), np.split(wanted, 2)
             assert np.isnan(spoiled).all(), path
-            np.testing.assert_array_equal(own, good)
+            # On a GPU, XLA adds up the children's gradients in any order.
+            assert_close(own, good, 1e-6 * (implementation == "xla"))
 
 
 @pytest.mark.parametrize("kind", ["head gate", "convolution"])

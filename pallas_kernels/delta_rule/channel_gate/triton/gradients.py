@@ -74,7 +74,7 @@ def gradients(problem: Problem, _: Operands, results: ScanResults) -> Tokens:
         [matrix] * 2,
         out,
         programs=programs,
-        rounding=settings.rounding,
+        same_bits=settings.invariant,
     )[-1]
     return summed(settings, tokens, out._replace(v=results.d_values), batch)
 

@@ -44,7 +44,7 @@ def prepare(problem: Problem) -> Operands:
         masks,
         out,
         programs=programs,
-        rounding=settings.rounding,
+        same_bits=settings.invariant,
     )
     return channel_operands(tokens.v, out)
 

@@ -65,7 +65,7 @@ def gradients(problem: Problem, operands: Operands, results: ScanResults) -> Tok
         programs=settings.key_heads * ceil_div(rows.length, settings.chunk) * problem.batch,
         warps=settings.gradient_warps,
         stages=settings.gradient_stages,
-        rounding=settings.rounding,
+        same_bits=settings.invariant,
     )
     return out._replace(v=results.d_values)
 

@@ -41,7 +41,7 @@ def prepare(problem: Problem) -> Operands:
         inputs,
         out,
         programs=programs,
-        rounding=settings.rounding,
+        same_bits=settings.invariant,
     )
     if rows.skips is None:  # A backward pass skips no sequence.
         out = residual("prepared", out)

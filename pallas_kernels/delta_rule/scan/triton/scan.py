@@ -29,7 +29,7 @@ def scan(settings: Settings, rows: Rows, operands: Operands, job: Scan) -> Scan:
         programs=programs,
         warps=settings.scan_warps,
         stages=settings.scan_stages,
-        rounding=settings.rounding,
+        same_bits=settings.invariant,
     )[-1]
 
 
