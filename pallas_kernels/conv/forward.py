@@ -58,7 +58,7 @@ def forward(
         final,
         out,
         programs=programs,
-        same_bits=True,
+        same_bits=max(x.itemsize, weight.itemsize) > 2,  # Products of 16-bit numbers are exact.
     )
     return unflatten(batch, *out, final)
 

@@ -106,6 +106,7 @@ def samples(device, batch=2, length=21, count=2, dtype=torch.float32, seed=0):
             ),
             in_tree(packed(rule(), 4, 16, 32)),
             resumed(rule(False)),
+            in_tree((rule()[0], rule()[1] | {"cu_seqlens": offsets})),
         ],
         "recurrent_gated_delta_rule": [
             packed(rule(), 4, 16, 32),
