@@ -55,10 +55,14 @@ def project(
 
 
 def project_each(
-    formula: str, x: Array, kernels: Sequence[Array], implementation: Implementation | None = None
+    formula: str,
+    x: Array,
+    kernels: Sequence[Array],
+    implementation: Implementation | None = None,
+    einsum: Callable[..., Array] = jnp.einsum,
 ) -> list[Array]:
     if any(isinstance(w, Adapted) for w in kernels):
-        products = project_each(formula, x, [plain(w) for w in kernels], implementation)
+        products = project_each(formula, x, [plain(w) for w in kernels], implementation, einsum)
         return [updated(y, x, w) for y, w in zip(products, kernels, strict=True)]
     left, right, _ = re.split(",|->", formula)
     summed, transposed = len(set(left) & set(right)), right[0] not in left
@@ -69,10 +73,10 @@ def project_each(
         shapes = (w.shape[:1] if transposed else w.shape[summed:] for w in kernels)
         return [y.reshape(x.shape[:-summed] + own) for y, own in zip(rows, shapes, strict=True)]
     pairs = [(x, w.astype(x.dtype)) for w in kernels]
-    return [jnp.einsum(formula, *pair) for pair in (map(apart, pairs) if len(pairs) > 1 else pairs)]
+    return [einsum(formula, *pair) for pair in (map(_apart, pairs) if len(pairs) > 1 else pairs)]
 
 
-def apart(operands: tuple[Array, Array]) -> tuple[Array, Array]:
+def _apart(operands: tuple[Array, Array]) -> tuple[Array, Array]:
     """Keeps XLA from merging the matmuls of one x, for which it would copy their weights.
 
     The gradients pass no barrier, so that their matmuls can add up x's in place.

@@ -7,7 +7,7 @@ The weights' names and shapes are a stored format. Value heads are laid out as `
 them that read each key head, so that cutting any weight along Hk leaves a device with whole groups.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,8 +18,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.slots import SlotIndices
 from pallas_kernels.mixer_step import MixerInputs, MixerOptions
 from q7x2_jax import parallel
-from q7x2_jax._blocks.adapted import Adapted, plain, updated
-from q7x2_jax._blocks.common import apart
+from q7x2_jax._blocks.common import project_each
 from q7x2_jax._blocks.padding import Padding, past_tokens
 from q7x2_jax._core.checks import sequences_in_row
 from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
@@ -37,7 +36,6 @@ from q7x2_jax._ops.conv.op import causal_conv1d
 from q7x2_jax._ops.delta_rule.chunked import chunk_gated_delta_rule
 from q7x2_jax._ops.mixer.op import step
 from q7x2_jax._ops.mixer.sequence import mix
-from q7x2_jax._ops.products.row import are_few_rows, multiply_rows
 from q7x2_jax.parallel._peers import Peers
 
 AXES = {
@@ -165,7 +163,8 @@ def gated_delta_net(
     else:
         mixed = run()
     y, conv, recurrent = mixed.y.reshape(inputs.v.shape), mixed.conv, mixed.recurrent
-    (y,) = _project(y, [weights["out_kernel"].reshape(y.shape[2], -1)], others, like=x)
+    kernel = weights["out_kernel"].reshape(y.shape[2], -1)
+    (y,) = project_each("btn,nd->btd", y, [kernel], others, partial(_einsum, like=x))
     after = None if conv is None or recurrent is None else GatedDeltaNetCache(conv, recurrent)
     return padding.restore(y), after
 
@@ -175,7 +174,8 @@ def _mixer_inputs(
 ) -> MixerInputs:
     def project(x: Array, *names: str) -> list[Array]:
         kernels = (weights[f"{name}_kernel"] for name in names)
-        return _project(x, [w.reshape(len(w), -1) for w in kernels], implementation)
+        matrices = [w.reshape(len(w), -1) for w in kernels]
+        return project_each("btd,dn->btn", x, matrices, implementation, _einsum)
 
     z_first, a_first = (f"{x}_down" if f"{x}_down_kernel" in weights else x for x in "za")
     q, k, v, z, b, a = project(x, "q", "k", "v", z_first, "b", a_first)
@@ -233,29 +233,12 @@ def _convolve_masked_parts(
     return y, None if initial_state is None else last
 
 
-def _project(
-    x: Array,
-    kernels: Sequence[Array],
-    implementation: Implementation | None,
-    like: Array | None = None,
-) -> list[Array]:
-    if any(isinstance(w, Adapted) for w in kernels):
-        products = _project(x, [plain(w) for w in kernels], implementation, like)
-        return [updated(y, x, w) for y, w in zip(products, kernels, strict=True)]
-    if are_few_rows(x, x.shape[2]):
-        return multiply_rows(x, kernels, False, implementation)
-    pairs = [(x, kernel.astype(x.dtype)) for kernel in kernels]
-    return [
-        _multiply(*pair, like=like) for pair in (map(apart, pairs) if len(pairs) > 1 else pairs)
-    ]
-
-
-def _multiply(x: Array, kernel: Array, *, like: Array | None) -> Array:
-    """`x @ kernel`. On explicit mesh axes it is sharded as `like`, or by x's rows and the heads."""
+def _einsum(formula: str, x: Array, kernel: Array, *, like: Array | None = None) -> Array:
+    """On explicit mesh axes the product is sharded as `like`, or by x's rows and the heads."""
     rows = jax.typeof(x if like is None else like).sharding
     columns = jax.typeof(kernel).sharding
     mesh = columns.mesh if rows.mesh.empty else rows.mesh
     if not mesh.explicit_axes:
-        return x @ kernel
+        return jnp.einsum(formula, x, kernel)
     spec = rows.spec if like is not None else jax.P(*rows.spec[:2], columns.spec[1])
-    return jnp.matmul(x, kernel, out_sharding=jax.NamedSharding(mesh, spec))
+    return jnp.einsum(formula, x, kernel, out_sharding=jax.NamedSharding(mesh, spec))

@@ -135,7 +135,7 @@ def test_the_fused_step_of_one_sequence_is_the_ops_one_by_one(kind, length, devi
         assert_close(one, other, 1e-5)
 
 
-@pytest.mark.parametrize(("batch", "is_fused"), [("256", True), ("257", False), ("any", False)])
+@pytest.mark.parametrize(("batch", "is_fused"), [("512", True), ("513", False), ("any", False)])
 def test_only_a_step_that_is_known_to_be_small_is_fused(batch, is_fused):
     layer, (rows,) = flax_layer("GatedDeltaNet"), jax.export.symbolic_shape(batch)
     x, cache = jax.tree.map(

@@ -15,7 +15,6 @@ from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
 
 _NAMES = [f"w{i}" for i in range(6)]
-MOST_ROWS = 128
 _Result = Float[Array, "B T _"] | None
 
 
@@ -73,7 +72,8 @@ _OPS = {
 def are_few_rows(x: Any, depth: int, transposed: bool = False) -> bool:
     """Whether `multiply_rows` is the faster. On a mesh, XLA knows best how to cut the products."""
     meshes, elements = (jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh), size(x)
-    most = 1 if transposed or x.dtype == "float32" else MOST_ROWS
+    # Beyond 64 rows the arithmetic counts, and only small matrices gain from the saved launches.
+    most = 1 if transposed or x.dtype == "float32" else 64 if depth > 2048 else 128
     return (
         isinstance(elements, int) and 0 < elements <= most * depth and all(x.empty for x in meshes)
     )

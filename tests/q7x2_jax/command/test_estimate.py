@@ -40,8 +40,8 @@ def events(model, name):
     return [x for x in cost.estimate(model, model.arrays).events if x.name == name]
 
 
-def flops(model, name):
-    return sum(x.flops for x in events(model, name))
+def flops(model, *names):
+    return sum(x.flops for name in names for x in events(model, name))
 
 
 @pytest.mark.parametrize(("tp", "q_heads", "kv_heads"), [(1, 4, 2), (4, 1, 1)])
@@ -49,8 +49,8 @@ def test_a_dense_stack_does_the_arithmetic_of_its_weights(build, tp, q_heads, kv
     layer = 64 * 16 * (2 * q_heads + 2 * kv_heads) + 3 * 64 * 160 // tp
     head = 64 * 1000 // tp
     prefill, decode = build({}, ModelStep(5, 10, 0), tp), build({}, ModelStep(5, 1, 10), tp)
-    assert flops(prefill, "matmul") == 2 * (5 * 10 * 3 * layer + 5 * head)
-    assert flops(decode, "matmul") == 2 * 5 * (3 * layer + head)
+    assert flops(prefill, "matmul", "row_products") == 2 * (5 * 10 * 3 * layer + 5 * head)
+    assert flops(decode, "matmul", "row_products") == 2 * 5 * (3 * layer + head)
     assert flops(prefill, "attention") == 3 * 5 * q_heads * 55 * 4 * 16
     assert flops(decode, "attention") == 3 * 5 * q_heads * 11 * 4 * 16
     assert prefill.cache_bytes == 3 * 5 * 10 * 2 * kv_heads * 16 * 2

@@ -268,10 +268,10 @@ def test_which_ops_run_and_on_what(name):
     assert ops_of(layer, X[:1], **one_each) == chunked
 
 
-def test_a_gpu_gets_one_kernel_between_the_projections():
+def test_a_gpu_decodes_in_one_kernel_between_two_for_the_projections():
     layer = make_layer(dtype="bfloat16")
     text = lower_for_cuda(lambda x, cache: layer(x, cache=cache), X[:, :1], layer.init_cache(3))
-    assert text.count(TRITON_CALL) == 1
+    assert text.count(TRITON_CALL) == 3 and "dot_general" not in text
 
 
 def test_segment_ids_give_each_sequence_its_own_results():
