@@ -48,11 +48,13 @@ def _delta_rule_find_chains(
         none = jnp.zeros((_CHUNK, size), jnp.int32)
         return jnp.max(lax.fori_loop(0, ceil_div(ref.shape[1], size), add, none))
 
+    def is_clean() -> Array:
+        found: Index = sum(map(faults, written))
+        return pick(found == 0, 1, 0)
+
     is_link = (number > 0) & (rows.parent_of(parents, own) == own - 1)
     is_link &= count_equal(parents, own - number, rows.count, number - 1) == 1
-    merges[own] = lax.cond(
-        is_link, lambda: pick(sum(map(faults, written)) == 0, 1, 0), lambda: jnp.int32(0)
-    )
+    merges[own] = lax.cond(is_link, is_clean, lambda: jnp.int32(0))
 
 
 def _delta_rule_merge_chains(
