@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any
 
 from pallas_kernels.runtime.standalone import triton_ir
 from torch_bridge._direct.binary import Binary
@@ -49,9 +48,15 @@ class Compilation:
     def _compile(self, *, lower_here: bool) -> Binary:
         kernel = self.source.kernel
         if not kernel.mosaic:
-            options: Any = {"warps": kernel.warps, "stages": kernel.stages, "name": kernel.name}
-            text, options["fuses"] = triton_ir(*self.source), not kernel.same_bits
-            return compile_ir(text, capability=self._capability, old_driver=is_old(), **options)
+            return compile_ir(
+                triton_ir(*self.source),
+                name=kernel.name,
+                capability=self._capability,
+                warps=kernel.warps,
+                stages=kernel.stages,
+                old_driver=is_old(),
+                fuses=not kernel.same_bits,
+            )
         if is_old():
             raise NotImplementedError("they need an NVIDIA driver for CUDA 13")
         return compile_kernel(self.source, self._device, lower_here=lower_here)

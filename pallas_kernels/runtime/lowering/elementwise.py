@@ -68,9 +68,9 @@ def convert(writer: Writer, x: IrValue, element: str) -> IrValue:
     elif element.startswith("i"):
         operation = "fptosi"
     elif element == "f32":
-        operation = "extf"
+        operation = "truncf" if x.element == "f64" else "extf"
     else:
-        x, operation = convert(writer, x, "f32"), "truncf"
+        x, operation = convert(writer, x, "f32"), "extf" if element == "f64" else "truncf"
     text = f"arith.{operation} {x} : {x.type} to {type_of(x.shape, element)}"
     return writer.define(x.shape, element, text)
 

@@ -63,12 +63,8 @@ def _combine(
 ) -> IrValue:
     """A reduction or a scan, which takes two elements at a time, in an order of the compiler's."""
     if writer.same_bits and how == "add" and x.is_float and x.element != "f64":
-        wide = writer.define(
-            x.shape, "f64", f"arith.extf {x} : {x.type} to {type_of(x.shape, 'f64')}"
-        )
-        wide = _combine(writer, operation, attributes, how, wide, shape)
-        text = f"arith.truncf {wide} : {wide.type} to {type_of(shape, 'f32')}"
-        return convert(writer, writer.define(shape, "f32", text), x.element)
+        wide = _combine(writer, operation, attributes, how, convert(writer, x, "f64"), shape)
+        return convert(writer, wide, x.element)
     result, pair = writer.fresh(shape, x.element), [writer.fresh((), x.element) for _ in "ab"]
     opening = f'"{operation}"({x}) <{{{attributes}}}> ('
     with writer.region(opening, [result], f") : ({x.type}) -> {result.type}"):

@@ -74,9 +74,8 @@ def are_few_rows(x: Any, depth: int, transposed: bool = False) -> bool:
     meshes, elements = (jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh), size(x)
     # Beyond 64 rows the arithmetic counts, and only small matrices gain from the saved launches.
     most = 1 if transposed or x.dtype == "float32" else 64 if depth > 2048 else 128
-    return (
-        isinstance(elements, int) and 0 < elements <= most * depth and all(x.empty for x in meshes)
-    )
+    are_few = isinstance(elements, int) and 0 < elements <= most * depth
+    return are_few and all(mesh.empty for mesh in meshes)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
