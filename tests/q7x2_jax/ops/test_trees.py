@@ -11,6 +11,7 @@ from jax import P
 
 import q7x2_jax
 from tests.support import (
+    HAS_GPU,
     assert_close,
     assert_matches_reference,
     cotangents_for,
@@ -185,7 +186,7 @@ def test_a_traced_parent_that_is_not_earlier_spoils_its_row(kind, parent, implem
             (own, spoiled), (good, _) = np.split(got, 2), np.split(wanted, 2)
             assert np.isnan(spoiled).all(), path
             # On a GPU, XLA adds up the children's gradients in any order.
-            assert_close(own, good, 1e-6 * (implementation == "xla"))
+            assert_close(own, good, 1e-6 * (HAS_GPU and implementation == "xla"))
 
 
 @pytest.mark.parametrize("kind", ["head gate", "convolution"])
