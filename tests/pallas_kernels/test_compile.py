@@ -51,8 +51,12 @@ def lowered(name, args, kwargs, card):
     }
 
 
+def options_of(kernel):
+    return {"warps": kernel.warps, "stages": kernel.stages, "fuses": not kernel.same_bits}
+
+
 def assert_compiles(kernel, text, card, old_driver=False):
-    options = {"name": kernel.name, "warps": kernel.warps, "stages": kernel.stages}
+    options = {"name": kernel.name, **options_of(kernel)}
     binary = compile_ir(text, capability=card.capability, old_driver=old_driver, **options)
     assert binary.image.startswith(b"\x7fELF") or b".entry" in binary.image
     if old_driver and not binary.image.startswith(b"\x7fELF"):
@@ -70,7 +74,7 @@ def assert_changed_ones_compile(request):
         known, fingerprints = record.known(record.COMPILED), []
         for kernel, text in lowered(name, args, kwargs, card).items():
             code = text.replace(f"@{kernel.name}(", "@(")
-            fingerprints.append(record.digest(code, kernel.warps, kernel.stages, target))
+            fingerprints.append(record.digest(code, options_of(kernel), target))
             if fingerprints[-1] not in known:
                 assert_compiles(kernel, text, card, old_driver)
         if not known.issuperset(fingerprints):
@@ -98,9 +102,7 @@ def compile_product(**options):
     ((kernel, text), *_) = (
         x for x in lowered(*LARGEST_TILES["patches"], H100).items() if "tt.dot" in x[1]
     )
-    return compile_ir(
-        text, name=kernel.name, warps=kernel.warps, stages=kernel.stages, **options
-    ).image
+    return compile_ir(text, name=kernel.name, **options_of(kernel), **options).image
 
 
 def test_an_old_driver_gets_ptx_that_it_reads():
