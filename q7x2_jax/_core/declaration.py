@@ -26,7 +26,7 @@ from q7x2_jax._core.checks import (
     check_segments_alone,
 )
 from q7x2_jax._core.cost.work import Use, Work
-from q7x2_jax._core.pool_checks import check_no_pool, check_pool_use
+from q7x2_jax._core.pool_checks import NAMES, check_no_pool, check_pool_use
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -63,6 +63,15 @@ class Role(enum.Enum):
 
 POOL_ROLES = Role.SLOTS, Role.STARTS, Role.SNAPSHOT_AT, Role.SNAPSHOTS
 """In the order of `SlotIndices`."""
+
+# These arguments mean the same in every op that has them.
+_USUAL_ROLES = {
+    "initial_state": Role.STATE,
+    "cu_seqlens": Role.OFFSETS,
+    "parents": Role.PARENTS,
+    "segment_ids": Role.IDS,
+    **dict(zip(NAMES, POOL_ROLES, strict=True)),
+}
 
 
 class ArrayArgument(NamedTuple):
@@ -198,17 +207,17 @@ def declare(
 
     Args:
         results: As in `Declaration`, and so are the `traits`.
-        roles: For each role, the names of the arrays that have it, between spaces.
+        roles: For each role, the names of the arrays that have it, between spaces. Those in
+            `_USUAL_ROLES` need no entry.
     """
-    role_of = {name: role for role, names in roles.items() for name in names.split()}
+    listed = {name: role for role, names in roles.items() for name in names.split()}
+    role_of = _USUAL_ROLES | listed
 
     def decorate(function: Any) -> Any:
         @functools.wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = (
-                as_arrays(*args),
-                dict(zip(kwargs, as_arrays(*kwargs.values()), strict=True)),
-            )
+            args = as_arrays(*args)
+            kwargs = dict(zip(kwargs, as_arrays(*kwargs.values()), strict=True))
             declaration.describe(*args, **kwargs)
             return function(*args, **kwargs)
 
@@ -220,7 +229,7 @@ def declare(
             for name, x in signature.parameters.items()
             if (forms := _forms(x.annotation))
         }
-        if unknown := role_of.keys() - operands.keys():
+        if unknown := listed.keys() - operands.keys():
             raise TypeError(f"{function.__name__} has no array named {min(unknown)}")
         returns = signature.return_annotation
         members = typing.get_args(returns) if typing.get_origin(returns) is tuple else [returns]

@@ -7,9 +7,9 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from q7x2_jax._core.checks import Sizes, Spec, by_row
-from q7x2_jax._core.declaration import Role, declare
+from q7x2_jax._core.declaration import declare
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._ops.delta_rule.shared import split_scale
+from q7x2_jax._ops.delta_rule.shared import ROLES, split_scale
 from q7x2_jax._ops.delta_rule.summary import summarize_shard
 
 
@@ -17,13 +17,7 @@ def _results(sizes: Sizes, call: Any) -> tuple[Spec, ...]:
     return tuple(Spec(sizes.shape(x), jnp.float32) for x in ("B Hv K V", "B Hv K K"))
 
 
-@declare(
-    _results,
-    {Role.ACTIVATION: "q k v", Role.TOKENS: "g beta", Role.OFFSETS: "cu_seqlens"},
-    token_axes=0,
-    has_gradient=False,
-    is_private=True,
-)
+@declare(_results, ROLES, token_axes=0, has_gradient=False, is_private=True)
 def rule_summary(
     q: Float[Array, "B T Hk K"],
     k: Float[Array, "B T Hk K"],

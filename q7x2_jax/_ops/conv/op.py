@@ -28,24 +28,12 @@ def _cost(use: Use) -> Work:
 
 
 _declare = partial(declare, after={"weight": checks.columns}, cost=_cost)
-_UPDATE_ROLES = {
-    Role.ACTIVATION: "x",
-    Role.STATE: "state",
-    Role.OFFSETS: "cu_seqlens",
-    Role.SLOTS: "state_indices",
-    Role.STARTS: "start_indices",
-}
-_ROLES = _UPDATE_ROLES | {
-    Role.STATE: "initial_state",
-    Role.PARENTS: "parents",
-    Role.SNAPSHOT_AT: "snapshot_at",
-    Role.SNAPSHOTS: "snapshot_indices",
-}
+_ROLES = {Role.ACTIVATION: "x"}
 
 
 @_declare(
     checks.results,
-    _ROLES | {Role.IDS: "segment_ids"},
+    _ROLES,
     state_axes=lambda call: {"initial_state": checks.state_axes(call)},
     cost_variants=("decode",),
 )
@@ -154,7 +142,7 @@ def causal_conv1d_split(
 
 @_declare(
     checks.update_results,
-    _UPDATE_ROLES | {Role.ACCEPTED: "num_accepted_tokens"},
+    _ROLES | {Role.STATE: "state", Role.ACCEPTED: "num_accepted_tokens"},
     state_axes=lambda call: {"state": checks.state_axes(call)},
 )
 def causal_conv1d_update(

@@ -14,7 +14,7 @@ from pallas_kernels.delta_rule.common.arguments import Arguments, Tokens
 from pallas_kernels.delta_rule.common.states import PENDING, resumable_size
 from pallas_kernels.delta_rule.common.variants import VARIANTS
 from q7x2_jax._core.checks import Sizes, Spec, check_choice
-from q7x2_jax._core.declaration import Role, declare
+from q7x2_jax._core.declaration import declare
 from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._ops.delta_rule import cost, xla
 from q7x2_jax._ops.delta_rule.op import (
@@ -57,12 +57,7 @@ def _check_layout(sizes: Sizes, call: SimpleNamespace) -> None:
 
 @declare(
     _results,
-    ROLES
-    | {
-        Role.PARENTS: "parents",
-        Role.SNAPSHOT_AT: "snapshot_at",
-        Role.SNAPSHOTS: "snapshot_indices",
-    },
+    ROLES,
     after={"beta": _check_layout},
     state_axes=state_axes,
     cost=cost.chunked,

@@ -28,15 +28,7 @@ from q7x2_jax._ops.delta_rule.op import RuleOp
 
 StateLayout = Literal["kv", "vk"]
 
-ROLES = {
-    Role.ACTIVATION: "q k v",
-    Role.TOKENS: "g beta",
-    Role.STATE: "initial_state",
-    Role.OFFSETS: "cu_seqlens",
-    Role.IDS: "segment_ids",
-    Role.SLOTS: "state_indices",
-    Role.STARTS: "start_indices",
-}
+ROLES = {Role.ACTIVATION: "q k v", Role.TOKENS: "g beta"}
 
 
 def state_axes(call: SimpleNamespace) -> dict[str, str]:

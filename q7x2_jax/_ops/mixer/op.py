@@ -45,13 +45,7 @@ def _cost(use: Use) -> Work:
 
 @declare(
     _results,
-    {
-        Role.TOKENS: "qkv z b g",
-        Role.STATE: "conv_state state",
-        Role.OFFSETS: "cu_seqlens",
-        Role.SLOTS: "state_indices",
-        Role.STARTS: "start_indices",
-    },
+    {Role.TOKENS: "qkv z b g", Role.STATE: "conv_state state"},
     state_axes=lambda call: {"conv_state": "sequences C W"} if call.channels_first else {},
     cost=_cost,
     has_gradient=False,

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from q7x2_jax._core.checks import Sizes, Spec, check_count, host_values
-from q7x2_jax._core.declaration import Role, declare
+from q7x2_jax._core.declaration import declare
 
 
 def _results(sizes: Sizes, call: Any) -> Spec:
@@ -28,7 +28,7 @@ def _results(sizes: Sizes, call: Any) -> Spec:
     return Spec((sizes["B"], int(call.max_segments) + 1), jnp.int32)
 
 
-@declare(_results, {Role.IDS: "segment_ids"}, token_axes=1, has_kernels=False)
+@declare(_results, {}, token_axes=1, has_kernels=False)
 def cu_seqlens_from_segment_ids(
     segment_ids: Int[Array, "B T"], max_segments: int
 ) -> Int[Array, "B max_segments+1"]:
