@@ -50,6 +50,12 @@ class Passes:
     recycles: tuple[str, ...] = ()
 
 
+def width_obstacle(what: str, width: int, largest: int) -> str | None:
+    """The obstacle of kernels that hold each of `what`, such as `"heads"`, whole in a tile."""
+    reason = f"the kernels take {what} of up to {largest} channels, got {width}"
+    return reason if width > largest else None
+
+
 def check_implementation(implementation: object) -> None:
     check_choice("implementation", implementation, ("triton", "mosaic", "xla", None))
 

@@ -63,17 +63,14 @@ def _check_by_token(sizes: Sizes, indices: SlotIndices, offsets: Any) -> None:
         raise ValueError("state_indices with a slot for each token need start_indices too")
     if indices.snapshot is not None:
         raise ValueError("state_indices with a slot for each token go with no snapshot_indices")
-    values = host_values(offsets)
-    longest = sizes["T"] if offsets is None else 0 if values is None else _longest(values)
+    longest = sizes["T"] if offsets is None else 0
+    if (values := host_values(offsets)) is not None:
+        longest = int(np.diff(values).max(initial=0))
     if sizes["depth"] < longest or sizes["depth"] == 0:
         raise ValueError(
             f"state_indices must have a column for each token of a sequence, got "
             f"{sizes['depth']} for {longest or 'any'} tokens"
         )
-
-
-def _longest(offsets: np.ndarray) -> int:
-    return int(np.diff(offsets).max(initial=0))
 
 
 def _check_values(given: SlotIndices, lengths: np.ndarray | None, size: int) -> None:

@@ -20,18 +20,18 @@ from q7x2_jax._core.layout import Cuts, Dims, Layout, mesh_axes, partition_spec
 Compute = Callable[..., Sequence[Array]]
 
 
-def vary_alike(*arrays: Any) -> tuple[Any, ...]:
+def vary_alike(*trees: Any) -> tuple[Any, ...]:
     """Inside `shard_map`, lets each array vary over all the axes that any of them does.
 
     Before a `custom_vjp`, this has JAX sum the gradient of an array that the devices share.
     """
-    axes = _varying(jax.typeof(x) for x in arrays if x is not None)
+    axes = _varying(map(jax.typeof, jax.tree.leaves(trees)))
 
     def cast(x: Any) -> Any:
         missing = tuple(sorted(axes - _varying([jax.typeof(x)]), key=str))
         return lax.pcast(x, missing, to="varying") if missing else x
 
-    return tuple(x if x is None else cast(x) for x in arrays)
+    return jax.tree.map(cast, trees)
 
 
 def sharded_like(x: Any, model: Any) -> Any:

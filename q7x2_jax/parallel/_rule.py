@@ -119,17 +119,12 @@ def run(rule: Rule, tokens: Tokens, given: Any, cu_seqlens: Any, final_state: bo
     _, given = by_row(batch, cu_seqlens, given)
     if given is not None:
         given = rule.peers.agreed(given.astype(jnp.float32), jnp.nan)
-    tokens, given, part = _vary_alike(tokens, given, part)
+    tokens, given, part = vary_alike(tokens, given, part)
     if rule.peers.count == 1 or tokens.v.size == 0 or part.bounds.shape[1] == 1:
         out, final = rule.local(tokens, given, part.offsets, final_state)
     else:
         out, final = _across(rule, final_state, tokens, given, part)
     return out, None if final is None else part.finals(final)
-
-
-def _vary_alike(*trees: Any) -> Any:
-    leaves, structure = jax.tree.flatten(trees)
-    return jax.tree.unflatten(structure, vary_alike(*leaves))
 
 
 def _starts(rule: Rule, tokens: Tokens, given: Any, part: Part) -> Array:

@@ -10,7 +10,7 @@ from pallas_kernels.attention.tiling import LARGEST_HEAD
 from q7x2_jax._core.checks import Spec
 from q7x2_jax._core.cost.work import Use, Work, attention, nbytes, product_unit
 from q7x2_jax._core.declaration import Role, declare
-from q7x2_jax._core.dispatch import Implementation, Passes
+from q7x2_jax._core.dispatch import Implementation, Passes, width_obstacle
 from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.attention import xla
 
@@ -53,9 +53,7 @@ def causal_attention(
 
 
 def _obstacle(q: Any, k: Any, v: Any, *_: Any) -> str | None:
-    if (size := max(k.shape[3], v.shape[3])) > LARGEST_HEAD:
-        return f"the kernels take heads of up to {LARGEST_HEAD} channels, got {size}"
-    return None
+    return width_obstacle("heads", max(k.shape[3], v.shape[3]), LARGEST_HEAD)
 
 
 _op = Op(

@@ -229,29 +229,17 @@ def _run(
     return *outputs, turned(by_sequence(state))
 
 
+def _specs(x: Any, weight: Any, bias: Any, state: Any, offsets: Any, *_: Any, **kw: Any) -> Any:
+    final = Spec((x.shape[0], sequences_in_row(offsets), weight.shape[1] - 1, x.shape[2]), x.dtype)
+    return [*_output_specs(kw["parts"], x), final if kw["final_state"] else None]
+
+
 def _pool_specs(x: Any, weight: Any, bias: Any, pool: Any, *_: Any, parts: Any, **__: Any) -> Any:
-    outputs = (Spec((*x.shape[:2], size), x.dtype) for size in _local_parts(parts, x))
-    return [*outputs, Spec(pool.shape, pool.dtype)]
+    return [*_output_specs(parts, x), Spec(pool.shape, pool.dtype)]
 
 
-def _specs(
-    x: Any,
-    weight: Any,
-    bias: Any,
-    state: Any,
-    offsets: Any,
-    parents: Any,
-    *,
-    parts: Any,
-    final_state: bool,
-    **_: Any,
-) -> list[Spec | None]:
-    batch, length, channels = x.shape
-    final = Spec((batch, sequences_in_row(offsets), weight.shape[1] - 1, channels), x.dtype)
-    return [
-        *(Spec((batch, length, size), x.dtype) for size in _local_parts(parts, x)),
-        final if final_state else None,
-    ]
+def _output_specs(parts: tuple[int, ...], x: Any) -> list[Spec]:
+    return [Spec((*x.shape[:2], size), x.dtype) for size in _local_parts(parts, x)]
 
 
 def _local_parts(parts: tuple[int, ...], x: Any) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from jax import Array
 from pallas_kernels.common.slots import SlotIndices
 from pallas_kernels.delta_rule.common.arguments import Arguments, Options, Tokens
 from q7x2_jax._core.checks import Spec
-from q7x2_jax._core.dispatch import Passes
+from q7x2_jax._core.dispatch import Passes, width_obstacle
 from q7x2_jax._core.pool_checks import NAMES, by_name
 from q7x2_jax._core.primitive import Op
 
@@ -71,9 +71,7 @@ def xla_obstacle(call: Arguments, options: Options) -> str | None:
 
 
 def triton_obstacle(call: Arguments, options: Options, largest_key: int = 256) -> str | None:
-    if (size := call.tokens.k.shape[3]) > largest_key:
-        return f"the kernels take keys of up to {largest_key} channels, got {size}"
-    return None
+    return width_obstacle("keys", call.tokens.k.shape[3], largest_key)
 
 
 def mosaic_obstacle(call: Arguments, options: Options) -> str | None:

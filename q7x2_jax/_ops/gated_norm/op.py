@@ -15,7 +15,7 @@ from q7x2_jax._core.checks import (
 )
 from q7x2_jax._core.cost.work import Use, Work, size
 from q7x2_jax._core.declaration import Role, declare
-from q7x2_jax._core.dispatch import Implementation, Passes
+from q7x2_jax._core.dispatch import Implementation, Passes, width_obstacle
 from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.gated_norm import xla
 
@@ -68,9 +68,7 @@ def gated_rmsnorm(
 
 
 def _obstacle(x: Any, *_: Any, **__: Any) -> str | None:
-    if x.shape[-1] > triton.LARGEST_WIDTH:
-        return f"the kernels take rows of up to {triton.LARGEST_WIDTH} channels, got {x.shape[-1]}"
-    return None
+    return width_obstacle("rows", x.shape[-1], triton.LARGEST_WIDTH)
 
 
 def _on_flat_rows(kernel: Callable[..., Any], *arrays: Any, **options: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from q7x2_jax._core.checks import (
 )
 from q7x2_jax._core.cost.work import size
 from q7x2_jax._core.declaration import Role, declare
-from q7x2_jax._core.dispatch import Implementation, Passes
+from q7x2_jax._core.dispatch import Implementation, Passes, width_obstacle
 from q7x2_jax._core.primitive import Op
 from q7x2_jax._ops.parametric_attention import xla
 
@@ -119,9 +119,7 @@ def _check_lengths(lengths: np.ndarray | None, rows: int) -> None:
 
 
 def _obstacle(x: Any, keys: Any, query: Any, *_: Any, **__: Any) -> str | None:
-    if (width := max(x.shape[2], query.shape[0])) > LARGEST_WIDTH:
-        return f"the kernels take rows of up to {LARGEST_WIDTH} channels, got {width}"
-    return None
+    return width_obstacle("rows", max(x.shape[2], query.shape[0]), LARGEST_WIDTH)
 
 
 def _op(function: Any, *, pooled: bool) -> Op:

@@ -38,14 +38,11 @@ def _results(sizes: Sizes, call: Any) -> Spec:
 
 
 def _cost(use: Use) -> Work:
-    (embedded, *_), unit = (
-        use.cotangents or use.results,
-        product_unit(use.arrays["x"].dtype, tf32=False),
-    )
+    embedded, *_ = use.cotangents or use.results
     flops = 2 * size(embedded) * math.prod(use.arrays["weight"].shape[1:])
-    work = use.work(
-        "patch_embed", flops, unit=use.options["precision"] if unit == "float32" else unit
-    )
+    if (unit := product_unit(use.arrays["x"].dtype, tf32=False)) == "float32":
+        unit = use.options["precision"]
+    work = use.work("patch_embed", flops, unit=unit)
     return work._replace(flops=2 * flops) if use.backward else work
 
 

@@ -19,7 +19,7 @@ from q7x2_jax._core.checks import (
 )
 from q7x2_jax._core.cost.work import Use, Work, size
 from q7x2_jax._core.declaration import Role, declare
-from q7x2_jax._core.dispatch import Implementation, Passes
+from q7x2_jax._core.dispatch import Implementation, Passes, width_obstacle
 from q7x2_jax._core.primitive import Op
 from q7x2_jax._core.rope_table import cache_table
 from q7x2_jax._ops.rope import xla
@@ -183,9 +183,7 @@ def _specs(qkv: Any, *_: Any, num_q_heads: int, num_kv_heads: int, **__: Any) ->
 
 def _obstacle(qkv: Any, *_: Any, num_q_heads: int, num_kv_heads: int, **__: Any) -> str | None:
     size = qkv.shape[-1] // (num_q_heads + 2 * num_kv_heads)
-    if size > triton.LARGEST_HEAD:
-        return f"the kernels take heads of up to {triton.LARGEST_HEAD} channels, got {size}"
-    return None
+    return width_obstacle("heads", size, triton.LARGEST_HEAD)
 
 
 rope = Op(
