@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from q7x2_jax._core.cost.program import BEGIN, BIND, COPY, END, RECORD
+from q7x2_jax._core.cost.program import Mark
 from q7x2_jax._core.marker_primitives import check_stream
 from torch_bridge._core import torch_internals as internals
 
@@ -53,7 +53,7 @@ def _wait_and_bind(x: Tensor, stream_id: int, deps: Sequence[Tensor]) -> Tensor:
                 f"deps must be tokens from _internal_record, got a {dep.dtype} tensor of shape "
                 f"{list(dep.shape)}"
             )
-    return _marked(BIND, x, check_stream(stream_id), deps)
+    return _marked(Mark.BIND, x, check_stream(stream_id), deps)
 
 
 def _define(signature: str, body: Any) -> None:
@@ -61,7 +61,7 @@ def _define(signature: str, body: Any) -> None:
     _library.impl(name, body, "CompositeImplicitAutograd")
 
 
-for _name in (BEGIN, END, COPY):
+for _name in (Mark.BEGIN, Mark.END, Mark.COPY):
     _define(f"{_name}(Tensor(a) x, int id) -> Tensor(a)", partial(_marked, _name))
-_define(f"{BIND}(Tensor(a) x, int stream_id, Tensor[] deps) -> Tensor(a)", _wait_and_bind)
-_define(f"{RECORD}(Tensor x, int stream_id) -> Tensor", lambda x, i: token(x, check_stream(i)))
+_define(f"{Mark.BIND}(Tensor(a) x, int stream_id, Tensor[] deps) -> Tensor(a)", _wait_and_bind)
+_define(f"{Mark.RECORD}(Tensor x, int stream_id) -> Tensor", lambda x, i: token(x, check_stream(i)))

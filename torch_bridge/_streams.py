@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from q7x2_jax._core.cost.program import BIND
+from q7x2_jax._core.cost.program import Mark
 from torch_bridge import _markers
 from torch_bridge._core.torch_internals import in_backward
 from torch_bridge._watching import Watcher, is_allocation, is_view, storage, tensors_in, written
@@ -119,7 +119,7 @@ class _Router(Watcher):
         return results
 
     def mark(self, x: Tensor, marker: str, number: int, deps: Sequence[Tensor]) -> None:
-        if marker == BIND and _on_gpu(x):
+        if marker == Mark.BIND and _on_gpu(x):
             self.bound += 1
             binding = _Binding(
                 number, [self.tokens[t] for t in deps if t in self.tokens], self.bound

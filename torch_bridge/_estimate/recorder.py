@@ -8,17 +8,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from q7x2_jax._core.cost.profile import Profile
-from q7x2_jax._core.cost.program import (
-    BIND,
-    PASS,
-    RECORD,
-    REGION_MARKERS,
-    Marker,
-    Node,
-    Program,
-    Task,
-    Value,
-)
+from q7x2_jax._core.cost.program import Mark, Marker, Node, Program, Task, Value
+from q7x2_jax._core.cost.regions import is_region_marker
 from q7x2_jax._core.cost.work import Work
 from torch_bridge import _markers
 from torch_bridge._core import torch_internals as internals
@@ -62,7 +53,7 @@ class Recorder(Watcher):
         if op is _markers.token:
             self.marks[results] = token = self.program.value(0)
             sources = self.sources(inputs)[:1]
-            self.program.nodes.append(Marker(RECORD, sources, (token,), args[1]))
+            self.program.nodes.append(Marker(Mark.RECORD, sources, (token,), args[1]))
         elif is_view(op):
             if inputs and inputs[0] in self.marks:
                 self.marks.update((x, self.marks[inputs[0]]) for x in outputs)
@@ -109,9 +100,10 @@ class Recorder(Watcher):
     def mark(self, x: Tensor, marker: str, number: int, deps: Sequence[Tensor]) -> None:
         inputs = tuple(self.sources([y])[0] for y in (x, *deps))
         self.marks[x] = result = self.program.alias(inputs[0])
-        if marker != BIND and x.requires_grad:
+        if marker != Mark.BIND and x.requires_grad:
             self.tracked.add(number)
-        name = PASS if internals.in_backward() else marker  # A checkpoint runs its markers again.
+        # A checkpoint runs its markers again.
+        name = Mark.PASS if internals.in_backward() else Mark(marker)
         self.program.nodes.append(Marker(name, inputs, (result,), number))
 
     @contextlib.contextmanager
@@ -126,9 +118,7 @@ class Recorder(Watcher):
 
     def finished_program(self) -> Program:
         self.program.nodes = [
-            x._replace(differentiated=x.number in self.differentiated)
-            if isinstance(x, Marker) and x.name in REGION_MARKERS
-            else x
+            x._replace(differentiated=x.number in self.differentiated) if is_region_marker(x) else x
             for x in self.program.nodes
         ]
         return self.program

@@ -13,26 +13,14 @@ from q7x2_jax._core.cost import lax as _lax
 from q7x2_jax._core.cost import profile_file as _profile_file
 from q7x2_jax._core.cost.attention import attention_as_one_op
 from q7x2_jax._core.cost.profile import Profile
-from q7x2_jax._core.cost.program import (
-    BEGIN,
-    BIND,
-    COPY,
-    END,
-    PASS,
-    RECORD,
-    Fusion,
-    Marker,
-    Program,
-    Task,
-    Value,
-)
+from q7x2_jax._core.cost.program import Fusion, Mark, Marker, Program, Task, Value
 from q7x2_jax._core.cost.report import Report
 from q7x2_jax._core.cost.schedule import schedule
 from q7x2_jax._core.cost.work import Use, Work, nbytes, size
 from q7x2_jax._core.declaration import DECLARATIONS
 from q7x2_jax._core.primitive import Pass, spread
 
-_MARKERS = {f"q7x2_{name}": name for name in (BEGIN, END, COPY, BIND, RECORD)}
+_MARKERS = {f"q7x2_{name}": name for name in Mark}
 _NAMES = {"dot_general": "matmul", "ragged_dot_general": "ragged_matmul"}
 _NAMES |= {"conv_general_dilated": "convolution", "convert_element_type": "cast", "add_any": "add"}
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "shard_map"}
@@ -189,11 +177,12 @@ class _Reader:
         self.program.nodes.append(task)
         return outputs
 
-    def marker(self, name: str, params: Any, inputs: list[Value], place: _Place) -> list[Value]:
+    def marker(self, name: Mark, params: Any, inputs: list[Value], place: _Place) -> list[Value]:
         differentiated = params.get("differentiated", False) or place.backward
-        if (name in (BEGIN, END) and not place.is_first_turn) or (name == BIND and place.backward):
-            name = PASS
-        result = self.program.value(0) if name == RECORD else self.program.alias(inputs[0])
+        is_repeated = name in (Mark.BEGIN, Mark.END) and not place.is_first_turn
+        if is_repeated or (name == Mark.BIND and place.backward):
+            name = Mark.PASS
+        result = self.program.value(0) if name == Mark.RECORD else self.program.alias(inputs[0])
         self.program.nodes.append(
             Marker(name, tuple(inputs), (result,), params["number"], differentiated, place.repeats)
         )

@@ -38,10 +38,21 @@ class Task(NamedTuple):
     stream: int = 0
 
 
-class Marker(NamedTuple):
-    """A marker, named as its function is. Its first input is x, and any others are tokens."""
+class Mark(enum.StrEnum):
+    """The kinds of marker, each named as its function is."""
 
-    name: str
+    BEGIN = "mark_region_begin"
+    END = "mark_region_end"
+    COPY = "copy_region"
+    BIND = "wait_and_bind"
+    RECORD = "record"
+    PASS = "pass"  # What is left of a marker that has nothing more to say.
+
+
+class Marker(NamedTuple):
+    """Its first input is x, and any others are tokens."""
+
+    name: Mark
     inputs: tuple[Value, ...]
     outputs: tuple[Value]
     number: int  # The region or the stream.
@@ -50,11 +61,6 @@ class Marker(NamedTuple):
 
 
 Node = Task | Marker
-
-BEGIN, END, COPY = "mark_region_begin", "mark_region_end", "copy_region"
-REGION_MARKERS = BEGIN, END, COPY
-BIND, RECORD = "wait_and_bind", "record"
-PASS = "pass"  # What is left of a marker that has nothing more to say.
 
 
 @dataclass
@@ -80,14 +86,3 @@ class Program:
     def alias(self, x: Value) -> Value:
         """Returns a new value for x's buffer, as a marker does."""
         return x._replace(buffer=next(self.numbers))
-
-
-def without_dead_code(nodes: list[Node], results: set[int]) -> list[Node]:
-    """The nodes that a result, an effect or a region needs."""
-    needed, kept = set(results), []
-    for node in reversed(nodes):
-        is_root = node.has_effect if isinstance(node, Task) else node.name in REGION_MARKERS
-        if is_root or any(x.buffer in needed for x in node.outputs):
-            needed.update(x.buffer for x in node.inputs)
-            kept.append(node)
-    return kept[::-1]

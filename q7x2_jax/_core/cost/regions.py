@@ -1,25 +1,21 @@
 """Checks a program's regions, and writes out their copies."""
 
-from q7x2_jax._core.cost.program import (
-    BEGIN,
-    COPY,
-    END,
-    PASS,
-    REGION_MARKERS,
-    Marker,
-    Node,
-    Program,
-    Value,
-)
+from typing import TypeGuard
+
+from q7x2_jax._core.cost.program import Mark, Marker, Node, Program, Value
 
 _MOST_NODES = 2_000_000  # A region may hold copies, so a few markers can stand for very many ops.
 
 
+def is_region_marker(node: Node) -> TypeGuard[Marker]:
+    return isinstance(node, Marker) and node.name in (Mark.BEGIN, Mark.END, Mark.COPY)
+
+
 def checked_regions(nodes: list[Node]) -> list[Node]:
     """Raises on a misused marker. Only the regions that are copied keep their markers."""
-    markers = [x for x in nodes if _is_region_marker(x) and isinstance(x, Marker)]
+    markers = list(filter(is_region_marker, nodes))
     ignored = {x.number for x in markers if x.differentiated}
-    copied = {x.number for x in markers if x.name == COPY}
+    copied = {x.number for x in markers if x.name == Mark.COPY}
     if refused := copied & ignored:
         raise ValueError(
             f"copy_region({min(refused)}) is under a gradient, where it would leave out the "
@@ -27,15 +23,9 @@ def checked_regions(nodes: list[Node]) -> list[Node]:
         )
     _check_order([x for x in markers if x.number not in ignored])
     return [
-        x._replace(name=PASS)
-        if isinstance(x, Marker) and _is_region_marker(x) and x.number not in copied
-        else x
+        x._replace(name=Mark.PASS) if is_region_marker(x) and x.number not in copied else x
         for x in nodes
     ]
-
-
-def _is_region_marker(node: Node) -> bool:
-    return isinstance(node, Marker) and node.name in REGION_MARKERS
 
 
 def _check_order(markers: list[Marker]) -> None:
@@ -43,21 +33,21 @@ def _check_order(markers: list[Marker]) -> None:
     current = None
     for marker in markers:
         call = f"{marker.name}({marker.number})"
-        if marker.name == BEGIN:
+        if marker.name == Mark.BEGIN:
             if marker.number in ended or marker.number == current:
                 raise ValueError(f"{call} reuses an id. Give each region its own.")
             if current is not None:
                 raise ValueError(f"{call} is inside region {current}, and regions cannot be nested")
             current = marker.number
-        elif marker.name == END:
+        elif marker.name == Mark.END:
             if marker.number != current:
-                raise ValueError(f"{call} has no {BEGIN}({marker.number}) that is still open")
+                raise ValueError(f"{call} has no {Mark.BEGIN}({marker.number}) that is still open")
             ended.add(marker.number)
             current = None
         elif marker.number not in ended:
-            raise ValueError(f"{call} comes before any {END}({marker.number})")
+            raise ValueError(f"{call} comes before any {Mark.END}({marker.number})")
     if current is not None:
-        raise ValueError(f"{BEGIN}({current}) has no {END}({current})")
+        raise ValueError(f"{Mark.BEGIN}({current}) has no {Mark.END}({current})")
 
 
 def with_copies(nodes: list[Node], program: Program, results: set[int]) -> list[Node]:
@@ -66,15 +56,15 @@ def with_copies(nodes: list[Node], program: Program, results: set[int]) -> list[
     written: list[Node] = []
     start = 0
     for node in nodes:
-        if isinstance(node, Marker) and node.name == COPY:
+        if isinstance(node, Marker) and node.name == Mark.COPY:
             written += _copy(regions[node.number], node, program, results)
             if len(written) > _MOST_NODES:
                 raise ValueError(f"the copies of regions come to more than {_MOST_NODES:,} ops")
             continue
-        written.append(node._replace(name=PASS) if _is_region_marker(node) else node)
-        if isinstance(node, Marker) and node.name == BEGIN:
+        written.append(node._replace(name=Mark.PASS) if is_region_marker(node) else node)
+        if isinstance(node, Marker) and node.name == Mark.BEGIN:
             start = len(written) - 1
-        elif isinstance(node, Marker) and node.name == END:
+        elif isinstance(node, Marker) and node.name == Mark.END:
             regions[node.number] = written[start:]
     return written
 
@@ -94,4 +84,4 @@ def _copy(region: list[Node], at: Marker, program: Program, results: set[int]) -
                 results.add(names[x.buffer])
         changes: dict = {"inputs": renamed(node.inputs), "outputs": renamed(node.outputs)}
         copies.append(node._replace(**changes, repeats=node.repeats * at.repeats // begin.repeats))
-    return [*copies, at._replace(name=PASS, inputs=renamed(end.inputs))]
+    return [*copies, at._replace(name=Mark.PASS, inputs=renamed(end.inputs))]

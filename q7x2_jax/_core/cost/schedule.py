@@ -4,18 +4,8 @@ from collections import defaultdict
 
 from q7x2_jax._core.cost.fusion import fused
 from q7x2_jax._core.cost.profile import Profile
-from q7x2_jax._core.cost.program import (
-    BIND,
-    RECORD,
-    Fusion,
-    Marker,
-    Node,
-    Program,
-    Task,
-    Value,
-    without_dead_code,
-)
-from q7x2_jax._core.cost.regions import checked_regions, with_copies
+from q7x2_jax._core.cost.program import Fusion, Mark, Marker, Node, Program, Task, Value
+from q7x2_jax._core.cost.regions import checked_regions, is_region_marker, with_copies
 from q7x2_jax._core.cost.report import Event, Report
 
 
@@ -23,8 +13,19 @@ def kernels(program: Program) -> list[Task]:
     """The tasks that would be launched, in order, each with its stream."""
     nodes, results = checked_regions(program.nodes), set(program.results or ())
     if program.results is not None:
-        nodes = without_dead_code(nodes, results)
+        nodes = _without_dead_code(nodes, results)
     return fused(*_on_streams(with_copies(nodes, program, results), results))
+
+
+def _without_dead_code(nodes: list[Node], results: set[int]) -> list[Node]:
+    """The nodes that a result, an effect or a region needs."""
+    needed, kept = set(results), []
+    for node in reversed(nodes):
+        is_root = node.has_effect if isinstance(node, Task) else is_region_marker(node)
+        if is_root or any(x.buffer in needed for x in node.outputs):
+            needed.update(x.buffer for x in node.inputs)
+            kept.append(node)
+    return kept[::-1]
 
 
 def _on_streams(nodes: list[Node], results: set[int]) -> tuple[list[Task], set[int]]:
@@ -39,12 +40,12 @@ def _on_streams(nodes: list[Node], results: set[int]) -> tuple[list[Task], set[i
 
     for node in nodes:
         inputs = resolved(node.inputs)
-        if isinstance(node, Marker) and node.name == RECORD:
-            tasks.append(Task(RECORD, inputs, node.outputs, None))
+        if isinstance(node, Marker) and node.name == Mark.RECORD:
+            tasks.append(Task(Mark.RECORD, inputs, node.outputs, None))
         elif isinstance(node, Marker):
-            name = node.outputs[0].buffer
+            name, earlier = node.outputs[0].buffer, bindings.get(node.inputs[0].buffer, [])
             sources[name] = inputs[0].buffer
-            bindings[name] = bindings.get(node.inputs[0].buffer, []) + [node] * (node.name == BIND)
+            bindings[name] = [*earlier, node] if node.name == Mark.BIND else earlier
         else:
             task = node._replace(inputs=inputs)
             found = [y for x in node.inputs for y in bindings.get(x.buffer, ())]
