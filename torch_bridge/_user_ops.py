@@ -59,12 +59,8 @@ def _describe(
         for name, x in zip(signature.tensor_names, given, strict=True)
     ]
     trace = partial(_trace, function, signature, tuple(options))
-    if any(x and isinstance(size, torch.SymInt) for x in specs for size in (x.shape if x else ())):
-        for attempt in (
-            _Symbols(merge=False),
-            _Symbols(merge=True),
-            _Symbols(merge=True, fix_last=True),
-        ):
+    if any(isinstance(size, torch.SymInt) for x in specs if x for size in x.shape):
+        for attempt in (_Symbols(), _Symbols(merge=True), _Symbols(merge=True, fix_last=True)):
             try:
                 return attempt.evaluate(trace(attempt.name(specs)))
             except Exception:  # JAX has no one error for a size that it needs to know.
@@ -102,7 +98,7 @@ def _trace(
 class _Symbols:
     """Names torch's symbolic sizes for JAX. Comparing or converting one makes torch guard on it."""
 
-    def __init__(self, *, merge: bool, fix_last: bool = False) -> None:
+    def __init__(self, *, merge: bool = False, fix_last: bool = False) -> None:
         self.merge, self.fix_last = merge, fix_last
         self.sizes: dict[str, Any] = {}
 
@@ -139,12 +135,8 @@ class _Symbols:
         }
 
         def size(value: int | str) -> Any:
-            # The text is JAX's own print of a polynomial in the names given above.
-            return (
-                value
-                if isinstance(value, int)
-                else eval(value.replace("^", "**"), names, self.sizes)
-            )
+            # The text is an int, or JAX's own print of a polynomial in the names given above.
+            return eval(str(value).replace("^", "**"), names, self.sizes)
 
         return jax.tree.map(
             lambda x: Spec(tuple(map(size, x.shape)), x.dtype),

@@ -27,6 +27,14 @@ def spec(tensor: Tensor | None) -> Spec | None:
     return None if tensor is None else Spec(tuple(tensor.shape), jax_dtype(tensor.dtype))
 
 
+def autocast(x: Any) -> Any:
+    """An activation as an op takes it under `torch.autocast`. Anything else stays as it is."""
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64):
+        return x
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
 def narrowed_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
     """The dtype in which JAX holds a tensor. Integers may be narrowed, floats never."""
     held = torch_dtype(jax.dtypes.canonicalize_dtype(jax_dtype(dtype)))

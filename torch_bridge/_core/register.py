@@ -20,7 +20,7 @@ from torch_bridge._core import torch_internals as internals
 from torch_bridge._core.compile_cache import note_call
 from torch_bridge._core.definition import Definition, Job, static
 from torch_bridge._core.dtensor import any_dtensor, call_on_shards
-from torch_bridge._core.dtypes import spec, torch_dtype
+from torch_bridge._core.dtypes import autocast, spec, torch_dtype
 from torch_bridge._core.execution import falls_back, is_real, route
 from torch_bridge._core.gradient import register_gradient
 from torch_bridge._masks import Padding
@@ -85,9 +85,8 @@ def _define_private(
 
     def run_backward(cotangents: list[Any], wanted: list[bool], *arguments: Any) -> list[Tensor]:
         tensors = (*arguments[:count], *cotangents)
-        return route(Job(definition, static(arguments[count:]), tuple(wanted)), tensors).run(
-            tensors
-        )
+        job = Job(definition, static(arguments[count:]), tuple(wanted))
+        return route(job, tensors).run(tensors)
 
     def fake_backward(cotangents: list[Any], wanted: list[bool], *arguments: Any) -> list[Tensor]:
         return [x.new_empty(x.shape) for x, want in zip(arguments, wanted, strict=False) if want]
@@ -120,7 +119,10 @@ def _call(
     """The public op."""
     tensors, options = definition.signature.split(args, kwargs)
     if internals.any_autocast():
-        _autocast(definition, tensors)
+        tensors = [
+            autocast(x) if role is Role.ACTIVATION and x is not None and not x.is_meta else x
+            for role, x in zip(definition.roles, tensors, strict=True)
+        ]
     given = [x for x in tensors if x is not None]
     if internals.any_tangent(given):
         raise NotImplementedError(f"{definition.name} has no forward-mode derivative")
@@ -187,14 +189,6 @@ def _call_on_segments(
         functools.partial(with_row_states, torch, call), tensors, options
     )
     return padding.clear(out), *rest
-
-
-def _autocast(definition: Definition, tensors: list[Any]) -> None:
-    for index, (role, tensor) in enumerate(zip(definition.roles, tensors, strict=True)):
-        if role is Role.ACTIVATION and tensor is not None and not tensor.is_meta:
-            eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-            if eligible and torch.is_autocast_enabled(tensor.device.type):
-                tensors[index] = tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
 
 def _caller(definition: Definition, op: Any, body: Callable[..., Any]) -> Callable[..., Any]:

@@ -53,9 +53,9 @@ class Parameter:
         text = f"{self.type} {self.name}"
         if self.name in written:
             text = text.replace("Tensor", f"Tensor({'ab'[written.index(self.name)]}!)", 1)
-        return (
-            f"{text}={_literal(self.default)}" if default and self.default is not _EMPTY else text
-        )
+        if not default or self.default is _EMPTY:
+            return text
+        return f"{text}={list(self.default) if isinstance(self.default, tuple) else self.default!r}"
 
 
 class Signature:
@@ -208,7 +208,3 @@ def _type_of_value(value: Any) -> str | None:
     if isinstance(value, tuple | list) and value and type(value[0]) in _SCALARS:
         return f"{_SCALARS[type(value[0])]}[]"
     return _SCALARS.get(type(value))
-
-
-def _literal(value: Any) -> str:
-    return repr(list(value) if isinstance(value, tuple) else value)

@@ -72,6 +72,14 @@ def _extend(tensor: Tensor, size: int, fill: int = 0) -> Tensor:
     return padded
 
 
+def _nan_if_refused(tensor: Tensor, refused: Tensor | None) -> Tensor:
+    """`refused` has a flag for each of so many equal shares of the tensor's first axis."""
+    if refused is None:
+        return tensor
+    by_row = tensor.reshape(len(refused), -1)
+    return by_row.masked_fill(refused[:, None], torch.nan).view(tensor.shape)
+
+
 class _Stacked:
     """For ops whose rows are independent: the leading axes become one, of a power of two."""
 
@@ -99,11 +107,7 @@ class _Stacked:
             return tensor
         rows = tensor.flatten(0, len(self.ones))[: self.rows]
         rows = rows.reshape((*self.leading, *rows.shape[1:]))
-        return (
-            rows
-            if self.refused is None
-            else rows.masked_fill(self.refused[:, None, None], torch.nan)
-        )
+        return _nan_if_refused(rows, self.refused)
 
 
 class _Positioned(_Stacked):
@@ -203,10 +207,8 @@ class _Packed:
             by_row = tensor.view(self.batch, -1)
             tensor = by_row.masked_fill(self.refused[:, None], PAST_ANY_POOL).flatten()
         if role is Role.PARENTS and self.refused is not None:
-            parents, firsts = (
-                tensor.reshape(self.batch, -1).long(),
-                self.places.view(self.batch, -1),
-            )
+            parents = tensor.reshape(self.batch, -1).long()
+            firsts = self.places.view(self.batch, -1)
             is_root = (parents < 0) | self.refused[:, None]
             tensor = (parents + firsts[:, :1]).masked_fill(is_root, -1).flatten()
         if role.is_index:
@@ -216,23 +218,15 @@ class _Packed:
 
     def crop(self, role: Role, tensor: Tensor) -> Tensor:
         if role is Role.PARAMETER:  # The gradient of a weight, which all rows share.
-            return self._nan_if_refused(tensor[None], rows=1)[0]
+            return tensor if self.refused is None else tensor.where(~self.refused.any(), torch.nan)
         if role in _TOKENS:
             tokens = tensor[0, : self.batch * self.length].unflatten(0, (self.batch, self.length))
-            return self._nan_if_refused(self._cleared(tokens), self.batch)
+            return _nan_if_refused(self._cleared(tokens), self.refused)
         if self.slots is not None:
             return tensor[: self.slots]
-        return self._nan_if_refused(tensor[self.places], self.batch)
-
-    def _nan_if_refused(self, tensor: Tensor, rows: int) -> Tensor:
-        if self.refused is None:
-            return tensor
-        refused = self.refused.view(rows, -1).any(1, keepdim=True)
-        return tensor.reshape(rows, -1).masked_fill(refused, torch.nan).view(tensor.shape)
+        return _nan_if_refused(tensor[self.places], self.refused)
 
     def _cleared(self, tokens: Tensor) -> Tensor:
         if self.outside is None:
             return tokens
-        return tokens.masked_fill(
-            self.outside.view(*self.outside.shape, *[1] * (tokens.ndim - 2)), 0
-        )
+        return tokens.masked_fill(self.outside[(..., *[None] * (tokens.ndim - 2))], 0)

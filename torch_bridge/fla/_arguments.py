@@ -55,14 +55,9 @@ def gates(
             raise ValueError(f"{name} must have shape {list(shape)}, got {list(parameter.shape)}")
         return parameter.reshape(shape)
 
-    return {
-        "g": g,
-        "a_log": g.new_zeros(g.shape[2:3])
-        if a_log is None
-        else shaped("A_log", a_log, g.shape[2:3]),
-        "dt_bias": None if dt_bias is None else shaped("dt_bias", dt_bias, g.shape[2:]),
-        "lower_bound": lower_bound,
-    }
+    a_log = g.new_zeros(g.shape[2:3]) if a_log is None else shaped("A_log", a_log, g.shape[2:3])
+    dt_bias = None if dt_bias is None else shaped("dt_bias", dt_bias, g.shape[2:])
+    return {"g": g, "a_log": a_log, "dt_bias": dt_bias, "lower_bound": lower_bound}
 
 
 def strength(beta: Tensor | None, v: Tensor, raw: bool, doubled: bool) -> Tensor:
@@ -77,26 +72,22 @@ def strength(beta: Tensor | None, v: Tensor, raw: bool, doubled: bool) -> Tensor
     return 2 * beta if doubled else beta
 
 
-def _own_keywords(kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> dict[str, Any]:
-    """Leaves out the keywords that cannot change the result."""
+def state_layout(state_v_first: bool, kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> str:
+    """`kwargs` holds the keywords that nothing else has taken. An unknown one raises."""
     refuse(**{name: kwargs.get(name) for name in _LACKING})
+    # These cannot change the result.
     is_idle = dict.fromkeys([*_PASSING_THROUGH, *_HINTS, *_LACKING], True) | {
         "head_first": not kwargs.get("head_first"),
         "is_causal": kwargs.get("is_causal") is not False,
         "lower_bound": kwargs.get("lower_bound") is None,
         "seq_idx": kwargs.get("seq_idx") is None or cu_seqlens is not None,
     }
-    return {name: x for name, x in kwargs.items() if not is_idle.get(name)}
-
-
-def state_layout(state_v_first: bool, kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> str:
-    """`kwargs` holds the keywords that nothing else has taken. An unknown one raises."""
-    older, rest = "transpose_state_layout", _own_keywords(kwargs, cu_seqlens)
-    if unknown := [name for name in rest if name != older]:
+    older = "transpose_state_layout"
+    if unknown := [name for name in kwargs if name != older and not is_idle.get(name)]:
         raise UnknownKeywordError(f"got unexpected keyword arguments: {', '.join(unknown)}")
-    if state_v_first and older in rest:
+    if state_v_first and older in kwargs:
         raise ValueError(f"give state_v_first or its older name {older}, not both")
-    return "vk" if rest.get(older, state_v_first) else "kv"
+    return "vk" if kwargs.get(older, state_v_first) else "kv"
 
 
 def refuse(**options: Any) -> None:

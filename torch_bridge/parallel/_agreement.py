@@ -1,5 +1,6 @@
 """Makes a bad argument on one rank raise on all, where the others would wait for it for ever."""
 
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -50,10 +51,8 @@ class Agreement:
 
     def _gather(self, message: Any) -> list[Any]:
         self._has_sent, messages = True, [None] * self.ranks.count
-        if self._stream is None:
-            distributed.all_gather_object(messages, message, self.ranks.group)
-            return messages
-        with torch.cuda.stream(self._stream):  # So the host does not wait for queued kernels.
+        # On a stream of its own, so that the host does not wait for queued kernels.
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             distributed.all_gather_object(messages, message, self.ranks.group)
         return messages
 
@@ -69,14 +68,6 @@ def check_call(op: str, ranks: Ranks, call: dict[str, Any]) -> None:
     if offsets is not None and not offsets.is_floating_point():
         specs["cu_seqlens"] = offsets.cpu().numpy()
     describe_part(op, ranks, specs.pop(first), **{"cu_seqlens": None} | specs)
-
-
-def autocast(x: Any) -> Any:
-    """What an op would make of an activation. The backward pass needs the same tensor."""
-    if not (isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64):
-        return x
-    kind = x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
 def _described(name: str, x: Any) -> str:

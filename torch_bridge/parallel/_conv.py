@@ -9,7 +9,8 @@ from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.part import Part
 from q7x2_jax._core.relay import conv_starts
 from torch_bridge import _ops as ops
-from torch_bridge.parallel._agreement import Agreement, autocast, check_call
+from torch_bridge._core.dtypes import autocast
+from torch_bridge.parallel._agreement import Agreement, check_call
 
 
 @torch.compiler.disable

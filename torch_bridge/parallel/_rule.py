@@ -12,8 +12,9 @@ from q7x2_jax._core.layer import RuleTokens
 from q7x2_jax._core.part import Part
 from q7x2_jax._core.relay import rule_starts
 from torch_bridge import _ops as ops
+from torch_bridge._core.dtypes import autocast
 from torch_bridge._mixer import log_decay
-from torch_bridge.parallel._agreement import Agreement, autocast, check_call
+from torch_bridge.parallel._agreement import Agreement, check_call
 
 
 @torch.compiler.disable
@@ -78,7 +79,7 @@ def mix(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The rule on checked arguments. The part's offsets stand in for `cu_seqlens`."""
-    q, k, v = map(autocast, (q, k, v))
+    q, k, v = map(autocast, (q, k, v))  # The backward pass needs the tensors that the op gets.
     if part.offsets is not None and (a_log is not None or part.unmasked is not None):
         index, offsets = torch.arange(part.length, device=g.device), part.offsets
         real = (offsets[:, :1] <= index) & (index < offsets[:, -1:])
