@@ -43,9 +43,9 @@ class LayerCache:
 
     def add_tokens(self, tokens: Tensor, layout: TokenLayout, past: Tensor | None) -> None:
         """Appends the real ones of `[B, T, C]` inputs of the convolution to the `past` ones."""
-        self._cache.update_conv_state(
-            tokens.transpose(1, 2), self._index, conv_kernel_size=self._taps
-        )
+        if past is not None and layout.conv_offsets is not None:
+            past = past.clone()  # transformers overwrites it in place.
+        self._cache.update_conv_state(tokens.mT, self._index, conv_kernel_size=self._taps)
         if layout.conv_offsets is not None:
             kept = self._layer.conv_states[0]
             size = min(kept.shape[2], tokens.shape[1] + self._taps - 1)

@@ -138,7 +138,7 @@ class Layer:
             state_indices=tokens * batch + rows[:, None],
             start_indices=(length - 1) * batch + rows,
         )
-        cache.add_tokens(qkv, layout, past if past is None else past.clone())
+        cache.add_tokens(qkv, layout, past)
         cache.set_states(list(states.split(batch)))
         return out
 
@@ -146,15 +146,14 @@ class Layer:
         self: Any, qkv: list[Tensor], values: int, cache: LayerCache | None, layout: TokenLayout
     ) -> list[Tensor]:
         keys = (sum(x.shape[2] for x in qkv) - values) // 2
+        past = None if cache is None else cache.past_tokens()
         if not attached.is_plain(self.conv1d):
-            mixed, past = joined(qkv), None if cache is None else cache.past_tokens()
+            mixed, taps = joined(qkv), self.conv_kernel_size
             if layout.parents is not None:
-                past = attached.windows(self.conv_kernel_size, mixed, layout)
-            out = attached.convolve(
-                self.conv1d, self.conv_kernel_size, mixed, past, layout.conv_offsets
-            )
+                past = attached.windows(taps, mixed, layout)
+            out = attached.convolve(self.conv1d, taps, mixed, past, layout.conv_offsets)
             if cache is not None:
-                cache.add_tokens(mixed, layout, past if past is None else past.clone())
+                cache.add_tokens(mixed, layout, past)
             return list(out.split([keys, keys, values], dim=2))
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         options: dict[str, Any] = {
@@ -165,7 +164,6 @@ class Layer:
         if len(qkv) == 3 and cache is None:
             return convolve_apart(qkv, weight, bias, **options)
         mixed = joined(qkv)
-        past = None if cache is None else cache.past_tokens()
         in_place = past is not None and layout.offsets is not None and _is_step(mixed, cache)
         *outputs, last = ops.causal_conv1d_split(
             mixed,
@@ -179,8 +177,6 @@ class Layer:
         if cache is not None and last is not None:
             cache.set_past_tokens(last)
         elif cache is not None:
-            # transformers overwrites the past in place.
-            past = None if past is None or layout.offsets is None else past.clone()
             cache.add_tokens(mixed, layout, past)
         return outputs
 
@@ -206,10 +202,8 @@ def _recur(
     if parents is not None:
         op = partial(ops.chunk_gated_delta_rule, parents=parents)
     elif layout.starts is not None and mixer.batch_invariant:  # A document must start a chunk.
-        offsets, op = (
-            layout.conv_offsets,
-            partial(with_row_states, torch, ops.chunk_gated_delta_rule),
-        )
+        offsets = layout.conv_offsets
+        op = partial(with_row_states, torch, ops.chunk_gated_delta_rule)
     if cache is None:
         return mixer.rule(tokens, Memory(offsets=offsets), op=op)[0]
     (batch, length, *_), state = tokens.q.shape, cache.state()

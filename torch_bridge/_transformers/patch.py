@@ -61,14 +61,10 @@ def _hook_once(module: Any, hook: Any) -> None:
         module._q7x2_is_hooked = True
 
 
-def _stock_class(module: nn.Module) -> type | None:
-    """The nearest of the module's classes that transformers defines."""
-    unpatched = (x for x in type(module).__mro__ if "_q7x2_stock_class" not in vars(x))
-    return next((x for x in unpatched if x.__module__.startswith("transformers.models.")), None)
-
-
 def _family(module: nn.Module, ending: str | tuple[str, ...]) -> str | None:
-    stock = _stock_class(module)
+    """That of the nearest of the module's classes that transformers defines, if it ends so."""
+    unpatched = (x for x in type(module).__mro__ if "_q7x2_stock_class" not in vars(x))
+    stock = next((x for x in unpatched if x.__module__.startswith("transformers.models.")), None)
     if stock is None or not stock.__name__.endswith(ending):
         return None
     family = stock.__module__.split(".")[2]
