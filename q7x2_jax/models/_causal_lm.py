@@ -320,20 +320,13 @@ class CausalLM(nnx.Module):
         check_flag("return_log_probs", return_log_probs)
         sampler = Sampler.checked(key, temperature, top_k, top_p)
         sampler = replace(sampler, with_log_probs=bool(return_log_probs))
-        end_ids = token_ids(
-            "eos_token_id", self.eos_token_ids if eos_token_id is None else eos_token_id
-        )
+        ends = self.eos_token_ids if eos_token_id is None else eos_token_id
+        end_ids = np.array(token_ids("eos_token_id", ends), np.int32)
         batch = Batch(input_ids, attention_mask).as_prompts(*self.embedding.shape)
         batch = batch.padded(padded_length(*batch.ids.shape))
         limit, room = np.int32(max_new_tokens), round_up(max_new_tokens, 256)
         tokens, scores = _programs.generate(
-            self,
-            batch,
-            sampler,
-            np.array(end_ids, np.int32),
-            limit,
-            room=room,
-            samples=int(num_samples),
+            self, batch, sampler, end_ids, limit, room=room, samples=int(num_samples)
         )
         tokens = tokens[:, :max_new_tokens]
         return tokens if scores is None else (tokens, scores[:, :max_new_tokens])

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -110,16 +109,13 @@ class Source(NamedTuple):
         return sorted(set(names))
 
 
-@contextmanager
-def open_file(path: Path) -> Iterator[Any]:
+def open_file(path: Path) -> Any:
     if not path.is_file():
         raise ValueError(f"{path} is missing, and the checkpoint needs it")
     try:
-        file = safe_open(path, framework="numpy")
+        return safe_open(path, framework="numpy")
     except SafetensorError as error:
         raise ValueError(f"{path} is cut off, or is not a safetensors file: {error}") from None
-    with file:
-        yield file
 
 
 def list_arrays(paths: Iterable[Path]) -> list[Stored]:
@@ -127,10 +123,9 @@ def list_arrays(paths: Iterable[Path]) -> list[Stored]:
     found = []
     for path in paths:
         with open_file(path) as file:
-            views = {name: file.get_slice(name) for name in file.offset_keys()}
-            found += [
-                Stored(path, k, tuple(x.get_shape()), x.get_dtype()) for k, x in views.items()
-            ]
+            for name in file.offset_keys():
+                view = file.get_slice(name)
+                found.append(Stored(path, name, tuple(view.get_shape()), view.get_dtype()))
     return found
 
 

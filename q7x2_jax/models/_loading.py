@@ -13,15 +13,7 @@ from flax import nnx
 
 from q7x2_jax.models import _checkpoint as files
 from q7x2_jax.models import _peft
-from q7x2_jax.models._checkpoint import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    DTYPES,
-    GENERATION_CONFIG,
-    Source,
-    Stored,
-    some,
-)
+from q7x2_jax.models._checkpoint import ADAPTER_CONFIG, CONFIG, DTYPES, Source, Stored, some
 from q7x2_jax.models._end_tokens import with_end_tokens
 from q7x2_jax.models._folder import locate, locked
 from q7x2_jax.models._migration import migrate
@@ -42,7 +34,7 @@ def load(
 ) -> Any:
     if not isinstance(overrides, Mapping | None):
         raise TypeError(f"overrides must be a dict of the config's settings, got {overrides!r}")
-    source = Source.find(name_or_folder, revision, CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG)
+    source = Source.find(name_or_folder, revision, CONFIG, files.GENERATION_CONFIG, ADAPTER_CONFIG)
     dtype = options.pop("param_dtype", None)
 
     def build(config: dict[str, Any], own_dtype: Any = jnp.float32) -> Any:
@@ -131,10 +123,8 @@ def _pieces(
     q, k, v = (name.replace(".conv1d.", f".{x}_conv1d.") for x in "qkv")
     if name not in stored and q in stored and k in stored:
         first, second = (sum(stored[x].shape[:1]) for x in (q, k))
-        return {
-            x: (rows, *shape[1:])
-            for x, rows in [(q, first), (k, second), (v, shape[0] - first - second)]
-        }
+        rows = {q: first, k: second, v: shape[0] - first - second}
+        return {x: (count, *shape[1:]) for x, count in rows.items()}
     return {name: shape}
 
 

@@ -35,7 +35,7 @@ class Part(NamedTuple):
         found = {name: reduce(_child, name.split("."), self.module) for name in self.names}
         if plain := [name for name in self.names if not isinstance(found[name], nnx.Variable)]:
             raise TypeError(f"{self.prefix}{plain[0]} must be an nnx.Param to be saved or loaded")
-        return {name: found[name] for name in self.names}
+        return found
 
     @property
     def values(self) -> Arrays:

@@ -44,7 +44,7 @@ class Placement:
         free = [x for x in mesh.axis_names if x not in mesh.manual_axes]
         wanted = [x for x in free if x not in self.heads] if role == "rows" else getattr(self, role)
         for name in wanted:
-            if name in free and size % (count(found) * mesh.shape[name]) == 0:
+            if name in free and size % math.prod(mesh.shape[x] for x in (*found, name)) == 0:
                 found = (*found, name)
         return found or None
 
@@ -53,11 +53,6 @@ class Placement:
         if jax.sharding.get_abstract_mesh().empty:
             return x
         return lax.with_sharding_constraint(x, jax.P(self.axes("rows", len(x))))
-
-
-def count(names: Names | None) -> int:
-    """The number of parts that these mesh axes make."""
-    return math.prod(jax.sharding.get_abstract_mesh().shape[x] for x in names or ())
 
 
 def on_each_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:

@@ -7,14 +7,11 @@ activations' gradients of a large batch's mean loss are about that small.
 
 import warnings
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
-
-Module = TypeVar("Module")
 
 _IN_PARAMETERS = (
     "the model's parameters have 16 bits, in which most of an optimizer's updates round to "
@@ -27,15 +24,15 @@ _IN_ACTIVATIONS = (
 )
 
 
-def watched(module: Module, activations: DTypeLike) -> Module:
-    """The same module. Differentiating an array of it warns, if that may lose updates."""
+def watched(model: Any) -> Any:
+    """The same model. Differentiating an array of it warns, if that may lose updates."""
 
     def watch(x: Array) -> Array:
         if x.dtype.itemsize == 2:
             return _warning(_IN_PARAMETERS, x)
-        return _warning(_IN_ACTIVATIONS, x) if activations == jnp.float16 else x
+        return _warning(_IN_ACTIVATIONS, x) if model.options.dtype == jnp.float16 else x
 
-    return jax.tree.map(watch, module)
+    return jax.tree.map(watch, model)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

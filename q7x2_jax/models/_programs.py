@@ -35,14 +35,14 @@ def outputs(
         return _project_to_logits(model, hidden) if as_logits else hidden, out.cache
 
     specs = rows_like(batch.inputs), cache and cache_specs(model, len(batch.inputs))
-    return on_automatic_axes(run, specs)(_guarded(model), batch, cache)
+    return on_automatic_axes(run, specs)(watched(model), batch, cache)
 
 
 @jax.jit
 def logits(model: "CausalLM", hidden: Array) -> Array:
     hidden = hidden.astype(model.options.dtype)
     spec = rows_like(hidden) if hidden.ndim > 1 else P()
-    return on_automatic_axes(_project_to_logits, spec)(_guarded(model), hidden)
+    return on_automatic_axes(_project_to_logits, spec)(watched(model), hidden)
 
 
 @jax.jit
@@ -57,7 +57,7 @@ def log_probs(model: "CausalLM", batch: Batch, temperature: Array) -> Array:
         is_broken = out.tokens.real & (out.tokens.moved(batch.ids) == IGNORED)
         return out.tokens.restored(nan_where(is_broken, scores))
 
-    return on_automatic_axes(run, rows_like(batch.ids))(_guarded(model), batch, temperature)
+    return on_automatic_axes(run, rows_like(batch.ids))(watched(model), batch, temperature)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -73,7 +73,7 @@ def loss(model: "CausalLM", batch: Batch, balance: Balance | None) -> Array:
             return total
         return total + balance.weight * out.loads.balance_loss(experts.active, balance.per_layer)
 
-    return on_automatic_axes(run, P())(_guarded(model), batch)
+    return on_automatic_axes(run, P())(watched(model), batch)
 
 
 @jax.jit
@@ -109,9 +109,7 @@ def generate(
         last = nan_where(cache.lengths == 0, hidden[jnp.arange(rows), cache.lengths - 1])
         first = _project_to_logits(model, last)
         if samples > 1:
-            first, cache = jax.tree.map(
-                partial(jnp.repeat, repeats=samples, axis=0), (first, cache)
-            )
+            first, cache = jax.tree.map(lambda x: jnp.repeat(x, samples, axis=0), (first, cache))
             cache = placed(model, cache)
         return decode(advance, first, cache, sampler, end_ids, limit, room)
 
@@ -168,7 +166,3 @@ def _head(model: "CausalLM") -> Array:
 def _project_to_logits(model: "CausalLM", hidden: Array) -> Array:
     rows = "abcefgh"[: hidden.ndim - 1]
     return project(f"{rows}d,vd->{rows}v", hidden, _head(model), model.options.others)
-
-
-def _guarded(model: "CausalLM") -> "CausalLM":
-    return watched(model, model.options.dtype)

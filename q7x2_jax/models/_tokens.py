@@ -72,20 +72,16 @@ class Batch(NamedTuple):
             real = real & _where_set(batch.mask)
         if batch.segment_ids is not None:
             sizes.integers("segment_ids", batch.segment_ids, "B T")
-            _check_range("segment_ids", host_values(batch.segment_ids), -(2**31), 2**31)
+            _check_range("segment_ids", batch.segment_ids, -(2**31), 2**31)
             real = real & _where_set(batch.segment_ids)
         if batch.offsets is not None or batch.parents is not None:
             batch, real = batch._with_offsets_by_row(sizes)
-        if (ids := host_values(batch.ids)) is not None:
-            _check_range("input_ids", np.where(real, ids, 0), 0, vocabulary)
+        _check_range("input_ids", batch.ids, 0, vocabulary, real)
         if batch.labels is not None:
             sizes.integers("labels", batch.labels, "B T")
             labels = host_values(batch.labels)
             real = real & (False if labels is None else labels != IGNORED)
-            if labels is not None:
-                _check_range(
-                    f"labels other than {IGNORED}", np.where(real, labels, 0), 0, vocabulary
-                )
+            _check_range(f"labels other than {IGNORED}", labels, 0, vocabulary, real)
         if batch.weights is not None:
             _check_weights(sizes, batch.weights, real)
         ids, labels = (None if x is None else as_int32(x) for x in (batch.ids, batch.labels))
@@ -152,8 +148,9 @@ def _check_weights(sizes: Sizes, weights: Any, counted: Any) -> None:
         )
 
 
-def _check_range(name: str, values: np.ndarray | None, low: int, end: int) -> None:
-    if values is not None and (bad := values[(values < low) | (values >= end)]).size:
+def _check_range(name: str, array: Any, low: int, end: int, counted: Any = True) -> None:
+    values = host_values(array)
+    if values is not None and (bad := values[counted & ((values < low) | (values >= end))]).size:
         raise ValueError(f"{name} must be from {low} to {end - 1}, got {bad[0]}")
 
 
@@ -221,11 +218,9 @@ class Tokens:
         tree = jax.vmap(partial(depth_first, length=length))(offsets, parents)
         real = jnp.arange(length)[None] < tree.offsets[:, -1:]
         tokens = cls(tree.positions, real, refused, tree.order, tree.ends, tree.offsets)
-        return (
-            tokens
-            if given is None
-            else replace(tokens, parents=tree.parents, previous=tree.previous)
-        )
+        if given is None:
+            return tokens
+        return replace(tokens, parents=tree.parents, previous=tree.previous)
 
     def moved(self, x: Array) -> Array:
         """`[B, T, ...]` values, from the caller's order to the layers'."""

@@ -263,10 +263,8 @@ class DeltaLayer(DeltaSettings, nnx.Module):
                 )
             rows = "sequences" if indices.state is None else "P"
             sizes.floats("cache.conv", cache.conv, f"{rows} W-1 Hk 2K+GV")
-            sizes["R"], state = (
-                dims.cache_shapes(0, True)[1][2],
-                "R" if self.batch_invariant else "K V",
-            )
+            sizes["R"] = dims.cache_shapes(0, True)[1][2]
+            state = "R" if self.batch_invariant else "K V"
             sizes.floats("cache.recurrent", cache.recurrent, f"{rows} Hv {state}")
         if indices.state is not None:
             unread = Spec((sizes["B"], 2), jnp.int32)
