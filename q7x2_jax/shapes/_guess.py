@@ -58,19 +58,13 @@ def guess_attention(config: LooseConfig) -> Attention | LatentAttention:
 
 def guess_linear_attention(config: LooseConfig) -> LinearAttention | None:
     """A layer like Qwen's, if the config has any of its four sizes. It must then have all."""
-    keys = [
-        f"linear_{x}"
-        for x in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
-    ]
+    names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim"
+    keys = [f"linear_{name}" for name in names]
     if all(config.get(key) is None for key in keys):
         return None
     sizes = {key: config.size(key) for key in keys}
-    return qwen(
-        Config(
-            config.source,
-            sizes | {"linear_conv_kernel_dim": config.get("linear_conv_kernel_dim", 4)},
-        )
-    )
+    sizes["linear_conv_kernel_dim"] = config.get("linear_conv_kernel_dim", 4)
+    return qwen(Config(config.source, sizes))
 
 
 def guess_stack(config: LooseConfig, linear: LinearAttention | None) -> Stack:

@@ -55,7 +55,6 @@ def read_stack(config: Config) -> Stack:
         ),
         qk_norm=False,
         output_gate=False,
-        window=0,
         linear=linear.kimi(config),
         mlp_width=config.size("intermediate_size") if DENSE in kinds else 0,
         experts=_experts(config) if SPARSE in kinds else None,

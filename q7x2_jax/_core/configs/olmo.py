@@ -20,10 +20,8 @@ def read_stack(config: Config) -> Stack:
         attention=_attention(config),
         qk_norm=True,
         output_gate=False,
-        window=0,
         linear=linear.olmo(config),
         mlp_width=config.size("intermediate_size"),
-        experts=None,
         olmo_norms=True,
     )
 

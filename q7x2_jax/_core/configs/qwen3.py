@@ -36,7 +36,6 @@ def read_stack(config: Config) -> Stack:
         attention=read_attention(config),
         qk_norm=True,
         output_gate=True,
-        window=0,
         linear=linear.qwen(config),
         mlp_width=config.size("intermediate_size") if DENSE in feed_forwards else 0,
         experts=_experts(config) if SPARSE in feed_forwards else None,
@@ -44,15 +43,9 @@ def read_stack(config: Config) -> Stack:
 
 
 def read_attention(config: Config) -> Attention:
-    head_dim = config.size("head_dim", 256)
-    rotated = _rotated(config)
-    heads = Attention(
-        config.size("num_attention_heads"),
-        config.size("num_key_value_heads"),
-        head_dim,
-        rotated + rotated % 2,
-    )
-    return heads.checked(config)
+    head_dim, rotated = config.size("head_dim", 256), _rotated(config)
+    heads, kv_heads = config.size("num_attention_heads"), config.size("num_key_value_heads")
+    return Attention(heads, kv_heads, head_dim, rotated + rotated % 2).checked(config)
 
 
 def read_rope_base(config: Config) -> float:

@@ -135,10 +135,10 @@ class Stack:
     attention: Attention | LatentAttention
     qk_norm: bool
     output_gate: bool
-    window: int
     linear: LinearAttention | None
     mlp_width: int
-    experts: Experts | None
+    experts: Experts | None = None
+    window: int = 0
     # q's and k's norms span all heads, and in a layer of full attention each half ends in its norm.
     olmo_norms: bool = False
 
