@@ -49,13 +49,12 @@ def plain_dot(a: Array, b: Array) -> Array:
 
 def _scaled_dot(a: Array, b: Array) -> Array:
     """A float16 matmul for any float32 `a`: powers of two bring each row's peak near 2¹⁴."""
-    peak = lax.bitcast_convert_type(jnp.max(jnp.abs(a), axis=1, keepdims=True), jnp.int32)
+    peak = tf32.to_bits(jnp.max(jnp.abs(a), axis=1, keepdims=True))
     exponent = jnp.maximum(peak >> 23, 15) - 14  # With float32's bias of 127.
-    down, up = (lax.bitcast_convert_type(e << 23, jnp.float32) for e in (254 - exponent, exponent))
+    down, up = (tf32.from_bits(e << 23) for e in (254 - exponent, exponent))
     return plain_dot((a * down).astype(b.dtype), b) * up
 
 
 def _split_tf32(x: Array) -> tuple[Array, Array]:
-    bits = lax.bitcast_convert_type(x, jnp.int32)
-    high = lax.bitcast_convert_type(bits & ~0x1FFF, jnp.float32)
+    high = tf32.from_bits(tf32.to_bits(x) & ~0x1FFF)
     return high, x - high

@@ -14,7 +14,6 @@ from pallas_kernels.common.activations import activate
 from pallas_kernels.common.row_tiles import row_sums
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
 from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, store
-from pallas_kernels.conv.state import history
 from pallas_kernels.conv.tree import gather_windows, scatter_gradients
 from pallas_kernels.conv.walk import (
     ConvArrays,
@@ -126,11 +125,7 @@ def _causal_conv_backward(
                     sums = [total + own * x for total, x in zip(sums, terms, strict=True)]
                 return window[-memory:], slopes[-memory:], sums
 
-            def read_state(token: Index, where: Array) -> Array:
-                return load_float(inputs.state, sequence.number, token, channels, where=where)
-
-            given = None if inputs.state is None else read_state
-            window = history(inputs.x, given, sequence, start, channels, memory)
+            window = inputs.before(sequence, start, channels)
             steps = ceil_div(end - start + memory, unroll)
             return lax.fori_loop(0, steps, step, (window, [zero] * memory, sums))[2]
 

@@ -9,8 +9,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.activations import activate
 from pallas_kernels.common.sequences import Rows, Sequence, flat_rows, flatten, unflatten
-from pallas_kernels.common.tiles import Span, ceil_div, load, load_float, store
-from pallas_kernels.conv.state import history
+from pallas_kernels.common.tiles import Span, ceil_div, load, store
 from pallas_kernels.conv.tree import gather_windows
 from pallas_kernels.conv.walk import (
     ConvArrays,
@@ -112,25 +111,17 @@ def _causal_conv(
     final_ref: Ref | None,
     outputs: list[Ref],
 ) -> None:
-    memory = inputs.weight.shape[1] - 1
 
     def work(place: ConvBlock) -> None:
         walker, channels = Walker.of(settings, place, inputs, outputs), place.channels
 
-        def before(sequence: Sequence, position: Index) -> list[Array]:
-            def read_state(token: Index, where: Array) -> Array:
-                return load_float(inputs.state, sequence.number, token, channels, where=where)
-
-            given = None if inputs.state is None else read_state
-            return history(walker.x_ref, given, sequence, position, channels, memory)
-
         def save_state(sequence: Sequence) -> None:
-            for row, token in enumerate(before(sequence, sequence.end)):
+            for row, token in enumerate(inputs.before(sequence, sequence.end, channels)):
                 token = rows.nan_if_refused(place.row, token)
                 store(final_ref, sequence.number, row, channels, value=token)
 
         def walk(sequence: Sequence, start: Index, end: Index, _: None) -> None:
-            walker.walk(start, end, before(sequence, start), lambda y: y)
+            walker.walk(start, end, inputs.before(sequence, start, channels), lambda y: y)
             if final_ref is not None:
                 pl.when(end == sequence.end)(lambda: save_state(sequence))
 

@@ -140,7 +140,7 @@ def _causal_conv_in_pool(
 
         def later_segment(sequence: Sequence, start: Index) -> None:
             slot = slots.unless_shared(find(sequence)[0])
-            before = history(walker.x_ref, None, sequence, start, channels, memory)
+            before = inputs.before(sequence, start, channels)
             end = jnp.minimum(start + partitions.size, sequence.end)
             walker.walk(start, end, before, slot.output)
 

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common import sequences
 from pallas_kernels.common.tiles import Span, block, ceil_div, load_float, program_index
+from pallas_kernels.conv.state import history
 from pallas_kernels.runtime.card import Card
 from pallas_kernels.runtime.interpreter import unfused
 from pallas_kernels.runtime.launch import Index, Ref
@@ -46,6 +48,15 @@ class ConvArrays(NamedTuple):
     weight: Ref
     bias: Ref | None
     state: Ref | None = None
+
+    def before(self, sequence: sequences.Sequence, position: Index, channels: Span) -> list[Array]:
+        """The W − 1 tokens before `position`, from x and the sequence's initial state."""
+
+        def read_state(token: Index, where: Array) -> Array:
+            return load_float(self.state, sequence.number, token, channels, where=where)
+
+        given = None if self.state is None else read_state
+        return history(self.x, given, sequence, position, channels, self.weight.shape[1] - 1)
 
 
 class ConvBlock(NamedTuple):

@@ -1,5 +1,6 @@
 """Launch settings, from the shape and the card."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jax.experimental import pallas as pl
@@ -80,23 +81,19 @@ def splitting_tiling(depth: int) -> Tiling:
 def dx_tiling(
     width: int, depth: int, dtypes: tuple[DTypeLike, DTypeLike], precision: Precision
 ) -> Tiling:
-    if precision is Precision.FLOAT32:
-        tiling = _WITHOUT_TENSOR_CORES
-    elif is_native(*dtypes):
-        tiling = _NATIVE
-    else:
-        tiling = Tiling(64, 128, 32)
-    return tiling.within(depth, width)
+    return _gradient_tiling(dtypes, precision, Tiling(64, 128, 32)).within(depth, width)
 
 
 def dw_tiling(depth: int, dtype: DTypeLike, precision: Precision) -> Tiling:
-    if precision is Precision.FLOAT32:
-        tiling = _WITHOUT_TENSOR_CORES
-    elif is_native(dtype, dtype):
-        tiling = _NATIVE
-    else:
-        tiling = Tiling(128, 128, 16, stages=4)
+    tiling = _gradient_tiling((dtype, dtype), precision, Tiling(128, 128, 16, stages=4))
     return tiling.within(depth, tiling.depth)
+
+
+def _gradient_tiling(dtypes: Sequence[DTypeLike], precision: Precision, split: Tiling) -> Tiling:
+    """`split` is for operands that come in halves."""
+    if precision is Precision.FLOAT32:  # It does not use the tensor cores.
+        return Tiling(64, 64, 16, stages=2)
+    return Tiling(128, 128, 32) if is_native(*dtypes) else split
 
 
 def dw_share(count: int, tiles: int, card: Card, *, is_split: bool) -> int:
@@ -106,9 +103,6 @@ def dw_share(count: int, tiles: int, card: Card, *, is_split: bool) -> int:
         shares = max(shares, pl.cdiv(count, LONGEST_GRADIENT_SUM))
     return max(pl.cdiv(count, shares), _LEAST_SHARE)
 
-
-_NATIVE = Tiling(128, 128, 32)
-_WITHOUT_TENSOR_CORES = Tiling(64, 64, 16, stages=2)
 
 # Under 64 rows, so that Hopper's asynchronous matmuls stay in the staged kernel's main loop.
 REPAIR = Tiling(32, 128, 16)
