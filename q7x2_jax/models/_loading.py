@@ -13,7 +13,7 @@ from flax import nnx
 
 from q7x2_jax.models import _checkpoint as files
 from q7x2_jax.models import _peft
-from q7x2_jax.models._checkpoint import ADAPTER_CONFIG, CONFIG, DTYPES, Source, Stored, some
+from q7x2_jax.models._checkpoint import Source, Stored, some
 from q7x2_jax.models._end_tokens import with_end_tokens
 from q7x2_jax.models._folder import locate, locked
 from q7x2_jax.models._migration import migrate
@@ -34,7 +34,8 @@ def load(
 ) -> Any:
     if not isinstance(overrides, Mapping | None):
         raise TypeError(f"overrides must be a dict of the config's settings, got {overrides!r}")
-    source = Source.find(name_or_folder, revision, CONFIG, files.GENERATION_CONFIG, ADAPTER_CONFIG)
+    configs = files.CONFIG, files.GENERATION_CONFIG, files.ADAPTER_CONFIG
+    source = Source.find(name_or_folder, revision, *configs)
     dtype = options.pop("param_dtype", None)
 
     def build(config: dict[str, Any], own_dtype: Any = jnp.float32) -> Any:
@@ -42,7 +43,7 @@ def load(
         return nnx.eval_shape(lambda: cls(config, **options, param_dtype=chosen, rngs=nnx.Rngs(0)))
 
     with locked(source.folder), ExitStack() as stack:
-        config = migrate(source.json(CONFIG), overrides or {})
+        config = migrate(source.json(files.CONFIG), overrides or {})
         if isinstance(text := config.get("text_config"), dict):
             config["text_config"] = text | dict(overrides or {})
         is_tied = build(config).head is None  # It checks the config before the weights are fetched.
@@ -62,7 +63,8 @@ def load(
                 del stored[_HEAD]
             else:
                 config = config | {"tie_word_embeddings": False}
-        model = build(config, DTYPES[stored[_EMBEDDING].dtype if _EMBEDDING in stored else "F32"])
+        stored_dtype = stored[_EMBEDDING].dtype if _EMBEDDING in stored else "F32"
+        model = build(config, files.DTYPES[stored_dtype])
         settings = with_end_tokens(model.options.settings, source)
         model.options = replace(model.options, settings=settings)
         matched = _match(source.folder, model, stored)
@@ -71,7 +73,7 @@ def load(
             for name, parameter in part.parameters.items():
                 is_cast = dtype is not None and isinstance(parameter, nnx.Param)
                 _assign(parameter, arrays[name].astype(dtype) if is_cast else arrays[name])
-        if locate(source.folder, ADAPTER_CONFIG).exists():  # transformers applies it too.
+        if locate(source.folder, files.ADAPTER_CONFIG).exists():  # transformers applies it too.
             _peft.load(model, source)
     return model
 
@@ -82,7 +84,7 @@ def _text_arrays(paths: Iterable[Path]) -> dict[str, Stored]:
     for x in files.list_arrays(paths):
         if (name := files.own_name(x.name)).startswith(files.OTHER_MODELS):
             continue
-        if x.dtype not in DTYPES:
+        if x.dtype not in files.DTYPES:
             raise ValueError(
                 f"{x.path} has {x.name} as {x.dtype}. Only F32, BF16 and F16 are read, and no "
                 "quantised weights"
