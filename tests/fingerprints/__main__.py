@@ -36,14 +36,15 @@ def fingerprints(patterns, jobs):
 
 def report(entries, verified):
     """Prints what is not among the verified fingerprints. Returns whether there is any."""
-    tests = set()
+    tests, option = set(), "--mosaic "
     for call, (own_tests, names) in entries.items():
         if changed := [name for x, name in names.items() if x not in verified]:
             print(f"{call}: {', '.join(dict.fromkeys(changed))}")
             tests.update(own_tests)
+            option *= "mosaic" in call
     if tests:
         print("\nThese have changed since they passed on a GPU. On an H100 or H200, run:\n")
-        print(f'make verify TESTS="{" ".join(sorted(tests))}"')
+        print(f'make verify TESTS="{option}{" ".join(sorted(tests))}"')
     else:
         print(f"The kernels of all {len(entries)} calls are as they passed on a GPU.")
     return bool(tests)

@@ -1,7 +1,8 @@
 """Records the kernels whose tests pytest has just seen pass: `-p tests.fingerprints.plugin`.
 
 A call is recorded if all tests in each of its files ran and none failed. Only those that need the
-card to themselves, or no GPU at all, may be left out.
+card to themselves, or no GPU at all, may be left out. `--mosaic` records only the Mosaic calls, and
+leaves out the cases for the other implementations.
 """
 
 import json
@@ -27,6 +28,10 @@ class Selection:
             if "::" in x
         }
 
+    def pytest_collection_modifyitems(self, config, items):
+        if config.getoption("mosaic"):
+            items[:] = [x for x in items if not is_for_another(x)]
+
     def pytest_deselected(self, items):
         self.partial |= {x.path for x in items if not any(map(x.get_closest_marker, OPTIONAL))}
 
@@ -35,6 +40,11 @@ class Selection:
         for item in session.items:
             if item.path not in self.partial:
                 item.user_properties.append(("tests_in_file", counts[item.path]))
+
+
+def is_for_another(item):
+    given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return bool({x for x in given if isinstance(x, str)} & {"xla", "triton"})
 
 
 class Recorder:
@@ -50,13 +60,13 @@ class Recorder:
     def pytest_runtest_logreport(self, report):
         self.reports.setdefault(report.nodeid.split("::")[0], []).append(report)
 
-    def pytest_terminal_summary(self, terminalreporter):
+    def pytest_terminal_summary(self, terminalreporter, config):
         if self.process.wait():
             terminalreporter.write_line("No kernel was recorded, since not all of them lower.")
             return
         self.printed.seek(0)
         passed = {file for file, reports in self.reports.items() if has_passed(reports)}
-        for line in save(json.load(self.printed), passed):
+        for line in save(json.load(self.printed), passed, config.getoption("mosaic")):
             terminalreporter.write_line(line)
 
 
@@ -69,19 +79,24 @@ def has_passed(reports):
     )
 
 
-def save(entries, passed):
+def save(entries, passed, only_mosaic):
     """Updates the record, and yields what there is to say about that."""
     import jax
 
     known, verified = record.known(record.VERIFIED), {}
     for call, (tests, fingerprints) in entries.items():
-        if (missing := set(tests) - passed) and not known.issuperset(fingerprints):
+        missing = set(tests) - (set() if only_mosaic and "mosaic" not in call else passed)
+        if missing and not known.issuperset(fingerprints):
             yield f"Still unverified: {call}, which needs all of {' '.join(sorted(missing))}"
         else:
             verified[call] = list(fingerprints)
     if verified:
         record.update(record.VERIFIED, verified | {"jax": [jax.__version__]}, entries.__contains__)
     yield f"{len(verified)} of {len(entries)} calls are verified in {record.VERIFIED}"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mosaic", action="store_true", help="verify only the Mosaic kernels")
 
 
 @pytest.hookimpl(trylast=True)

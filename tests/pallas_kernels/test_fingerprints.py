@@ -126,3 +126,20 @@ def test_only_calls_whose_tests_all_passed_on_a_gpu_are_recorded(tmp_path, card,
     )
     assert record.read(path) == wanted, done.stdout + done.stderr
     assert ("only on an H100" in done.stderr) == (card == "none")
+
+
+def test_the_mosaic_cases_alone_verify_only_mosaic_calls(tmp_path):
+    folder = shutil.copytree(record.VERIFIED.parent, tmp_path / "tests/fingerprints")
+    entries = {x: [["tests/test_both.py"], [f"new-{x}"]] for x in ("mosaic", "triton")}
+    for name, text in {
+        "support.py": "HAS_HOPPER = True",
+        "fingerprints/__main__.py": f"import json; print(json.dumps({entries}))",
+        "test_both.py": "import pytest\n@pytest.mark.parametrize('how', ['mosaic', 'triton'])\n"
+        "def test_a(how): assert how == 'mosaic'",
+    }.items():
+        (tmp_path / "tests" / name).write_text(text)
+    (path := folder / record.VERIFIED.name).write_text("jax: 0\n")
+    command = [sys.executable, "-m", "pytest", "-p", "tests.fingerprints.plugin", "--mosaic"]
+    environment = {"PYTHONPATH": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run(command, cwd=tmp_path, env=os.environ | environment, check=True)
+    assert record.read(path) == {"jax": [jax.__version__], "mosaic": ["new-mosaic"]}
