@@ -48,7 +48,8 @@ AS_4B, AS_27B = (
     for sizes in ((2560, 9216, 16, 32), (5120, 17408, 24, 48))
 )
 WHOLE_27B = AS_27B | {"num_hidden_layers": 64 if ON_GPU else 4, "tie_word_embeddings": False}
-PEAK_FLOPS, PEAK_BYTES = 989.5e12, 3.35e12  # An H100's, in a second.
+PEAK_FLOPS = 989.5e12  # An H100's or an H200's, in a second.
+PEAK_BYTES = 4.8e12 if ON_GPU and "H200" in torch.cuda.get_device_name() else 3.35e12
 _SHRINK = 1 if ON_GPU else 128
 _DT_BIAS = math.log(math.e - 1)  # Its softplus is 1.
 _TIMED_TOKENS = 100 if ON_GPU else 2
