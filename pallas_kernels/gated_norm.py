@@ -53,14 +53,7 @@ def forward(
     inputs, count, out = _Arrays(x, z, weight), batch * rows, Output.like(x)
     programs, warps = ceil_div(count, settings.height), settings.warps
     *_, y = launch(
-        _gated_norm,
-        settings,
-        count,
-        inputs,
-        out,
-        programs=programs,
-        warps=warps,
-        same_bits=True,
+        _gated_norm, settings, count, inputs, out, programs=programs, warps=warps, same_bits=True
     )
     return unflatten(batch, y)
 

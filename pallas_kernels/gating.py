@@ -52,13 +52,7 @@ def forward(
     gates, count, inputs = _Gates(heads, beta_scale), batch * length, _flat(inputs)
     out = Output(inputs.b.shape, beta_dtype), Output(inputs.a.shape, jnp.float32)
     *_, out = launch(
-        _gates,
-        gates,
-        count,
-        inputs,
-        out,
-        programs=ceil_div(count, gates.height),
-        same_bits=True,
+        _gates, gates, count, inputs, out, programs=ceil_div(count, gates.height), same_bits=True
     )
     if q is None:
         return None, None, *unflatten(batch, *out)

@@ -10,14 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.attention.tiling import (
-    Keys,
-    Mask,
-    Queries,
-    Tiling,
-    fold_keys,
-    log2_scale,
-)
+from pallas_kernels.attention.tiling import Keys, Mask, Queries, Tiling, fold_keys, log2_scale
 from pallas_kernels.common.matmul import Matmul
 from pallas_kernels.common.tiles import ceil_div, program_index, tile_size
 from pallas_kernels.runtime.card import Card

@@ -16,14 +16,7 @@ from q7x2_jax._core.checks import (
     sequences_in_row,
 )
 from q7x2_jax._core.dispatch import Implementation
-from q7x2_jax._core.layer import (
-    Adapter,
-    Memory,
-    adapter_for,
-    by_head,
-    is_decode_step,
-    state_shape,
-)
+from q7x2_jax._core.layer import Adapter, Memory, adapter_for, by_head, is_decode_step, state_shape
 from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone, check_uncut
 from q7x2_jax._core.part import Part
 from q7x2_jax._core.pool_checks import NAMES, SlotIndices, by_name, check_layer_pool

@@ -5,11 +5,7 @@ from typing import Any
 
 
 def standardize(
-    weights: dict[str, Any],
-    prefix: str,
-    heads: int,
-    size: int,
-    join: Callable[[list[Any]], Any],
+    weights: dict[str, Any], prefix: str, heads: int, size: int, join: Callable[[list[Any]], Any]
 ) -> None:
     """Renames a checkpoint's arrays in place, to the names of transformers' `state_dict`.
 

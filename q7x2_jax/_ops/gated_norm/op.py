@@ -8,11 +8,7 @@ from typing import Any, Literal
 from jaxtyping import Array, Float
 
 from pallas_kernels import gated_norm as triton
-from q7x2_jax._core.checks import (
-    Sizes,
-    Spec,
-    check_epsilon,
-)
+from q7x2_jax._core.checks import Sizes, Spec, check_epsilon
 from q7x2_jax._core.cost.work import Use, Work, size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes, width_obstacle

@@ -6,11 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels import gating as triton
-from q7x2_jax._core.checks import (
-    Sizes,
-    Spec,
-    check_groups,
-)
+from q7x2_jax._core.checks import Sizes, Spec, check_groups
 from q7x2_jax._core.cost.work import Use, Work, size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes

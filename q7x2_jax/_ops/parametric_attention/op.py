@@ -9,13 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.parametric_attention import passes as triton
 from pallas_kernels.parametric_attention.settings import LARGEST_WIDTH
-from q7x2_jax._core.checks import (
-    Sizes,
-    Spec,
-    as_int32,
-    host_values,
-    static_hint,
-)
+from q7x2_jax._core.checks import Sizes, Spec, as_int32, host_values, static_hint
 from q7x2_jax._core.cost.work import size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes, width_obstacle

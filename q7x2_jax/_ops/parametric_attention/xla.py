@@ -23,13 +23,7 @@ def forward(
 
 
 def _attend(
-    x: Array,
-    keys: Array,
-    offsets: Array,
-    *,
-    query: Array,
-    pooled: bool,
-    logit_clip: float | None,
+    x: Array, keys: Array, offsets: Array, *, query: Array, pooled: bool, logit_clip: float | None
 ) -> Array:
     """Padding is one more sequence, number `count`, of zeros."""
     count, (numbers,) = len(offsets) - 1, sequence_numbers(offsets[None], len(x))

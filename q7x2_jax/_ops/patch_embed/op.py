@@ -8,10 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels import patch_embed as triton
-from q7x2_jax._core.checks import (
-    Sizes,
-    Spec,
-)
+from q7x2_jax._core.checks import Sizes, Spec
 from q7x2_jax._core.cost.work import Use, Work, product_unit, size
 from q7x2_jax._core.declaration import Role, declare
 from q7x2_jax._core.dispatch import Implementation, Passes
