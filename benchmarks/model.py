@@ -27,6 +27,7 @@ import torch_bridge
 from benchmarks import clock
 from benchmarks.clock import DEVICE, ON_GPU
 from benchmarks.config import CONFIG
+from q7x2_jax._core.cost import profile_file
 from q7x2_jax.cost._calibration.gates import trained_rates
 from q7x2_jax.models import CausalLM
 
@@ -48,8 +49,9 @@ AS_4B, AS_27B = (
     for sizes in ((2560, 9216, 16, 32), (5120, 17408, 24, 48))
 )
 WHOLE_27B = AS_27B | {"num_hidden_layers": 64 if ON_GPU else 4, "tie_word_embeddings": False}
-PEAK_FLOPS = 989.5e12  # An H100's or an H200's, in a second.
-PEAK_BYTES = 4.8e12 if ON_GPU and "H200" in torch.cuda.get_device_name() else 3.35e12
+_CARD = profile_file.load("H200" if ON_GPU and "H200" in torch.cuda.get_device_name() else "H100")
+PEAK_FLOPS = _CARD.peak_tflops("bfloat16") * 1e12
+PEAK_BYTES = _CARD.memory_gb_per_s * 1e9
 _SHRINK = 1 if ON_GPU else 128
 _DT_BIAS = math.log(math.e - 1)  # Its softplus is 1.
 _TIMED_TOKENS = 100 if ON_GPU else 2

@@ -36,13 +36,14 @@ def fingerprints(patterns, jobs):
 
 def report(entries, verified):
     """Prints what is not among the verified fingerprints. Returns whether there is any."""
-    tests, option = set(), "--mosaic "
+    tests, calls = set(), []
     for call, (own_tests, names) in entries.items():
         if changed := [name for x, name in names.items() if x not in verified]:
             print(f"{call}: {', '.join(dict.fromkeys(changed))}")
             tests.update(own_tests)
-            option *= "mosaic" in call
+            calls.append(call)
     if tests:
+        option = "--mosaic " if all("mosaic" in call for call in calls) else ""
         print("\nThese have changed since they passed on a GPU. On an H100 or H200, run:\n")
         print(f'make verify TESTS="{option}{" ".join(sorted(tests))}"')
     else:

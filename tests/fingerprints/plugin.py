@@ -85,7 +85,8 @@ def save(entries, passed, only_mosaic):
 
     known, verified = record.known(record.VERIFIED), {}
     for call, (tests, fingerprints) in entries.items():
-        missing = set(tests) - (set() if only_mosaic and "mosaic" not in call else passed)
+        was_left_out = only_mosaic and "mosaic" not in call
+        missing = set(tests) if was_left_out else set(tests) - passed
         if missing and not known.issuperset(fingerprints):
             yield f"Still unverified: {call}, which needs all of {' '.join(sorted(missing))}"
         else:

@@ -229,9 +229,20 @@ def _run(
     return *outputs, turned(by_sequence(state))
 
 
-def _specs(x: Any, weight: Any, bias: Any, state: Any, offsets: Any, *_: Any, **kw: Any) -> Any:
+def _specs(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    state: Any,
+    offsets: Any,
+    parents: Any,
+    *,
+    parts: Any,
+    final_state: bool,
+    **_: Any,
+) -> list[Spec | None]:
     final = Spec((x.shape[0], sequences_in_row(offsets), weight.shape[1] - 1, x.shape[2]), x.dtype)
-    return [*_output_specs(kw["parts"], x), final if kw["final_state"] else None]
+    return [*_output_specs(parts, x), final if final_state else None]
 
 
 def _pool_specs(x: Any, weight: Any, bias: Any, pool: Any, *_: Any, parts: Any, **__: Any) -> Any:
