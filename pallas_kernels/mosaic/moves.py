@@ -3,9 +3,8 @@
 They are written per thread, in Mosaic's low-level interface.
 """
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -26,38 +25,30 @@ from pallas_kernels.mosaic.registers import (
     shared_address,
     thread_number,
 )
-from pallas_kernels.mosaic.uncached import load_element
+from pallas_kernels.mosaic.uncached import load_element, store_words
 from pallas_kernels.runtime.launch import Index, Ref
 from pallas_kernels.runtime.mosaic import SCALAR, inline_ref
 
 RUN = 8  # Elements.
 
 
-def sync(*, everyone: bool = False, fence: bool = False) -> None:
-    """A barrier for the warpgroup, or the whole program, that makes its stores visible.
+def sync(*, everyone: bool = False, first_two: bool = False, fence: bool = False) -> None:
+    """A barrier for the warpgroup, or for more of them, that makes their stores visible.
 
-    TMA and the tensor cores see it only after a `fence`, which also waits for pending loads.
+    TMA and the tensor cores see those only after a `fence`, which waits for global memory too.
     """
+
+    def run(text: str) -> None:
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True)
 
     @plgpu.inline_mgpu()
     def wait(_: object) -> None:
         if fence:
-            text = "fence.proxy.async.shared::cta;"
-            llvm.inline_asm(
-                ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True
-            )
-        (gpu.barrier if everyone else mgpu.warpgroup_barrier)()
-
-    wait()
-
-
-def sync_first_two() -> None:
-    """A barrier for the program's first two warpgroups."""
-
-    @plgpu.inline_mgpu()
-    def wait(_: object) -> None:
-        text = "bar.sync 15, 256;"  # The barriers from 1 up are the warpgroups' own.
-        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True)
+            run("fence.proxy.async.shared::cta;")
+        if first_two:
+            run("bar.sync 15, 256;")  # The barriers from 1 up are the warpgroups' own.
+        else:
+            (gpu.barrier if everyone else mgpu.warpgroup_barrier)()
 
     wait()
 
@@ -69,8 +60,9 @@ def any_below(tile: Array, bound: float) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
     def vote(_: object, tile: Fragment) -> Fragment:
-        floats = (vector.extract(x, [], [side]) for x in tile.registers.flat for side in range(2))
-        least, group = reduce(arith.minnumf, floats), mgpu.warpgroup_idx(sync=False)
+        floats = [vector.extract(x, [], [side]) for x in tile.registers.flat for side in range(2)]
+        least = reduce(arith.minnumf, (reduce(arith.minnumf, floats[i::4]) for i in range(4)))
+        group = mgpu.warpgroup_idx(sync=False)
         operands = [least, mgpu.c(bound, least.type), arith.addi(group, mgpu.c(1, group.type))]
         text = "{ .reg .pred p; " + lines + " }"
         found = llvm.inline_asm(
@@ -173,8 +165,7 @@ def copy_rows(tile_ref: Ref, ref: Ref, corner: Sequence[Index], count: Index) ->
     def copy(_: object, tile: ir.Value, ref: ir.Value, scalars: list[Fragment]) -> None:
         def read(row: Fragment, run: Fragment) -> Any:
             place = [as_index(row), as_index((run ^ (row & 7)) * RUN)]
-            values = vector.load(blank_run(tile).type, tile, place, alignment=16)
-            return llvm.bitcast(blank_run(ref).type, values)
+            return vector.load(blank_run(tile).type, tile, place, alignment=16)
 
         _write_rows(read, ref, *scalars)
 
@@ -187,7 +178,7 @@ def fill_rows(ref: Ref, corner: Sequence[Index], count: Index, *, nan: Array) ->
     @plgpu.inline_mgpu(arg_types=(SCALAR, plgpu.RefType(), [SCALAR] * 4))
     def fill(_: object, word: Fragment, ref: ir.Value, scalars: list[Fragment]) -> None:
         four = vector.broadcast(ir.Type.parse("vector<4xi32>"), word.registers.item())
-        _write_rows(lambda *_: llvm.bitcast(blank_run(ref).type, four), ref, *scalars)
+        _write_rows(lambda *_: four, ref, *scalars)
 
     # With all bits set, a word is two NaNs in either 16-bit dtype.
     fill(pick(nan, -1, 0), ref, [jnp.int32(x) for x in (*corner, count)])
@@ -201,17 +192,19 @@ def _write_rows(
     channel: Fragment,
     count: Fragment,
 ) -> None:
-    for row, run in _own_runs():
-        with where_inside(ref, channel + run * RUN, row < count):
-            place = [as_index(x) for x in (token + row, head, channel + run * RUN)]
-            vector.store(values(row, run), ref, place, alignment=16)
+    runs = list(_own_runs())
+    place = [as_index(x) for x in (token + runs[0][0], head, channel + runs[0][1] * RUN)]
+    for number, (row, run) in enumerate(runs):
+        four = vector.bitcast(ir.Type.parse("vector<4xi32>"), values(row, run))
+        words = [vector.extract(four, [], [i]) for i in range(4)]
+        where = is_inside(ref, channel + run * RUN, row < count)
+        store_words(ref, place, (16 * number, 0, 0), words, where)
 
 
-def where_inside(ref: ir.Value, column: Fragment, *flags: Fragment) -> AbstractContextManager[Any]:
+def is_inside(ref: ir.Value, column: Fragment, has_row: Fragment) -> Fragment:
     """Guards a run's store. Tiles come in pairs, which may reach past the array's last axis."""
-    if (width := ref.type.shape[-1]) % (2 * SIDE):
-        flags += (column < width,)
-    return mgpu.when(reduce(operator.and_, flags).registers.item()) if flags else nullcontext()
+    width = ref.type.shape[-1]
+    return has_row & (column < width) if width % (2 * SIDE) else has_row
 
 
 def _own_runs() -> Iterator[tuple[Fragment, Fragment]]:

@@ -17,7 +17,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.mosaic.layouts import MATRIX, SHARED_TILE, SIDE, TILE
-from pallas_kernels.mosaic.moves import RUN, as_index, blank_run, where_inside
+from pallas_kernels.mosaic.moves import RUN, as_index, blank_run, is_inside
 from pallas_kernels.mosaic.registers import Fragment, thread_number
 from pallas_kernels.mosaic.uncached import load_words, store_words
 from pallas_kernels.runtime.launch import Index, Ref
@@ -72,13 +72,15 @@ def store_permuted(
 
     @plgpu.inline_mgpu(arg_types=types)
     def store(_: object, tile: Fragment, ref: ir.Value, scalars: list[Fragment]) -> None:
-        for row, run, own in _runs():
-            *place, rows = scalars
-            place[row_axis] += row
-            place[-1] += run * RUN
+        (*place, rows), (row, run, _) = scalars, next(_runs())
+        place[row_axis] += row
+        place[-1] += run * RUN
+        for (lower, half), (*_, own) in zip(_OWN, _runs(), strict=True):
+            steps = [0] * len(place)
+            steps[row_axis], steps[-1] = 8 * lower, 4 * RUN * half
             words = [word for pair in tile.registers.flat[own] for word in _words(pair)]
-            with where_inside(ref, place[-1], *([] if count is None else [row < rows])):
-                store_words(ref, [as_index(x) for x in place], words)
+            where = is_inside(ref, place[-1] + steps[-1], row + 8 * lower < rows)
+            store_words(ref, [as_index(x) for x in place], steps, words, where)
 
     store(tile.astype(ref.dtype), ref, scalars)
 

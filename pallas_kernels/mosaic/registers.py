@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,10 +19,30 @@ from pallas_kernels.runtime.mosaic import SCALAR
 Fragment: TypeAlias = mgpu.FragmentedArray
 """A tile or a scalar as `inline_mgpu` sees it: this thread's registers."""
 
+_Arrays = TypeVar("_Arrays")
 _unhoisted = ContextVar("unhoisted", default=0)
 
 
 materialize = lax.optimization_barrier  # Otherwise LLVM delays the work, and its operands spill.
+
+
+def settle(arrays: _Arrays) -> _Arrays:
+    """Like `materialize`, and keeps ptxas too from starting the next work first and spilling.
+
+    It ends the basic block, with a branch that is never taken.
+    """
+    arrays = materialize(arrays)
+
+    @plgpu.inline_mgpu()
+    def branch(_: object) -> None:
+        text = (
+            "mov.u32 z, %ctaid.z; setp.ne.u32 p, z, 0; STAY: @p nanosleep.u32 0; @p bra.uni STAY;"
+        )
+        text = "{ .reg .u32 z; .reg .pred p; " + text + " }"
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], text, "~{memory}", has_side_effects=True)
+
+    branch()
+    return arrays
 
 
 def unhoisted(body: Callable[[], Any]) -> Any:
@@ -48,17 +68,24 @@ def unhoisted(body: Callable[[], Any]) -> Any:
 
 def zero_from(counter: Index) -> Array:
     """0, from a loop's counter that is not negative. What it is added to stays inside the loop."""
+    return _on_scalar("shr.s32 $0, $1, 31;", counter)
+
+
+def afresh(number: Index) -> Array:
+    """The same number, but nothing that is worked out from it is shared with other places."""
+    return _on_scalar("mov.b32 $0, $1;", number)
+
+
+def _on_scalar(text: str, number: Index) -> Array:
     result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
-    def shift(_: object, counter: Fragment) -> Fragment:
-        word = counter.registers.item()
-        zero = llvm.inline_asm(
-            word.type, [word], "shr.s32 $0, $1, 31;", "=r,r", has_side_effects=True
-        )
-        return mgpu.FragmentedArray.splat(zero, (), is_signed=True)
+    def run(_: object, number: Fragment) -> Fragment:
+        word = number.registers.item()
+        word = llvm.inline_asm(word.type, [word], text, "=r,r", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(word, (), is_signed=True)
 
-    return shift(counter)
+    return run(jnp.int32(number))
 
 
 def constant(bits: int) -> ir.Value:

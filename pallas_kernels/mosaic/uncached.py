@@ -4,12 +4,13 @@ Beside a full shared memory that cache holds some 200 lines. Data that passes on
 the few registers that a kernel spills, and each of those would then cost a trip to the L2 cache.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import arith, llvm
 
 
 def load_element(ref: ir.Value, place: Sequence[ir.Value]) -> Any:
@@ -32,11 +33,21 @@ def load_words(ref: ir.Value, place: Sequence[ir.Value], count: int) -> list[ir.
     return words
 
 
-def store_words(ref: ir.Value, place: Sequence[ir.Value], words: Sequence[ir.Value]) -> None:
-    address = _address(ref, place)
+def store_words(
+    ref: ir.Value,
+    place: Sequence[ir.Value],
+    steps: Sequence[int],
+    words: Sequence[ir.Value],
+    where: Any,
+) -> None:
+    """Writes `steps` along each axis from `place`. It has no branch, and shares the address."""
+    address, (strides, _) = _address(ref, place), ref.type.get_strides_and_offset()
+    start = sum(map(operator.mul, steps, strides)) * mgpu.utils.bytewidth(ref.type.element_type)
+    address = arith.addi(address, mgpu.c(start, address.type))
     for first in range(0, len(words), 4):
-        text = f"st.global.L1::no_allocate.v4.b32 [$0+{4 * first}], {{$1, $2, $3, $4}};"
-        _run("!llvm.void", text, "l,r,r,r,r,~{memory}", address, *words[first : first + 4])
+        text = f"@$5 st.global.L1::no_allocate.v4.b32 [$0+{4 * first}], {{$1, $2, $3, $4}};"
+        operands = address, *words[first : first + 4], where.registers.item()
+        _run("!llvm.void", text, "l,r,r,r,r,b,~{memory}", *operands)
 
 
 def _address(ref: ir.Value, place: Sequence[ir.Value]) -> Any:

@@ -1,15 +1,19 @@
 """Vectors with a number for each row or column of a tile."""
 
+import itertools
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.mosaic.layouts import COLUMNS, MATRIX, ROWS, SIDE, TILE
-from pallas_kernels.mosaic.registers import Fragment, thread_number
+from pallas_kernels.mosaic.registers import Fragment, shared_address, thread_number
 from pallas_kernels.runtime.launch import Ref
 from pallas_kernels.runtime.mosaic import mosaic_load
 
@@ -56,3 +60,33 @@ def load_vector(ref: Ref) -> Array:
 def columns(vector_ref: Ref) -> Array:
     """A vector in shared memory as a tile, with an element in each column."""
     return by_column(mosaic_load(vector_ref, COLUMNS, optimized=False))
+
+
+def accumulate(ref: Ref, *, reverse: bool = False, exclusive: bool = False) -> None:
+    """Replaces a vector by its running sums. The first warp does it, so it needs barriers."""
+    count = math.prod(ref.shape) // 32  # For each lane.
+    own, way = [f"x{i}" for i in range(count)], "down" if reverse else "up"
+    ordered = own[::-1] if reverse else own
+    shift = f"shfl.sync.{way}.b32 t|p, total, %d, {31 * reverse}, -1;"
+    lines = [
+        f".reg .f32 total, t, x<{count}>; .reg .pred p;",
+        f"ld.shared.v{count}.f32 {{{', '.join(own)}}}, [$0];",
+        *(f"add.f32 {b}, {a}, {b};" for a, b in itertools.pairwise(ordered)),
+        f"mov.f32 total, {ordered[-1]};",
+        *(shift % 2**i + "@p add.f32 total, total, t;" for i in range(5)),
+        shift % 1 + "@!p mov.f32 t, 0.0;",
+        *(f"add.f32 {x}, t, {x};" for x in own),
+    ]
+    sums = (["t", *ordered[:-1]] if exclusive else ordered)[:: -1 if reverse else 1]
+    lines.append(f"st.shared.v{count}.f32 [$0], {{{', '.join(sums)}}};")
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def add_up(_: object, ref: ir.Value) -> None:
+        thread, text = thread_number(), "{" + " ".join(lines) + "}"
+        place = arith.addi(shared_address(ref), (thread * (4 * count)).registers.item())
+        with mgpu.when((thread < 32).registers.item()):
+            llvm.inline_asm(
+                ir.Type.parse("!llvm.void"), [place], text, "r,~{memory}", has_side_effects=True
+            )
+
+    add_up(ref)

@@ -49,6 +49,7 @@ def mosaic_call(
         ),
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
+            reduction_scratch_bytes=0,  # No sum crosses warps.
             unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),

@@ -61,7 +61,7 @@ def test_a_kernel_for_torch_is_the_same_for_every_length_and_caller():
     # q, k, v and the output, a tile of one head at a time.
     assert sorted(first.tensor_maps) == [
         (pointer, (heads, None, 128), (128, 128 * heads, 1), (1, 64, 64), 128)
-        for pointer, heads in ((0, 2), (1, 2), (2, 4), (5, 4))
+        for pointer, heads in ((0, 2), (1, 2), (4, 4), (5, 4))
     ]
 
 

@@ -29,7 +29,7 @@ class ChannelPrepared(NamedTuple):
     remainders: Rounded | None  # Written only for ill-conditioned chunks.
     ill_conditioned: Ref | None  # [entries, Hv]
     queries: Ref  # Qr
-    scores: Ref  # P
+    scores: Ref | None  # P. If None, `inverse` holds it, and Tᵀ above its diagonal.
     decay: Ref  # exp(G_last): [entries, Hv, K]
     retention: Ref  # An upper bound on the log of a chunk's gain on the state: [entries, Hv]
 

@@ -86,6 +86,11 @@ class StateIO(NamedTuple):
     buffers: StateBuffers
     slots: Slots = Slots()
 
+    @property
+    def writes_final(self) -> bool:
+        """A resumable state holds only a snapshot, from the end of its last whole chunk."""
+        return self.buffers.final is not None and self.order.resumable_size is None
+
     def first(self, tile: StateTile, number: Index, where: Array | None = None) -> Array:
         """The state that a sequence starts from."""
         slot = self.slots.find(number)

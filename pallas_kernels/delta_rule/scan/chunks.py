@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from pallas_kernels.common.sequences import Sequence
 from pallas_kernels.common.tiles import Span, ceil_div, div, load, pick
@@ -43,9 +44,9 @@ class Chunk(NamedTuple):
 
 
 class States(NamedTuple):
-    """The state at the start of each chunk's step, transposed: `[entries, Hv, V, K]`.
+    """A scan's transposed states, one every `Settings.stride` tokens: `[entries, Hv, V, K]`.
 
-    Boundaries inside sequences are at least a chunk apart, so `position // chunk` numbers them.
+    Boundaries inside sequences are at least a stride apart, so `position // stride` numbers them.
     The state that a scan starts from has an entry, from `inner` on, only if the caller gave one.
     """
 
@@ -53,18 +54,20 @@ class States(NamedTuple):
     inner: Index | None  # None if every sequence starts from 0.
 
     @classmethod
-    def outputs(cls, settings: Settings, tokens: int, given: Array | None) -> "States":
-        inner = ceil_div(tokens, settings.chunk)
+    def outputs(
+        cls, settings: Settings, tokens: int, given: Array | None, dtype: DTypeLike
+    ) -> "States":
+        inner = ceil_div(tokens, settings.stride)
         entries = inner + (0 if given is None else given.shape[0])
         shape = (entries, settings.value_heads, settings.value_size, settings.key_size)
-        return cls(Output(shape, settings.matmul.dtype), None if given is None else inner)
+        return cls(Output(shape, dtype), None if given is None else inner)
 
     def place(self, chunk: Chunk, *, reverse: bool) -> tuple[Index, Array | None]:
-        """Returns the chunk's index in the buffer, and a flag that is false if it has none.
+        """The entry of the stride that `chunk` starts, and a flag that is false if it has none.
 
-        The flag is None if every chunk has an index.
+        The flag is None if every stride has an entry.
         """
-        size, sequence = chunk.settings.chunk, chunk.sequence
+        size, sequence = chunk.settings.stride, chunk.sequence
         boundary = chunk.position + size if reverse else chunk.position
         inside = boundary < sequence.end if reverse else boundary > sequence.start
         if self.inner is None:

@@ -21,7 +21,7 @@ _SHORTEST_SPLIT = 16  # Chunks. Below that, joining costs more than it saves.
 _MOST_PROGRAMS = 16  # For each SM, since those that find no sequence are not free.
 _SHORT_CHAIN, _LONGEST_CHAIN = 6, 16  # Subsplits in a row.
 _FEW_SUBSPLITS = 96  # Of all heads. A trained model needs a third of them, each with two programs.
-_LONGEST_PARTITION = 8  # Chunks. Shorter ones even out the load, and longer ones start less often.
+_LONGEST_PARTITION = 16  # Steps. Shorter ones even out the load, and longer ones start less often.
 
 
 def choose_schedule(problem: Problem) -> Schedule:
@@ -63,21 +63,21 @@ def choose_node_size(problem: Problem) -> int:
 
 def _divide(problem: Problem, splits: int, partitions_if_packed: int) -> Schedule:
     settings, rows, nodes = problem.settings, problem.rows, problem.nodes
-    chunks = ceil_div(rows.length, settings.chunk)
+    strides = ceil_div(rows.length, settings.stride)
     if nodes is not None:  # They are split already.
-        return Schedule(chunks * settings.chunk, nodes.size, ceil_div(rows.length, nodes.size))
+        return Schedule(strides * settings.stride, nodes.size, ceil_div(rows.length, nodes.size))
     if settings.invariant:  # The split points would depend on the batch.
         splits = 1
     partitions = splits if rows.offsets is None else partitions_if_packed
-    split, partition = (ceil_div(chunks, count) * settings.chunk for count in (splits, partitions))
+    split, partition = (ceil_div(strides, x) * settings.stride for x in (splits, partitions))
     return Schedule(split, partition, ceil_div(rows.length, partition))
 
 
-def choose_partition_size(heads: int, length: int, at_once: int) -> int:
-    """The tokens of a program whose chunks are independent, for whole waves of `at_once`."""
-    chunks = ceil_div(length, 64)
-    waves = ceil_div(heads * chunks, at_once * _LONGEST_PARTITION)
-    return ceil_div(chunks, max(waves * at_once // heads, 1)) * 64
+def choose_partition_size(heads: int, length: int, at_once: int, step: int = 64) -> int:
+    """The tokens of a program whose steps are independent, for whole waves of `at_once`."""
+    steps = ceil_div(length, step)
+    waves = ceil_div(heads * steps, at_once * _LONGEST_PARTITION)
+    return ceil_div(steps, max(waves * at_once // heads, 1)) * step
 
 
 def choose_subsplits(split: int, points: int, heads: int) -> int:

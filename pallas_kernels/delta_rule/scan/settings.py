@@ -29,6 +29,7 @@ class Settings:
     invariant: bool  # As in `Options`.
     matmul: Matmul
     chunk: int  # Tokens in a chunk.
+    stride: int  # Tokens from one state that a backward pass's scans write to the next.
     width: int  # Value columns that are taken at a time.
     scan_stages: int
     gradient_stages: int
@@ -63,6 +64,11 @@ class Settings:
     def wide_blocks(self) -> int:
         """The blocks of 128 value columns, which the Mosaic kernels take at a time."""
         return ceil_div(self.value_size, 128)
+
+    @property
+    def members(self) -> int:
+        """Those of all value heads of one key head."""
+        return self.group * self.wide_blocks
 
     @property
     def summary_blocks(self) -> int:
@@ -130,6 +136,7 @@ def choose_settings(tokens: Tokens, options: Options) -> Settings:
         invariant=options.invariant,
         matmul=matmul,
         chunk=chunk,
+        stride=chunk,
         width=width,
         scan_stages=2 if is_pipelined and not options.invariant else 1,  # Remainders take room.
         gradient_stages=3 if is_pipelined else 1,

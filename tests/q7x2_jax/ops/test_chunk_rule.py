@@ -94,6 +94,11 @@ def test_a_batch_without_states_and_with_the_norm(implementation, dtype):
     check(arrays, implementation, normalize_qk=True, scale=0.3, output_final_state=False)
 
 
+def test_packed_sequences_without_states(implementation):
+    arrays = rule_inputs(length=300, dtype="bfloat16", offsets=[0, 40, 140, 140, 290], state=False)
+    check(arrays, implementation, output_final_state=False)
+
+
 @pytest.mark.parametrize(
     ("heads", "sizes", "dtype", "chunk_size"),
     [
@@ -257,7 +262,8 @@ def test_an_empty_sequence_passes_its_state_through(implementation, dtype):
 
 @wide_and_narrow
 @pytest.mark.parametrize(
-    "offsets", [[0, 1, 2, 3, 4], [0, 64, 128, 192, 300], [7] * 5, [0, 0, 0, 0, 300]]
+    "offsets",
+    [[0, 1, 2, 3, 4], [0, 64, 128, 192, 300], [0, 128, 257, 257, 300], [7] * 5, [0, 0, 0, 0, 300]],
 )
 def test_other_packings(implementation, dtype, offsets):
     check(packed(dtype, offsets), implementation)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_kernels.common.tiles import pick
 from pallas_kernels.delta_rule.channel_gate.levels import CAUSAL_SHIFT, LOWEST_GATE, RANGE, SHIFT
@@ -19,8 +20,8 @@ from pallas_kernels.delta_rule.scan.hopper.pipeline import window
 from pallas_kernels.delta_rule.scan.settings import Settings
 from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.mosaic.masks import BAND, BandEnds, band, indices, row_numbers
-from pallas_kernels.mosaic.moves import Window, any_below, load_tile, store_tile, sync
-from pallas_kernels.mosaic.permuted import read_permuted
+from pallas_kernels.mosaic.moves import Window, any_below, clear_rows, load_tile, store_tile, sync
+from pallas_kernels.mosaic.permuted import load_permuted, read_permuted
 from pallas_kernels.mosaic.tiles import divide, widen
 from pallas_kernels.mosaic.vectors import by_row, zero_vector
 from pallas_kernels.mosaic.wgmma import matmul
@@ -39,12 +40,6 @@ class ChunkSource(NamedTuple):
     def corner(self, half: Index) -> tuple[Index, Index, Index]:
         return self.chunk.position, self.head, half * SIDE
 
-    def read(self, half: Index) -> list[Array]:
-        """q, k and g, as they are stored."""
-        corner = self.chunk.position, self.chunk.settings.key_head(self.head), half * SIDE
-        q, k = (read_permuted(x, corner, self.chunk.length) for x in (self.tokens.q, self.tokens.k))
-        return [q, k, self.gates(half)]
-
     def gates(self, half: Index) -> Array:
         return read_permuted(self.tokens.g, self.corner(half), self.chunk.length)
 
@@ -61,19 +56,10 @@ class ChunkSource(NamedTuple):
         rate = jnp.exp(a_log[self.head].astype(jnp.float32))
         return Activation.at(x, rate, self.chunk.settings.lower_bound, divide)
 
-    def windows(self, half: Index) -> list[Ref]:
-        """The tiles of q, k and g, for a copy."""
-        key_head, tokens = self.chunk.settings.key_head(self.head), self.tokens
-        places = (tokens.q, key_head), (tokens.k, key_head), (tokens.g, self.head)
-        return [window(ref, self.chunk.position, head, half) for ref, head in places]
 
-    def prefetch(self, half: Index, exists: Array) -> None:
-        """Prefetches them into the L2 cache."""
-
-        @pl.when(exists)
-        def _() -> None:
-            for tile in self.windows(half):
-                plgpu.async_prefetch(tile)
+def gate_tiles_dtype(tokens: Tokens) -> DTypeLike:
+    """TMA fills them with a 16-bit g. A float32 one has no room, and waits in the L2 cache."""
+    return tokens.g.dtype if tokens.g.dtype.itemsize == 2 else jnp.bfloat16
 
 
 class SharedChannels(NamedTuple):
@@ -82,13 +68,39 @@ class SharedChannels(NamedTuple):
     q_ref: Ref
     k_ref: Ref
     gates_ref: Ref
+    arrived: Ref  # A barrier for three arrivals.
 
-    def take(self, source: ChunkSource, half: Index, q: Array, k: Array, g: Array) -> list[Array]:
-        """Stores the tiles. Returns each token's sum of q², its sum of k² and its largest gate."""
+    def fetch(self, source: ChunkSource, half: Index) -> None:
+        """Starts the copies of q, k and g. The tiles' last readers must have passed a barrier."""
+        tokens, key_head = source.tokens, source.chunk.settings.key_head(source.head)
+        places = (tokens.q, key_head), (tokens.k, key_head), (tokens.g, source.head)
+        for (ref, head), tile in zip(places, self, strict=False):
+            own = window(ref, source.chunk.position, head, half)
+            if ref.dtype == tile.dtype:
+                plgpu.copy_gmem_to_smem(own, tile, self.arrived)
+            else:
+                plgpu.async_prefetch(own)
+                plgpu.barrier_arrive(self.arrived)
+
+    def take(self, source: ChunkSource, half: Index) -> list[Array]:
+        """Permutes the tiles in place, once they have arrived, and activates the gates.
+
+        Returns each token's sum of q², its sum of k² and its largest gate.
+        """
+        plgpu.barrier_wait(self.arrived)
+
+        @pl.when(source.chunk.length < SIDE)
+        def _() -> None:  # The next sequence may hold NaN.
+            for tile in (self.q_ref, self.k_ref, self.gates_ref):
+                clear_rows(tile, source.chunk.length)
+            sync()
+
         squares = []
-        for ref, x in ((self.q_ref, q), (self.k_ref, k)):
-            store_tile(ref, x)
+        for ref in (self.q_ref, self.k_ref):
+            store_tile(ref, x := load_permuted(ref))
             squares.append(jnp.sum(widen(x) ** 2, axis=1))
+        has_arrived = source.tokens.g.dtype == self.gates_ref.dtype
+        g = load_permuted(self.gates_ref) if has_arrived else source.gates(half)
         g = source.activate(g, half).value
         g = jnp.where(g < LOWEST_GATE, LOWEST_GATE, g)  # Unlike `maximum`, this keeps a NaN.
         g = jnp.where(indices(0) < source.chunk.length, g, 0.0)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.delta_rule.channel_gate.buffers import small_beta
@@ -18,9 +18,15 @@ from pallas_kernels.delta_rule.channel_gate.hopper.channels import (
     SharedChannels,
     inverse_norms,
 )
+from pallas_kernels.delta_rule.channel_gate.hopper.loader import (
+    D_OUT,
+    D_VALUES,
+    ERRORS,
+    Loader,
+    WorkItem,
+)
 from pallas_kernels.delta_rule.channel_gate.levels import LOWEST_GATE, TINY
 from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.scan.hopper.loader import D_OUT, D_VALUES, ERRORS, Loader, WorkItem
 from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.mosaic.masks import (
     BAND,
@@ -32,7 +38,7 @@ from pallas_kernels.mosaic.masks import (
 )
 from pallas_kernels.mosaic.moves import Window, load_tile, store_tile, sync
 from pallas_kernels.mosaic.permuted import store_permuted
-from pallas_kernels.mosaic.registers import materialize, zero_from
+from pallas_kernels.mosaic.registers import materialize, settle, zero_from
 from pallas_kernels.mosaic.tiles import divide, remainder, to_bfloat16, widen, zeros
 from pallas_kernels.mosaic.vectors import by_row, columns, diagonal
 from pallas_kernels.mosaic.wgmma import Transposed, matmul
@@ -81,11 +87,8 @@ class ChannelGradients(NamedTuple):
     def run(self, following: WorkItem) -> list[Array]:
         """Writes the chunk's gradients. Returns the terms of those of `a_log` and `dt_bias`."""
         loader, source, settings = self.loader, self.source, self.source.chunk.settings
-        read, beta = source.read(loader.half), source.beta()
-        loader.prefetch(following)
-        source._replace(chunk=following.chunk).prefetch(loader.half, following.exists)
-        squares = _Vector.QUERY_SQUARES, _Vector.KEY_SQUARES
-        for which, x in zip(squares, self._at.take(source, loader.half, *read), strict=False):
+        beta, squares = source.beta(), (_Vector.QUERY_SQUARES, _Vector.KEY_SQUARES)
+        for which, x in zip(squares, self._at.take(source, loader.half), strict=False):
             loader.vector(which)[...] = x
         direct = self._share_matrix()
         norms = inverse_norms(settings, *map(loader.total, squares))
@@ -100,7 +103,13 @@ class ChannelGradients(NamedTuple):
         along = (_Vector.ALONG_QUERY, self._at.q, sums.q), (_Vector.ALONG_KEY, self._at.k, sums.k)
         for which, load, dx in along if settings.normalize else ():
             self.loader.vector(which)[...] = jnp.sum(load() * dx, axis=1)
-        sync(everyone=True)
+        sync()
+        store_tile(self._scratch(0), to_bfloat16(sums.decay / BAND))
+        store_tile(self._scratch(1), remainder(sums.decay / BAND))
+        sync(
+            everyone=True, fence=True
+        )  # Loads and stores come after it, or it would wait for them.
+        g = source.gates(loader.half)
         for ref, norm, (which, load, dx) in zip(
             (self.out.q, self.out.k), norms, along, strict=True
         ):
@@ -114,12 +123,14 @@ class ChannelGradients(NamedTuple):
             d_beta = jnp.where(is_small, self.loader.total(_Vector.D_BETA), direct / beta)
             Window(self.out.beta, source.corner(0)[:2], (0,)).write(d_beta, source.chunk.length)
 
-        return self._write_gates(sums.decay)
+        sync()
+        loader.fetch_channels(following)
+        return self._write_gates(g)
 
     def _share_matrix(self) -> Array:
         """The first warpgroup stores M, and the second N. That one returns `row_sums(E ∘ dV)`."""
         loader, half = self.loader, self.loader.half
-        loader.await_tokens(self.source.chunk.length)
+        loader.wait(self.source.chunk.length)
         raw = matmul(*zip(loader.tokens(half), map(Transposed, loader.tokens(ERRORS)), strict=True))
         matrix = jnp.where(lower_triangle(half), raw * (1 - 2 * half).astype(jnp.float32), 0.0)
         store_tile(loader.matrix(half), to_bfloat16(matrix))
@@ -135,16 +146,15 @@ class ChannelGradients(NamedTuple):
             return matmul(*zip(loader.tokens(tokens), loader.state(state), strict=True))
 
         def wide(ref: Ref) -> Array:
-            return widen(load_tile(ref, transpose=True))
+            return widen(load_tile(ref, jnp.bfloat16, transpose=True))
 
-        loader.await_states(self.source.chunk)
         pairs = zip(loader.state(0), loader.state(1), strict=True)
         first, second = (materialize(jnp.sum(wide(x) * wide(y), axis=1)) for x, y in pairs)
-        carried = materialize((first + second) * at.whole())
+        carried = settle((first + second) * at.whole())
         start = at.from_start()
-        dq = materialize(with_state(D_OUT, 0) * start * by_row(rows.query))
-        dk = materialize(with_state(D_VALUES, 0) * start * by_row(-rows.key))
-        z = materialize(at.to_end() * with_state(ERRORS, 1) * by_row(rows.key))
+        dq = settle(with_state(D_OUT, 0) * start * by_row(rows.query))
+        dk = settle(with_state(D_VALUES, 0) * start * by_row(-rows.key))
+        z = settle(at.to_end() * with_state(ERRORS, 1) * by_row(rows.key))
 
         k = at.k()
         d_beta, written = jnp.sum(k * z, axis=1), to_bfloat16(k * z * by_row(rows.beta))
@@ -152,9 +162,9 @@ class ChannelGradients(NamedTuple):
         sums = dk + z * by_row(rows.beta), k * dk - widen(written), d_beta
         dk, decay, d_beta = materialize(sums)
         sync(everyone=True, fence=True)
-        loader.fetch_tiles(following)
+        loader.fetch(following)
         self.loader.vector(_Vector.CARRIED)[...] = carried + jnp.sum(wide(self._scratch(0)), axis=1)
-        return _Sums(dq, dk, materialize(decay + at.q() * dq), d_beta)
+        return _Sums(dq, dk, settle(decay + at.q() * dq), d_beta)
 
     def _add_level(self, rows: _Rows, level: Index, factors: Array, sums: _Sums) -> _Sums:
         at, queries, keys = self._at, self._scratch(0), self._scratch(1)
@@ -168,7 +178,7 @@ class ChannelGradients(NamedTuple):
         store_tile(keys, to_bfloat16(at.k() * factors * by_row(weights)))
         sync(fence=True)
         x = matmul((own(self._matrix(_M)), keys))
-        dq, decay = materialize(
+        dq, decay = settle(
             (sums.q + x * factors * by_row(rows.query), sums.decay + _load(queries) * x)
         )
         both = own(self._matrix(_N) + self._matrix(_N, transpose=True))
@@ -176,23 +186,24 @@ class ChannelGradients(NamedTuple):
         decay = materialize(decay + _load(keys) * yz * by_row(jnp.where(is_earlier, -1.0, 1.0)))
         yz = materialize(yz * factors)
         d_beta = jnp.where(is_earlier, jnp.sum(at.k() * yz, axis=1) * rows.key, 0.0)
-        return _Sums(dq, sums.k + yz * by_row(weights), decay, sums.beta + d_beta)
+        return settle(_Sums(dq, sums.k + yz * by_row(weights), decay, sums.beta + d_beta))
 
     def _add_last_level(self, rows: _Rows, level: Index, later: Array, sums: _Sums) -> _Sums:
         """M and N are divided by their peak. Small ones would underflow beside the factors."""
         at, (queries, reads, writes) = self._at, map(self._scratch, range(3))
         peaks = jnp.maximum(*(columns(self.loader.vector(_Vector.PEAK, i)) for i in range(2)))
-        peak = materialize(jnp.maximum(jnp.max(peaks, axis=1), TINY))
-        later, shrink = materialize(later), 1 / peak
+        bits = lax.bitcast_convert_type(jnp.maximum(jnp.max(peaks, axis=1), TINY), jnp.int32)
+        peak = lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)  # A power of two.
+        later, shrink = settle(later), to_bfloat16(1 / peak)
 
         def own(which: int, transpose: bool = False) -> Array:
-            matrix = widen(self._matrix(which, transpose)) * by_row(shrink)
-            return materialize(where_blocks(level, 0, to_bfloat16(matrix), zeros(jnp.bfloat16)))
+            matrix = self._matrix(which, transpose) * by_row(shrink)
+            return materialize(where_blocks(level, 0, matrix, zeros(jnp.bfloat16)))
 
         def add(sums: _Pair, product: Array, ref: Ref, factors: Array, weights: Array) -> _Pair:
             dx, decay = sums
             decay += _load(ref) * product * by_row(peak)
-            return materialize((dx + product * factors * by_row(weights * peak), decay))
+            return settle((dx + product * factors * by_row(weights * peak), decay))
 
         store_tile(queries, to_bfloat16(at.q() * later * by_row(rows.query)))
         store_tile(reads, to_bfloat16(at.k() * later * by_row(rows.key)))
@@ -206,16 +217,13 @@ class ChannelGradients(NamedTuple):
         dk, decay = add((dk, -decay), z, writes, earlier, rows.key * rows.beta)
         return _Sums(dq, dk, -decay, sums.beta + d_beta)
 
-    def _write_gates(self, decay: Array) -> list[Array]:
+    def _write_gates(self, g: Array) -> list[Array]:
+        """From dG and its remainder, in the first two scratch tiles."""
         source, half = self.source, self.loader.half
-        buffers, high = source.gates(half), to_bfloat16(decay / BAND)
-        store_tile(self._scratch(0), high)
-        store_tile(self._scratch(1), remainder(decay / BAND))
-        sync(fence=True)
         from_here = band(lambda i, end: (i, end), SIDE)
         dg = matmul(*((from_here, self._scratch(i)) for i in range(2)))
         dg += columns(self.loader.vector(_Vector.CARRIED))
-        gate = source.activate(buffers, half)
+        gate = source.activate(g, half)
         dg = jnp.where((gate.value < LOWEST_GATE) | (indices(0) >= source.chunk.length), 0.0, dg)
         if source.tokens.a_log is None:
             self._write(self.out.g, dg)
@@ -225,16 +233,15 @@ class ChannelGradients(NamedTuple):
         sync()
         store_tile(self._scratch(0), to_bfloat16(dg))
         sync()
-        by_channel = widen(load_tile(self._scratch(0), transpose=True))
+        by_channel = widen(load_tile(self._scratch(0), jnp.bfloat16, transpose=True))
         return [jnp.sum(d_rate, axis=1), jnp.sum(by_channel, axis=1)]
 
     @property
     def _at(self) -> SharedChannels:
-        staging, half = self.loader.memory.staging, self.loader.half
-        return SharedChannels(staging.at[half, 0], staging.at[half, 1], self._scratch(2))
+        return self.loader.channels
 
     def _scratch(self, which: int) -> Ref:
-        return self.loader.memory.keys.at[self.loader.half, which]
+        return self.loader.memory.scratch.at[self.loader.half, which]
 
     def _matrix(self, which: int, transpose: bool = False) -> Array:
         return load_tile(self.loader.matrix(which), transpose=transpose)
@@ -244,4 +251,4 @@ class ChannelGradients(NamedTuple):
 
 
 def _load(ref: Ref) -> Array:
-    return widen(load_tile(ref))
+    return widen(load_tile(ref, jnp.bfloat16))

@@ -11,10 +11,9 @@ from pallas_kernels.common.tiles import Span, ceil_div, program_index
 from pallas_kernels.delta_rule.channel_gate.buffers import gradient_outputs, summed
 from pallas_kernels.delta_rule.channel_gate.hopper.channels import ChunkSource
 from pallas_kernels.delta_rule.channel_gate.hopper.gradient_step import ChannelGradients
+from pallas_kernels.delta_rule.channel_gate.hopper.loader import Loader, WorkItem, Workspace
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.scan.chunks import Chunk
-from pallas_kernels.delta_rule.scan.hopper.errors import Errors
-from pallas_kernels.delta_rule.scan.hopper.loader import Loader, WorkItem, Workspace, workspace
 from pallas_kernels.delta_rule.scan.job import ScanResults
 from pallas_kernels.delta_rule.scan.schedule import choose_partition_size
 from pallas_kernels.delta_rule.scan.settings import Problem, Settings
@@ -65,23 +64,20 @@ def _kda_fused_gradients(
         return WorkItem(Chunk(settings, sequence, position), head, position < stop)
 
     def run(memory: Workspace) -> None:
-        loader = Loader(results._replace(errors=Errors(results.errors)), 1, memory, half)
+        loader = Loader(tokens, results, memory, half)
         sum_refs = out.a_log, out.dt_bias
 
         def visit(carry: _Carry) -> _Carry:
             sequence, position, sums = carry
             following = rows.next_chunk(row, sequence, position, SIDE, stop)
             source = ChunkSource(tokens, Chunk(settings, sequence, position), head)
-            found = ChannelGradients(loader.unhoisted_at(position), source, out).run(
-                item(*following)
-            )
+            found = ChannelGradients(loader, source, out).run(item(*following))
             return *following, [x + y for x, y in zip(sums, found, strict=True)]
 
-        loader.fetch_tiles(item(*first))
+        loader.fetch_channels(item(*first))
+        loader.fetch(item(*first))
         sums = [zero_vector() for ref in sum_refs if ref is not None]
-        *_, sums = unhoisted(
-            lambda: lax.while_loop(lambda carry: carry[1] < stop, visit, (*first, sums))
-        )
+        *_, sums = unhoisted(lambda: lax.while_loop(lambda x: x[1] < stop, visit, (*first, sums)))
 
         corner, vector = (
             (row * partitions + partition, head, half * SIDE),
@@ -100,5 +96,5 @@ def _kda_fused_gradients(
         blank = rows.nan_if_refused(row, zero_vector())
         Window(out.beta, corner[:2], (0,)).write(blank, padding.count)
 
-    pl.run_scoped(run, workspace(tokens.k.dtype, key_tiles=3), collective_axes="warpgroup")
+    pl.run_scoped(run, Workspace.allocate(tokens), collective_axes="warpgroup")
     rows.for_each_padding(row, partition, size, SIDE, clear)

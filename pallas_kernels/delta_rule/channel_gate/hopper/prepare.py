@@ -14,9 +14,9 @@ from pallas_kernels.delta_rule.channel_gate.buffers import ChannelPrepared, Roun
 from pallas_kernels.delta_rule.channel_gate.hopper.channels import (
     ChunkSource,
     SharedChannels,
+    gate_tiles_dtype,
     inverse_norms,
 )
-from pallas_kernels.delta_rule.channel_gate.hopper.staging import Staging
 from pallas_kernels.delta_rule.channel_gate.triton.steps import channel_operands
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.numerics import nan_if_growing
@@ -32,15 +32,15 @@ from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.delta_rule.scan.triton.steps import Operands
 from pallas_kernels.mosaic.layouts import SIDE, tiles
 from pallas_kernels.mosaic.masks import lower_triangle, where_blocks
-from pallas_kernels.mosaic.moves import Window, copy_rows, store_tile, sync
+from pallas_kernels.mosaic.moves import Window, copy_rows, load_tile, store_tile, sync
 from pallas_kernels.mosaic.permuted import store_permuted
-from pallas_kernels.mosaic.registers import materialize, unhoisted, zero_from
+from pallas_kernels.mosaic.registers import afresh, materialize, settle, unhoisted
 from pallas_kernels.mosaic.tiles import divide, remainder, to_bfloat16, zeros
 from pallas_kernels.mosaic.vectors import by_row, columns, zero_vector
 from pallas_kernels.mosaic.wgmma import Transposed, matmul
 from pallas_kernels.runtime.launch import Index, Ref, launch
 
-_WARPGROUPS = 2  # They hide each other's waits. A third would leave too few registers.
+_WARPGROUPS = 3  # They hide each other's waits. A fourth would leave too few registers.
 _Sums = tuple[Array, Array]  # ⟨Q, K⟩ and ⟨K, K⟩.
 
 
@@ -64,7 +64,7 @@ def prepare(problem: Problem) -> Operands:
         partition,
         jobs,
         tokens._replace(v=None),
-        ChannelPrepared.outputs(settings, rows, len(tokens.v)),
+        ChannelPrepared.outputs(settings, rows, len(tokens.v))._replace(scores=None),
         programs=ceil_div(jobs, _WARPGROUPS),
         warps=4 * _WARPGROUPS,
         mosaic=True,
@@ -81,34 +81,32 @@ def _kda_fused_prepare(
         settings.value_heads, ceil_div(rows.length, size), program=job
     )
 
-    def run(staging: Staging, *memory: Ref) -> None:
+    def run(*memory: Ref) -> None:
         def walk() -> None:
-            def source(start: tuple[Sequence, Index]) -> ChunkSource:
-                return ChunkSource(tokens, Chunk(settings, *start), head)
-
-            def fetch(start: tuple[Sequence, Index]) -> None:
-                pl.when(start[1] < stop)(lambda: staging.of_warpgroup(own).fetch(source(start)))
+            def at(start: tuple[Sequence, Index]) -> _ChunkPreparer:
+                source = ChunkSource(tokens, Chunk(settings, *start), head)
+                return _ChunkPreparer(source, out, own, *memory)
 
             def visit(start: tuple[Sequence, Index]) -> tuple[Sequence, Index]:
-                index = own + zero_from(start[1])  # Hoisted out of the loop, addresses would spill.
-                preparer = _ChunkPreparer(source(start), out, *(x.at[index] for x in memory))
-                factors = preparer.take(staging.of_warpgroup(index).take(source(start)))
-                fetch(following := rows.next_chunk(row, *start, SIDE, stop))
-                preparer.run(*factors)
+                factors = at(start).take()
+                following = rows.next_chunk(row, *start, SIDE, stop)
+                at(start).run(*factors)
+                sync()
+                pl.when(following[1] < stop)(at(following).fetch)
                 return following
 
             first, stop = rows.chunks_in(row, partition, size, SIDE)
-            fetch(first)
-            lax.while_loop(lambda start: start[1] < stop, visit, first)
+            pl.when(first[1] < stop)(at(first).fetch)
+            unhoisted(lambda: lax.while_loop(lambda start: start[1] < stop, visit, first))
 
         pl.when(job < jobs)(walk)
 
     pl.run_scoped(
         run,
-        Staging.allocate(tokens, _WARPGROUPS),
         tiles((_WARPGROUPS, 2, 2), tokens.k.dtype),
-        tiles((_WARPGROUPS, 3), jnp.bfloat16),
+        tiles((_WARPGROUPS, 4), gate_tiles_dtype(tokens)),
         plgpu.SMEM((_WARPGROUPS, len(_Vector), SIDE), jnp.float32),
+        plgpu.Barrier(num_arrivals=3, num_barriers=2 * _WARPGROUPS),
         collective_axes="warpgroup",
     )
 
@@ -116,19 +114,19 @@ def _kda_fused_prepare(
 class _ChunkPreparer(NamedTuple):
     source: ChunkSource
     out: ChannelPrepared
-    keys: Ref  # q and k of each half. The inverse takes the place of q.
-    scratch: Ref  # The gates of each half, and a right operand.
+    own: Index  # The warpgroup, and its place in the shared memory that follows.
+    keys: Ref  # q and k of each half.
+    scratch: Ref  # The gates of each half, a right operand, and a second tile for the inverse.
     vectors: Ref
+    arrived: Ref
+
+    def fetch(self) -> None:
+        for half in HALVES:
+            self._channels(half).fetch(self.source, half)
 
     def run(self, query: Array, key: Array, weights: Array) -> None:
         def add_half(half: Index, sums: _Sums) -> _Sums:
             at = self._channels(half)
-            start = at.from_start()
-            self._write(self.out.queries, half, at.q() * start * by_row(query))
-            decay = self._write_keys(self.out.rounded, half, start, key, weights, is_low=False)
-            corner = self.source.chunk.entry, self.source.head, half * SIDE
-            store_permuted(decay, self.out.decay, corner, 0, 1)
-
             return at.fold(
                 lambda level, x, sums: self._add_pairs(at, level, 1, x, x, sums),
                 lambda level, x, sums: self._add_pairs(at, level, 0, x, divide(1, x), sums),
@@ -142,15 +140,11 @@ class _ChunkPreparer(NamedTuple):
             pairs = pairs * columns(self._vector(_Vector.WEIGHT)) * by_row(rows)
             return jnp.where(lower_triangle(depth), pairs, 0.0)
 
-        sync()  # All warps are done with the last right operand.
-        store_tile(self._factor, weighted(qk, query, 0).astype(jnp.bfloat16))
-        minus_a = weighted(kk, -key, 1)
+        scores, minus_a = materialize(to_bfloat16(weighted(qk, query, 0))), weighted(kk, -key, 1)
         rounded, flag = minus_a.astype(jnp.float16), self._vector(_Vector.ILL_CONDITIONED)
         mark_if_ill_conditioned(rounded, flag)
-        sync()
-        self._copy(self._factor, self.out.scores)
-        self._note(self.out.ill_conditioned, zero_vector() + flag[0])
-        x_ref, a_ref = (self._channels(half).q_ref for half in HALVES)
+        sync()  # All warps are done with the last right operand, too.
+        x_ref, a_ref = self._factor, self._scratch(len(HALVES) + 1)
 
         def plain() -> None:
             inverse = invert(rounded, x_ref, a_ref)
@@ -164,6 +158,7 @@ class _ChunkPreparer(NamedTuple):
             remainders = self.out.remainders
             assert remainders is not None
             self._copy(a_ref, remainders.inverse)
+            sync()
 
             @pl.loop(0, len(HALVES))
             def _(half: Index) -> None:
@@ -172,14 +167,27 @@ class _ChunkPreparer(NamedTuple):
 
         lax.cond(flag[0] != 0, lambda: unhoisted(compensated), plain)
         sync()
-        self._copy(x_ref, self.out.rounded.inverse)
+        inverse = load_tile(x_ref, jnp.bfloat16, transpose=True)
+        store_tile(a_ref, jnp.where(lower_triangle(), scores, inverse))
+        sync()
+        # The stores come after the last fence, which would wait for them.
+        self._copy(a_ref, self.out.rounded.inverse)
+        self._note(self.out.ill_conditioned, zero_vector() + flag[0])
+        self._note(self.out.retention, jnp.sum(columns(self._vector(_Vector.RETENTION)), axis=1))
 
-    def take(self, read: list[list[Array]]) -> tuple[Array, Array, Array]:
+        @pl.loop(0, len(HALVES))
+        def _(half: Index) -> None:
+            at = self._channels(half)
+            start = at.from_start()
+            self._write(self.out.queries, half, at.q() * start * by_row(query))
+            decay = self._write_keys(self.out.rounded, half, start, key, weights, is_low=False)
+            corner = self.source.chunk.entry, self.source.head, half * SIDE
+            store_permuted(decay, self.out.decay, corner, 0, 1)
+
+    def take(self) -> tuple[Array, Array, Array]:
         """Fills the shared memory. Returns the factors of q and of k, and the latter times β."""
-        source, chunk = self.source, self.source.chunk
-        sync()  # All warps are done with the chunk before.
-        beta = source.beta()
-        (q0, k0, g0), (q1, k1, g1) = (self._channels(i).take(source, i, *read[i]) for i in HALVES)
+        source, chunk, beta = self.source, self.source.chunk, self.source.beta()
+        (q0, k0, g0), (q1, k1, g1) = (settle(self._channels(i).take(source, i)) for i in HALVES)
         query, key = inverse_norms(chunk.settings, q0 + q1, k0 + k1)
         slowest = jnp.maximum(g0, g1)
         weights = nan_if_growing(slowest, beta * key)
@@ -191,7 +199,6 @@ class _ChunkPreparer(NamedTuple):
             zero_vector() + 1 if chunk.settings.compensates_all else zero_vector()
         )
         sync(fence=True)
-        self._note(self.out.retention, jnp.sum(columns(self._vector(_Vector.RETENTION)), axis=1))
         return query * chunk.settings.scale, key, weights
 
     def _write_keys(
@@ -217,26 +224,29 @@ class _ChunkPreparer(NamedTuple):
         """Adds a level's pairs to the blocks that `where_blocks` takes for `level` and `value`."""
         k = at.k()
         store_tile(self._factor, to_bfloat16(k * earlier))
-        keys = materialize(to_bfloat16(k * later))
-        lefts = materialize(to_bfloat16(at.q() * later)), keys
+        keys = settle(to_bfloat16(k * later))
+        lefts = settle(to_bfloat16(at.q() * later)), keys
         sync(fence=True)
         qk, kk = (
-            materialize(
-                where_blocks(level, value, total + matmul((x, Transposed(self._factor))), total)
-            )
+            settle(where_blocks(level, value, total + matmul((x, Transposed(self._factor))), total))
             for x, total in zip(lefts, sums, strict=True)
         )
         return qk, kk
 
     def _channels(self, half: Index) -> SharedChannels:
-        return SharedChannels(self.keys.at[half, 0], self.keys.at[half, 1], self.scratch.at[half])
+        own = afresh(self.own)
+        q, k = (self.keys.at[own, half, i] for i in range(2))
+        return SharedChannels(q, k, self._scratch(half), self.arrived.at[2 * own + half])
 
     @property
     def _factor(self) -> Ref:
-        return self.scratch.at[len(HALVES)]
+        return self._scratch(len(HALVES))
+
+    def _scratch(self, which: Index) -> Ref:
+        return self.scratch.at[afresh(self.own), which]
 
     def _vector(self, which: _Vector) -> Ref:
-        return self.vectors.at[int(which)]
+        return self.vectors.at[afresh(self.own), int(which)]
 
     def _write(self, ref: Ref, half: Index, tile: Array) -> None:
         store_permuted(tile, ref, self.source.corner(half), 0, self.source.chunk.length)

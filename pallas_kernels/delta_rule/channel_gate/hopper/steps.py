@@ -21,6 +21,7 @@ from pallas_kernels.mosaic.wgmma import Pair, Transposed, add_matmuls, matmul, o
 from pallas_kernels.runtime.launch import Index, Ref
 
 STAGES = 3
+ARRIVALS = 7  # The most copies that fill a stage.
 
 
 class Tile(enum.IntEnum):
@@ -46,12 +47,12 @@ class ChannelRing(NamedTuple):
     consumed: Ref
 
     @classmethod
-    def allocate(cls, dtype: DTypeLike, copies: int, consumers: int) -> "ChannelRing":
+    def allocate(cls, dtype: DTypeLike, consumers: int) -> "ChannelRing":
         return cls(
             tiles((STAGES, Tile.SCORES + 1), jnp.bfloat16),
             tiles((2, 2), dtype),
             plgpu.SMEM((2 * STAGES + 1, SIDE), jnp.float32),
-            plgpu.Barrier(num_arrivals=copies, num_barriers=KEY_STAGES),
+            plgpu.Barrier(num_arrivals=ARRIVALS, num_barriers=KEY_STAGES),
             plgpu.Barrier(num_arrivals=3),
             plgpu.Barrier(num_barriers=4),
             plgpu.Barrier(num_barriers=KEY_STAGES),
@@ -78,9 +79,14 @@ class ChannelStep(ConsumerStep):
 
     def forward_step(self, *, with_output: bool) -> tuple[State, Array]:
         reads = [self._read(x) for x in (Tile.READ, Tile.QUERIES)[: 1 + with_output]]
-        (recalled, *out), state = overlap(reads, self._decayed)
+
+        def meanwhile() -> State:
+            state = self._decayed()
+            self.fetch_next()
+            return state
+
+        (recalled, *out), state = overlap(reads, meanwhile)
         residual = materialize(to_bfloat16(self._values() - recalled))
-        self.fetch_next()
 
         def finish(compensated: bool) -> tuple[State, Array]:
             inverses = [Tile.INVERSE, *[Tile.QUERIES] * compensated]

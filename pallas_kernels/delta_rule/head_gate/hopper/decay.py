@@ -13,7 +13,6 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.delta_rule.common.numerics import MIN_LOG_DECAY
 from pallas_kernels.mosaic.layouts import MATRIX, ROWS, SIDE, TILE
-from pallas_kernels.mosaic.masks import lower_triangle
 from pallas_kernels.mosaic.moves import as_index
 from pallas_kernels.mosaic.registers import Fragment, from_words, thread_number
 from pallas_kernels.runtime.launch import Ref
@@ -21,11 +20,6 @@ from pallas_kernels.runtime.launch import Ref
 
 def log2_gates(g: Array) -> Array:
     return jnp.where(g < MIN_LOG_DECAY, MIN_LOG_DECAY, g) * math.log2(math.e)
-
-
-def running_sums(gates: Array) -> tuple[Array, Array]:
-    """Returns c and c_last. They add in the same order, so the last token's decay is exactly 1."""
-    return jnp.sum(jnp.where(lower_triangle(), gates, 0.0), axis=1), jnp.sum(gates, axis=1)
 
 
 def weigh(

@@ -1,4 +1,4 @@
-"""One chunk of the gradient kernel. For each value head, with w = exp(c_last − c) ∘ β:
+"""A step of the gradient kernel: a pair of chunks, taken as one. With w = exp(c_last − c) ∘ β:
 
     M = dO Eᵀ ∘ G ∘ βᵀ                        N = −strict_lower(dV Eᵀ ∘ G ∘ βᵀ)
 
@@ -8,220 +8,293 @@
 
     β ∘ dβ = row_sums(K ∘ Z)                  dc = row_sums(Q ∘ X + K ∘ Y − K ∘ Z)
 
+E and dV do not depend on the chunks' size, so these hold for any. A pair takes a quarter more
+matmuls than its two chunks would, and half as many states.
+
 Most of dc cancels in dg, and does so to float32's precision, since M and N are rounded only once.
-In an ill-conditioned chunk that one rounding is too much for dg, which gets their remainders' dc
-too. The rest is as in `../triton/gradients.py`.
+Where a chunk is ill-conditioned that one rounding is too much, and their remainders are added too.
+The rest is as in `../triton/gradients.py`.
 """
 
-import enum
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.tiles import pick
 from pallas_kernels.delta_rule.common.arguments import Tokens
-from pallas_kernels.delta_rule.common.numerics import MIN_LOG_DECAY, NORM_EPSILON, SMALL_BETA
-from pallas_kernels.delta_rule.head_gate.hopper.decay import log2_gates, running_sums, weigh
-from pallas_kernels.delta_rule.head_gate.hopper.gradient_inputs import (
-    ChunkGates,
-    GradientInputs,
-    take_keys,
-)
-from pallas_kernels.delta_rule.scan.chunks import Chunk
-from pallas_kernels.delta_rule.scan.hopper.loader import D_OUT, D_VALUES, ERRORS, Loader, WorkItem
+from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON, SMALL_BETA
+from pallas_kernels.delta_rule.head_gate.hopper.decay import weigh
+from pallas_kernels.delta_rule.head_gate.hopper.gradient_inputs import Slot, Step, Vector, Workspace
+from pallas_kernels.delta_rule.scan.hopper.pipeline import HALVES
+from pallas_kernels.delta_rule.scan.job import ScanResults
 from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.mosaic.masks import lower_triangle
-from pallas_kernels.mosaic.moves import Window, load_tile, store_tile, sync
-from pallas_kernels.mosaic.permuted import store_permuted
-from pallas_kernels.mosaic.registers import materialize, unhoisted
-from pallas_kernels.mosaic.tiles import widen, zeros
-from pallas_kernels.mosaic.vectors import by_row, columns, diagonal, load_vector, zero_vector
-from pallas_kernels.mosaic.wgmma import Pair, Transposed, add_matmuls, matmul, overlap
+from pallas_kernels.mosaic.moves import (
+    Window,
+    clear_rows,
+    load_tile,
+    round_to_bfloat16,
+    store_tile,
+    sync,
+)
+from pallas_kernels.mosaic.permuted import load_permuted, store_permuted
+from pallas_kernels.mosaic.registers import afresh, materialize
+from pallas_kernels.mosaic.tiles import to_bfloat16, widen, zeros
+from pallas_kernels.mosaic.vectors import by_row, diagonal, load_vector, zero_vector
+from pallas_kernels.mosaic.wgmma import Pair, Transposed, add_matmuls, matmul
 from pallas_kernels.runtime.launch import Index, Ref
 
-
-class _Vector(enum.IntEnum):
-    """Per-token vectors in shared memory. Each warpgroup writes a copy or a partial sum."""
-
-    GATE = 0
-    LOG2_DECAY = 1
-    WEIGHT = 2  # β, over the key's norm.
-    QUERY_SQUARES = 3
-    KEY_SQUARES = 4
-    ALONG_QUERY = 5  # q · dq
-    ALONG_KEY = 6
-    TO_EARLIER_GATES = 7  # dc, with the token's share of ⟨dS', S'⟩.
-    TO_LATER_GATES = 8  # That share alone.
-    WRITTEN = 9  # β dβ
-    REMAINDER = 10  # Of dc.
-
-
-_Carry = tuple[Array, Array, ChunkGates]  # dQ, dK and the next gates.
 _LEAST_BETA = 2.0**-60  # dβ is found by dividing by β, so this stands in for 0.
-_SQUARES = _Vector.QUERY_SQUARES, _Vector.KEY_SQUARES
-_ALONG = _Vector.ALONG_QUERY, _Vector.ALONG_KEY
+_QUERIES, _KEYS = range(2)  # Also M and N, through which they read.
+_DKeys = list[list[Array]]  # dQ and dK with the norms held constant, a tile for each half.
 
 
-class ChunkGradients(NamedTuple):
-    """A warpgroup's part of a chunk."""
+class _Sums(NamedTuple):
+    d_keys: _DKeys
+    dc: Array
+    written: Array  # β dβ
 
-    loader: Loader
-    inputs: GradientInputs
-    chunk: Chunk
-    key_head: Index
+
+class PairGradients(NamedTuple):
+    """A warpgroup's part of a pair: the rows of one chunk."""
+
+    memory: Workspace
+    step: Step
+    own: Index  # The chunk's number.
+    results: ScanResults
+    ill_conditioned: Ref  # As in `ScanOutputs`.
     out: Tokens
 
-    def start(self) -> None:
-        """Takes q and k, after which the next ones may be fetched."""
-        for which, x in enumerate(take_keys(self.loader, self.chunk.length)):
-            store_tile(self._keys(which), x.astype(jnp.bfloat16))
-            if self.chunk.settings.normalize:
-                self.loader.vector(_SQUARES[which])[...] = jnp.sum(x * x, axis=1)
+    def run(self) -> None:
+        """Takes the steps of all the key head's value heads."""
+        step, settings, norms = self.step, self.step.first.settings, self._take_keys()
+
+        def add_head(member: Index, d_keys: _DKeys) -> _DKeys:
+            pl.when(member > 0)(lambda: sync(everyone=True))
+            later = step._replace(number=step.number + member, member=member)
+            own = self._replace(step=later)
+            return own._add_head(norms, d_keys)
+
+        blank = [[zeros() for _ in HALVES] for _ in range(2)]
+        d_keys = lax.fori_loop(0, settings.members, add_head, blank)
+        for which, norm in enumerate(norms) if settings.normalize else ():
+            project = partial(_project, self._keys(which), norm)
+            d_keys[which] = lax.cond(self._length > 0, project, lambda x: x, d_keys[which])
         sync(everyone=True)
+        for ref, halves in zip((self.out.q, self.out.k), d_keys, strict=True):
+            for half, dx in enumerate(halves):
+                corner = self._position, step.key_head, half * SIDE
+                store_permuted(dx, ref, corner, 0, self._length)
 
-    def finish(self, gates: ChunkGates, following: Callable[[Index], WorkItem]) -> ChunkGates:
-        """Finishes the chunk from its first gates, and returns the next chunk's first gates."""
-        settings, half = self.chunk.settings, self.loader.half
-        members = settings.group * settings.wide_blocks
-        norms: list[Any] = [1.0, 1.0]  # Their inverses.
-        if settings.normalize:
-            norms = [lax.rsqrt(self.loader.total(x) + NORM_EPSILON) for x in _SQUARES]
+    def _take_keys(self) -> list[Array]:
+        """Permutes q and k in place, as the states' keys are. Returns their inverse norms."""
+        self._await(self.memory.keys_arrived, Slot.QUERIES, Slot.KEYS)
+        norms = []
+        for which in range(2):
+            squares = zero_vector()
+            for ref in self._keys(which):
+                x = load_permuted(ref)
+                store_tile(ref, x if x.dtype == jnp.bfloat16 else to_bfloat16(widen(x)))
+                squares += jnp.sum(widen(x) ** 2, axis=1)
+            norms.append(lax.rsqrt(squares + NORM_EPSILON))
+        return norms if self.step.first.settings.normalize else [zero_vector() + 1] * 2
 
-        def add_head(member: Index, carry: _Carry) -> _Carry:
-            head = self.key_head * members + member  # Among the columns of dg and dβ.
-            own = self._replace(loader=self.loader.unhoisted_at(self.chunk.position + member))
-            return own._add_head(
-                head, norms[0] * settings.scale, norms[1], carry, following(member)
-            )
-
-        *sums, gates = lax.fori_loop(0, members, add_head, (zeros(), zeros(), gates))
-        if settings.normalize:  # So far the norms were held constant.
-            keys = [self._load_keys(which) for which in range(2)]
-            for vector, x, dx in zip(_ALONG, keys, sums, strict=True):
-                self.loader.vector(vector)[...] = jnp.sum(x * dx, axis=1)
-            sync(everyone=True)
-            for which, norm in enumerate(norms):
-                sums[which] -= keys[which] * by_row(self.loader.total(_ALONG[which]) * norm * norm)
-        corner = self.chunk.position, self.key_head, half * SIDE
-        for ref, dx in zip((self.out.q, self.out.k), sums, strict=True):
-            store_permuted(dx, ref, corner, 0, self.chunk.length)
-        return gates
-
-    def _add_head(
-        self, head: Index, query_scale: Array, key_scale: Array, carry: _Carry, following: WorkItem
-    ) -> _Carry:
-        loader, half, (dq, dk, gates) = self.loader, self.loader.half, carry
-        loader.prefetch(following)
-        g, beta = (x.astype(jnp.float32) for x in (gates.g, gates.beta))
+    def _add_head(self, norms: list[Array], d_keys: _DKeys) -> _DKeys:
+        memory, step, scale = self.memory, self.step, self.step.first.settings.scale
+        starts = step.first.position, step.first.position + pick(step.length(1) > 0, SIDE, 0)
+        ill_conditioned = sum(self.ill_conditioned[x, step.block_and_head[1]] for x in starts)
+        beta = load_vector(self._vector(Vector.WEIGHT))
         beta = jnp.where(jnp.abs(beta) < _LEAST_BETA, _LEAST_BETA, beta)
-        # The first warpgroup finds M, and the second N.
-        is_first = (half == 0).astype(jnp.float32)
-        row_scale = zero_vector() + is_first * query_scale - (1 - is_first) * key_scale
+        c_last = memory.vector(Vector.LOG2_DECAY, 1)[SIDE - 1]
+        self._await(memory.states_arrived, Slot.ERRORS)
+        self._vector(Vector.WEIGHT)[...] = weights = beta * norms[_KEYS]
 
-        def share_factors() -> tuple[Array, Array]:
-            loader.vector(_Vector.GATE)[...] = log2_gates(g)
-            sync()
-            c, c_last = running_sums(columns(loader.vector(_Vector.GATE)))
-            loader.vector(_Vector.LOG2_DECAY)[...] = c
-            loader.vector(_Vector.WEIGHT)[...] = jnp.where(row_scale < 0, -beta, beta) * key_scale
-            sync()
-            return c, c_last
+        def from_d_state(sums: _Sums) -> _Sums:
+            states = zip(self._tiles(Slot.STATE), self._tiles(Slot.D_STATE), strict=True)
+            shared = sum(_dots(a, _load(b)) for a, b in states) * jnp.exp2(c_last)
+            (d_keys, _, written), factors = sums, weights * jnp.exp2(c_last - self._c())
+            for half in HALVES:
+                z = self._with_state(Slot.ERRORS, Slot.D_STATE, half)
+                dots, d_keys = self._add(d_keys, _KEYS, half, z, factors)
+                written += dots * factors
+            return _Sums(d_keys, shared, written)
 
-        def store_matrix(*, remainder: bool) -> None:
-            vectors = map(loader.vector, (_Vector.LOG2_DECAY, _Vector.WEIGHT))
-            rows, visible = c + jnp.log2(jnp.abs(row_scale)), lower_triangle(half)
-            matrix = weigh(
-                raw, visible, rows, *vectors, dtype=jnp.bfloat16, with_remainder=remainder
+        # A sequence's first pair often has no state, and its last one no gradient of one.
+        kept = self.results.states, self.results.d_states
+        flags = (x.place(step.first, reverse=bool(i))[1] for i, x in enumerate(kept))
+        has_state, has_d_state = (x is None or x for x in flags)
+        sums = _Sums(d_keys, zero_vector(), zero_vector())
+        sums = lax.cond(has_d_state, from_d_state, lambda x: x, sums)
+        carried = sums.written + sums.dc
+
+        self._await(memory.d_tokens_arrived, Slot.D_OUT, Slot.D_VALUES)
+        if self.out.q.dtype == jnp.float16:
+            for tile in (*self._tiles(Slot.D_OUT), *self._tiles(Slot.D_VALUES)):
+                round_to_bfloat16(tile)
+        sync(first_two=True, fence=True)
+        sums = lax.cond(
+            ill_conditioned != 0, partial(self._add_remainders, norms), lambda x: x, sums
+        )
+
+        places = {_QUERIES: Slot.D_STATE, _KEYS: Slot.D_OUT}  # Of M and N, once they are free.
+        for which, source in enumerate((Slot.D_OUT, Slot.D_VALUES)):
+            direct = self._store_matrix(which, norms[which], places[which])
+            factors = by_row(jnp.exp2(self._c()) * norms[which] * (scale, -1)[which])
+            for half in HALVES:
+                read = partial(self._from_state, source, half, factors)
+                x = lax.cond(has_state, read, zeros)
+                if half == 0 or which == _KEYS:
+                    sync(everyone=half == 1, fence=half == 0)
+                sums = self._add_reads(sums, which, places[which], half, x)
+                if (which, half) == (_QUERIES, 1):
+                    sync()  # All warps are done with dO.
+        sums = self._add_writes(sums, places)
+
+        self._vector(Vector.TO_EARLIER_GATES)[...] = sums.dc
+        self._vector(Vector.TO_LATER_GATES)[...] = carried
+        d_beta = jnp.where(beta < SMALL_BETA, sums.written, direct) / beta
+        Window(self.out.beta, (self._position, step.column), (0,)).write(d_beta, self._length)
+        return sums.d_keys
+
+    def _store_matrix(
+        self, which: int, norms: Array, place: Slot, remainder: bool = False
+    ) -> Array:
+        """Stores this chunk's rows of M or N. Returns the diagonal of dO Eᵀ or dV Eᵀ."""
+        scale = (self.step.first.settings.scale, -1)[which]
+        lefts = self._tiles((Slot.D_OUT, Slot.D_VALUES)[which])
+        rows = self._c() + jnp.log2(norms * abs(scale))
+
+        def store(other: Index, _: Array) -> Array:
+            rights = map(Transposed, self._tiles(Slot.ERRORS, other))
+            raw = matmul(*zip(lefts, rights, strict=True))
+            visible = lower_triangle(which + (other - self.own) * SIDE)
+            vectors = (self.memory.vector(x, other) for x in (Vector.LOG2_DECAY, Vector.WEIGHT))
+            options = {"negate": scale < 0, "with_remainder": remainder}
+            direct = materialize(diagonal(raw))
+            matrix = weigh(raw, visible, rows, *vectors, dtype=jnp.bfloat16, **options)
+            store_tile(self._tile(place, self.own, other), matrix[1] if remainder else matrix)
+            return direct
+
+        return lax.fori_loop(0, self._chunks_read, store, zero_vector())
+
+    def _add_reads(
+        self, sums: _Sums, which: int, place: Slot, half: int, start: Array | None
+    ) -> _Sums:
+        """Adds a half of X or Y, given the state's part of it."""
+
+        def add(other: Index, x: Array | None) -> Array:
+            pair = self._tile(place, self.own, other), self._keys(_KEYS, other)[half]
+            return matmul(pair) if x is None else add_matmuls((x, pair))[0]
+
+        x = lax.fori_loop(0, self._chunks_read - 1, add, add(self.own, start))
+        dots, d_keys = self._add(sums.d_keys, which, half, x)
+        return _Sums(d_keys, sums.dc + dots, sums.written)
+
+    def _add_writes(self, sums: _Sums, places: dict[int, Slot]) -> _Sums:
+        """Adds the part of Z that comes from M or N, or from both."""
+
+        def pairs(half: int, other: Index) -> list[Pair]:
+            return [
+                (Transposed(self._tile(place, other, self.own)), self._keys(which, other)[half])
+                for which, place in places.items()
+            ]
+
+        def add(half: int, other: Index, z: Array) -> Array:
+            return add_matmuls((z, *pairs(half, other)))[0]
+
+        stop = pick(self.step.length(1) > 0, 2, 1)
+        for half in HALVES:
+            z = lax.fori_loop(
+                self.own + 1, stop, partial(add, half), matmul(*pairs(half, self.own))
             )
-            store_tile(loader.matrix(half), matrix[1] if remainder else matrix)
+            dots, d_keys = self._add(sums.d_keys, _KEYS, half, z)
+            sums = _Sums(d_keys, sums.dc - dots, sums.written + dots)
+        return sums
 
-        def find_remainder() -> None:
-            store_matrix(remainder=True)
-            loader.vector(_Vector.REMAINDER)[...] = self._dc_of_matrices()
+    def _add_remainders(self, norms: list[Array], sums: _Sums) -> _Sums:
+        for which, norm in enumerate(norms):
+            self._store_matrix(which, norm, Slot.D_STATE, remainder=True)
+            sync(first_two=True, fence=True)
+            for half in HALVES:
+                sums = self._add_reads(sums, which, Slot.D_STATE, half, None)
+            sums = self._add_writes(sums, {which: Slot.D_STATE})
+            sync(first_two=True)
+        return sums
 
-        def clear_remainder() -> None:
-            loader.vector(_Vector.REMAINDER)[...] = zero_vector()
+    def _add(
+        self, d_keys: _DKeys, which: int, half: int, x: Array, factors: Array | None = None
+    ) -> tuple[Array, _DKeys]:
+        """Each row's dot product with its q or k, and `d_keys` with the rows added."""
 
-        loader.await_tokens(self.chunk.length)
-        pairs = zip(loader.tokens(half), map(Transposed, loader.tokens(ERRORS)), strict=True)
-        (raw,), (c, c_last) = overlap([list(pairs)], share_factors)
-        lax.cond(gates.ill_conditioned != 0, lambda: unhoisted(find_remainder), clear_remainder)
-        direct = materialize(diagonal(raw))
-        store_matrix(remainder=False)
-        loader.await_states(self.chunk)
-        with_states = [
-            list(zip(loader.tokens(tokens), loader.state(state), strict=True))
-            for tokens, state in ((D_OUT, 0), (D_VALUES, 0), (ERRORS, 1))
-        ]
-        (x, y, z), carried = overlap(with_states, self._state_dots)
-        sync(everyone=True, fence=True)
-        gates = self.inputs.fetch(loader, following)
+        def add(total: Array) -> tuple[Array, Array]:
+            total += x if factors is None else x * by_row(factors)
+            return _dots(self._keys(which)[half], x), total
 
-        x *= by_row(jnp.exp2(c) * query_scale)
-        y *= by_row(-jnp.exp2(c) * key_scale)
-        z *= by_row(jnp.exp2(c_last - c) * beta * key_scale)
-        carried = materialize(carried * jnp.exp2(c_last) + jnp.sum(self._load_keys(1) * z, axis=1))
-        (m, n), q, k = map(loader.matrix, range(2)), self._keys(0), self._keys(1)
-        x, y, z = add_matmuls((x, (m, k)), (y, (n, k)), (z, (Transposed(m), q), (Transposed(n), k)))
-
-        reads, dq = materialize((jnp.sum(self._load_keys(0) * x, axis=1), dq + x))
-        keys = self._load_keys(1)
-        written = jnp.sum(keys * z, axis=1)
-        dc = reads + jnp.sum(keys * y, axis=1) - written
-        dc += load_vector(loader.vector(_Vector.REMAINDER))
-        loader.vector(_Vector.TO_EARLIER_GATES)[...] = dc + carried
-        loader.vector(_Vector.TO_LATER_GATES)[...] = carried
-        loader.vector(_Vector.WRITTEN)[...] = written
-        dk = materialize(dk + y + z)
-        sync(everyone=True)
-        lax.cond(
-            half == 0,
-            lambda: self._write_dg(head, g),
-            lambda: self._write_d_beta(head, beta, direct),
+        # The branch also keeps ptxas from starting the next matmul first, and spilling.
+        d_keys = [list(halves) for halves in d_keys]
+        dots, d_keys[which][half] = lax.cond(
+            self._length > 0, add, lambda total: (zero_vector(), total), d_keys[which][half]
         )
-        return dq, dk, gates
+        return dots, d_keys
 
-    def _dc_of_matrices(self) -> Array:
-        """The part of dc that comes from the M and N that were just stored."""
-        (m, n), q, k = map(self.loader.matrix, range(2)), self._keys(0), self._keys(1)
+    def _from_state(self, tokens: Slot, half: int, factors: Array) -> Array:
+        return self._with_state(tokens, Slot.STATE, half) * factors
 
-        def dots(which: int, *pairs: Pair) -> Array:
-            return materialize(jnp.sum(matmul(*pairs) * self._load_keys(which), axis=1))
+    def _with_state(self, tokens: Slot, state: Slot, half: int) -> Array:
+        return matmul(*((x, self._tile(state, i, half)) for i, x in enumerate(self._tiles(tokens))))
 
-        sync(everyone=True, fence=True)
-        dc = dots(0, (m, k)) + dots(1, (n, k)) - dots(1, (Transposed(m), q), (Transposed(n), k))
-        sync(everyone=True)
-        return dc
+    def _await(self, arrival: Ref, *slots: Slot) -> None:
+        plgpu.barrier_wait(arrival)
 
-    def _state_dots(self) -> Array:
-        """Returns partial sums of ⟨dS', S⟩, one for each row."""
-        pairs = zip(self.loader.state(0), self.loader.state(1), strict=True)
-        first, second = (
-            materialize(jnp.sum(widen(load_tile(a)) * widen(load_tile(b)), axis=1))
-            for a, b in pairs
-        )
-        return first + second
+        @pl.when((self._length < SIDE) & (self._length > 0))
+        def _() -> None:  # The next sequence may hold NaN.
+            for tile in (x for which in slots for x in self._tiles(which)):
+                clear_rows(tile, self._length)
+            sync(fence=True)
 
-    def _write_dg(self, head: Index, g: Array) -> None:
-        later, earlier = (
-            columns(self.loader.vector(which, 0)) + columns(self.loader.vector(which, 1))
-            for which in (_Vector.TO_EARLIER_GATES, _Vector.TO_LATER_GATES)
-        )
-        dg = jnp.sum(jnp.where(lower_triangle(1), earlier, later), axis=1)
-        self._gates(self.out.g, head).write(
-            jnp.where(g < MIN_LOG_DECAY, 0.0, dg), self.chunk.length
-        )
+    def _tile(self, which: Slot, row: Index, column: Index) -> Ref:
+        return self.memory.tile(which, self.step.number, row, column)
 
-    def _write_d_beta(self, head: Index, beta: Array, direct: Array) -> None:
-        d_beta = jnp.where(beta < SMALL_BETA, self.loader.total(_Vector.WRITTEN), direct) / beta
-        self._gates(self.out.beta, head).write(d_beta, self.chunk.length)
+    def _tiles(self, which: Slot, row: Index | None = None) -> list[Ref]:
+        """A row of a slot, or else this warpgroup's."""
+        return [self._tile(which, self.own if row is None else row, x) for x in HALVES]
 
-    def _gates(self, ref: Ref, head: Index) -> Window:
-        return Window(ref, (self.chunk.position, head), (0,))
+    def _keys(self, which: int, chunk: Index | None = None) -> list[Ref]:
+        return self._tiles((Slot.QUERIES, Slot.KEYS)[which], chunk)
 
-    def _keys(self, which: int) -> Ref:
-        return self.loader.memory.keys.at[self.loader.half, which]
+    def _vector(self, which: Vector) -> Ref:
+        return self.memory.vector(which, self.own)
 
-    def _load_keys(self, which: int) -> Array:
-        return widen(load_tile(self._keys(which)))
+    def _c(self) -> Array:
+        return load_vector(self._vector(Vector.LOG2_DECAY))
+
+    @property
+    def _position(self) -> Index:
+        return afresh(self.step.first.position) + self.own * SIDE
+
+    @property
+    def _length(self) -> Index:
+        return self.step.length(self.own)
+
+    @property
+    def _chunks_read(self) -> Index:
+        """Up to this one, and none if it is empty."""
+        return pick(self._length > 0, self.own + 1, 0)
+
+
+def _project(refs: list[Ref], norm: Array, halves: list[Array]) -> list[Array]:
+    """Takes a gradient through the norm."""
+    along = by_row(sum(map(_dots, refs, halves)) * norm * norm)
+    return [dx - _load(ref) * along for ref, dx in zip(refs, halves, strict=True)]
+
+
+def _load(ref: Ref) -> Array:
+    return widen(load_tile(ref, jnp.bfloat16))
+
+
+def _dots(ref: Ref, tile: Array) -> Array:
+    return materialize(jnp.sum(_load(ref) * tile, axis=1))

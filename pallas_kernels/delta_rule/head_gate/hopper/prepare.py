@@ -1,5 +1,6 @@
 """The producers: T, P and the tokens' factors, as in `../triton/prepare.py`."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.common.numerics import NORM_EPSILON, nan_if_growing
-from pallas_kernels.delta_rule.head_gate.hopper.decay import log2_gates, running_sums, weigh
+from pallas_kernels.delta_rule.head_gate.hopper.decay import log2_gates, weigh
 from pallas_kernels.delta_rule.head_gate.hopper.ring import MATRIX_STAGES, HeadRing, Vector
 from pallas_kernels.delta_rule.scan.hopper.inverse import invert, mark_if_ill_conditioned
 from pallas_kernels.delta_rule.scan.hopper.pipeline import (
@@ -25,7 +26,7 @@ from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.mosaic.masks import lower_triangle
 from pallas_kernels.mosaic.moves import Window, clear_rows, round_to_bfloat16, store_tile, sync
 from pallas_kernels.mosaic.registers import unhoisted
-from pallas_kernels.mosaic.vectors import diagonal, load_vector, zero_vector
+from pallas_kernels.mosaic.vectors import accumulate, diagonal, load_vector, zero_vector
 from pallas_kernels.mosaic.wgmma import Transposed, overlap
 from pallas_kernels.runtime.launch import Index, Ref
 
@@ -44,13 +45,14 @@ def prepare_range(
     def fetch(step: Index, place: ChunkPlace) -> None:
         @pl.when(place.position < tokens.stop)
         def _() -> None:
-            for is_query, ref in enumerate(x for x in (inputs.k, inputs.q) if x is not None):
-                for half in HALVES:
-                    plgpu.copy_gmem_to_smem(
-                        window(ref, place.position, settings.key_head(head), half),
-                        shared.key_tile(step, half, query=bool(is_query)),
-                        barrier(shared.keys_arrived, step),
-                    )
+            arrived = barrier(shared.keys_arrived, step)
+            for (is_query, ref), half in itertools.product(enumerate((inputs.k, inputs.q)), HALVES):
+                if ref is None:
+                    plgpu.barrier_arrive(arrived)
+                else:
+                    source = window(ref, place.position, settings.key_head(head), half)
+                    tile = shared.key_tile(step, half, query=bool(is_query))
+                    plgpu.copy_gmem_to_smem(source, tile, arrived)
 
     def visit(step: Index, place: ChunkPlace, following: ChunkPlace) -> None:
         g, beta = (
@@ -99,9 +101,12 @@ def _prepare_chunk(
         return weigh(gram, lower_triangle(depth), rows, *vectors, **options)
 
     def share_gates() -> None:
-        shared.vector(step, Vector.GATE)[...] = nan_if_growing(g, log2_gates(g))
+        c_ref[...] = nan_if_growing(g, log2_gates(g))
+        sync()
+        accumulate(c_ref)
         sync()
 
+    c_ref = shared.vector(step, Vector.LOG2_DECAY)
     plgpu.barrier_wait(barrier(shared.keys_arrived, step))
 
     copies = [
@@ -131,13 +136,12 @@ def _prepare_chunk(
     def over_norm(x: Array) -> Array:
         return x if key_scale is None else x * key_scale
 
-    c, c_last = running_sums(shared.columns(step, Vector.GATE))
+    c, c_last = load_vector(c_ref), zero_vector() + c_ref[SIDE - 1]
     vectors = {
         Vector.QUERY_READ: jnp.exp2(c) * query_scale(),
         Vector.KEY_READ: over_norm(-jnp.exp2(c)),
         Vector.KEY_WRITE: over_norm(jnp.exp2(c_last - c) * beta),
         Vector.DECAY: jnp.exp2(c_last),
-        Vector.LOG2_DECAY: c,
         Vector.WEIGHT: over_norm(beta),
         Vector.ILL_CONDITIONED: zero_vector(),
     }

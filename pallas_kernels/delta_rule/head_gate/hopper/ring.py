@@ -23,11 +23,10 @@ class Vector(enum.IntEnum):
     KEY_READ = 1  # Negated.
     KEY_WRITE = 2
     DECAY = 3  # exp(c_last), for each token alike.
-    GATE = 4
-    LOG2_DECAY = 5
-    WEIGHT = 6  # β, over the key's norm.
-    QUERY_NORM = 7  # Its inverse.
-    ILL_CONDITIONED = 8  # In its first element.
+    LOG2_DECAY = 4
+    WEIGHT = 5  # β, over the key's norm.
+    QUERY_NORM = 6  # Its inverse.
+    ILL_CONDITIONED = 7  # In its first element.
 
 
 class HeadRing(NamedTuple):
@@ -54,7 +53,7 @@ class HeadRing(NamedTuple):
             tiles((MATRIX_STAGES, 2), jnp.bfloat16),
             tiles((), jnp.bfloat16),
             plgpu.SMEM((MATRIX_STAGES, len(Vector), SIDE), jnp.float32),
-            plgpu.Barrier(num_arrivals=2 if inputs.q is None else 4, num_barriers=KEY_STAGES),
+            plgpu.Barrier(num_arrivals=4, num_barriers=KEY_STAGES),
             plgpu.Barrier(num_barriers=4),
             plgpu.Barrier(num_barriers=KEY_STAGES),
             plgpu.Barrier(num_arrivals=2, num_barriers=KEY_STAGES),

@@ -13,8 +13,8 @@ from pallas_kernels.delta_rule.head_gate.hopper.ring import HeadRing, Vector
 from pallas_kernels.delta_rule.scan.hopper.pipeline import HALVES
 from pallas_kernels.delta_rule.scan.hopper.steps import ConsumerStep, Recurrence, State
 from pallas_kernels.delta_rule.scan.settings import Settings
-from pallas_kernels.mosaic.moves import sync_first_two
-from pallas_kernels.mosaic.registers import materialize
+from pallas_kernels.mosaic.moves import sync
+from pallas_kernels.mosaic.registers import materialize, settle
 from pallas_kernels.mosaic.tiles import remainder, to_bfloat16
 from pallas_kernels.mosaic.wgmma import Pair, Transposed, add_matmuls, matmul
 from pallas_kernels.runtime.launch import Index, Ref
@@ -22,10 +22,10 @@ from pallas_kernels.runtime.launch import Index, Ref
 
 def recurrence(settings: Settings, tokens: Tokens, shared: HeadRing, half: Index) -> Recurrence:
     def refine_once(number: Index) -> None:
-        sync_first_two()  # Both consumers have finished reading the previous remainder.
+        sync(first_two=True)  # Both consumers have finished reading the previous remainder.
         has_queries = tokens.q is not None
         pl.when(half == 0)(lambda: refine(settings, shared, number, has_queries=has_queries))
-        sync_first_two()
+        sync(first_two=True)
 
     step = partial(_Step, shared=shared, invariant=settings.invariant)
     return Recurrence(shared, tokens.v, step, refine_once)
@@ -44,7 +44,7 @@ class _Step(ConsumerStep):
         out = None
         if with_output:
             # ptxas serialises the matmuls if both read the same registers, so negate.
-            out = materialize(-self._read([-x for x in self.rounded], Vector.QUERY_READ))
+            out = materialize(-self._read([-x for x in settle(self.rounded)], Vector.QUERY_READ))
         errors = self._times_inverse(residual, Transposed)
         written, errors = materialize(
             (self._with_remainder(errors, Vector.KEY_WRITE), to_bfloat16(errors))
@@ -57,16 +57,14 @@ class _Step(ConsumerStep):
 
     def backward_step(self) -> tuple[State, Array]:
         compensated = self.ill_conditioned is not None
-        d_errors = materialize(self._read(self.rounded, Vector.KEY_WRITE, compensated))
+        d_errors = settle(self._read(self.rounded, Vector.KEY_WRITE, compensated))
         self.fetch_next()
         d_out = self._values()
         (d_errors,) = add_matmuls((d_errors, (to_bfloat16(d_out), self._scores())))
-        d_errors, queried = materialize(
-            (to_bfloat16(d_errors), self._scaled(d_out, Vector.QUERY_READ))
-        )
+        d_errors, queried = settle((to_bfloat16(d_errors), self._scaled(d_out, Vector.QUERY_READ)))
         d_values = self._times_inverse(d_errors, lambda ref: ref)
         keyed = self._with_remainder(d_values, Vector.KEY_READ)
-        keyed, d_values = materialize((keyed, d_values.astype(self.values_ref.dtype)))
+        keyed, d_values = settle((keyed, d_values.astype(self.values_ref.dtype)))
 
         def update(half: int) -> tuple[Array | Pair, ...]:
             decayed, queries = self._decayed(half), self._keys(half, query=True)

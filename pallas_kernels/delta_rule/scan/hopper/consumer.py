@@ -124,12 +124,13 @@ class Consumer(NamedTuple):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def keep(self, state: State, entry: Index) -> None:
-        """Writes a state for the gradient kernel, with its keys permuted."""
+        """Writes a state for the gradient kernel, with its keys permuted, as bfloat16's bits."""
         assert self.states_ref is not None
         first, size = self.tile * SIDE, self.settings.value_size
         for half, tile in zip(HALVES, state, strict=True):
             corner = entry, self.head, first, half * SIDE
-            store_permuted(tile, self.states_ref, corner, 2, size - first if size % HEAD else None)
+            bits = lax.bitcast_convert_type(tile, self.states_ref.dtype)
+            store_permuted(bits, self.states_ref, corner, 2, size - first if size % HEAD else None)
 
     def transposed(self, ref: Ref, index: Index) -> list[Window]:
         """This warpgroup's tiles of Sᵀ in an array `[.., Hv, V, K]`."""
@@ -203,8 +204,9 @@ class Consumer(NamedTuple):
             pl.when(ill_conditioned)(lambda: self.recurrence.refine(number))
         rounded = [x.astype(jnp.bfloat16) for x in state]
         if self.states_ref is not None:
-            entry = div(place.position, SIDE) + self.tokens.reverse
-            pl.when(walk.taken > 0)(lambda: self.keep(rounded, entry))
+            boundary, stride = place.position + SIDE * self.tokens.reverse, self.settings.stride
+            is_kept = (walk.taken > 0) & ((boundary - place.start) & (stride - 1) == 0)
+            pl.when(is_kept)(lambda: self.keep(rounded, div(boundary, stride)))
         pl.when(self.has_values)(lambda: self._await_values(number, place))
         values = self._values(number)
         step = self.recurrence.step(

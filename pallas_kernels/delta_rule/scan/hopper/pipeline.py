@@ -8,6 +8,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.tiles import pick
+from pallas_kernels.delta_rule.scan.chunks import Chunk, States
 from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.runtime.launch import Index, Ref
 from pallas_kernels.runtime.mosaic import either
@@ -90,6 +92,18 @@ def window(ref: Ref, position: Index, head: Index, half: Index) -> Ref:
     if ref.shape[2] % SIDE:  # Pallas refuses a slice that it can see leave the array.
         first += position >> 31
     return ref.at[pl.ds(position, SIDE), head, pl.ds(first, SIDE)]
+
+
+def state_window(
+    states: States, chunk: Chunk, head: Index, rows: Index, half: Index, *, reverse: bool
+) -> Ref:
+    """A tile of the chunk's Sᵀ or dS'ᵀ. One that was not kept is read from outside, as 0."""
+    (entry, kept), first = (
+        states.place(chunk, reverse=reverse),
+        rows * SIDE + (chunk.position >> 31),
+    )
+    first = first if kept is None else pick(kept, first, states.ref.shape[2])
+    return states.ref.at[entry, head, pl.ds(first, SIDE), pl.ds(half * SIDE, SIDE)]
 
 
 def barrier(ring: Ref, step: Index) -> Ref:

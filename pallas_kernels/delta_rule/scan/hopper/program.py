@@ -1,7 +1,8 @@
 """One program of a scan: its tokens, and where its states come from and go to."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,14 +12,28 @@ from pallas_kernels.common.sequences import Rows, Sequence
 from pallas_kernels.common.tiles import Span, pick, program_index
 from pallas_kernels.delta_rule.scan.chunks import Chunk
 from pallas_kernels.delta_rule.scan.hopper.consumer import Consumer, Snapshot
-from pallas_kernels.delta_rule.scan.hopper.pipeline import ChunkPlace, TokenRange
+from pallas_kernels.delta_rule.scan.hopper.pipeline import (
+    CONSUMER_REGISTERS,
+    WARPS,
+    ChunkPlace,
+    TokenRange,
+    run_roles,
+)
 from pallas_kernels.delta_rule.scan.hopper.steps import Recurrence, State
 from pallas_kernels.delta_rule.scan.job import Scan, ScanMode
 from pallas_kernels.delta_rule.scan.settings import Settings
 from pallas_kernels.mosaic.layouts import SIDE
 from pallas_kernels.mosaic.moves import fill_rows
 from pallas_kernels.mosaic.registers import unhoisted
-from pallas_kernels.runtime.launch import Index
+from pallas_kernels.mosaic.tiles import to_bfloat16
+from pallas_kernels.runtime.launch import Index, Ref, launch
+from pallas_kernels.runtime.mosaic import either
+
+Jobs = list[tuple[Scan, Ref]]
+"""Each scan with its v or dO."""
+
+ScanRole = Callable[["Program", Ref, Any, Index], None]
+"""Also takes the scan's values, the ring, and the warpgroup's number among those of its role."""
 
 
 class Program(NamedTuple):
@@ -90,9 +105,12 @@ class Program(NamedTuple):
             joined = partial(consumer.read, consumer.transposed(starts.states, place))
             state = lax.cond(starts.holds(opens, closes), joined, given)
         if (states := self.scan.written.states) is not None:
-            chunk = Chunk(self.settings, sequence, split.position)
+            skipped = (split.position - split.start) & -self.settings.stride
+            chunk = Chunk(self.settings, sequence, split.start + skipped)
             entry, kept = states.place(chunk, reverse=self.tokens.reverse)
-            pl.when(kept is None or kept)(lambda: consumer.keep(state, entry))
+            pl.when(kept is None or kept)(
+                lambda: consumer.keep(list(map(to_bfloat16, state)), entry)
+            )
         return state
 
     def _save(self, consumer: Consumer, index: Index, state: State) -> None:
@@ -121,10 +139,49 @@ class Program(NamedTuple):
             pl.when(closes)(lambda: save(target, state))
             return
         position, index = self._snapshot_place(split)
-        if self.scan.state_io.order.resumable_size is not None:
+        if not self.scan.state_io.writes_final:
             pl.when(closes & (position == sequence.end))(
                 lambda: unhoisted(lambda: save(index, state))
             )
             return
         count = pick(closes, pick(position == sequence.end, 2, 1), 0)
         pl.loop(0, count)(lambda i: unhoisted(lambda: save(pick(i == 0, target, index), state)))
+
+
+def launch_scans(
+    kernel: Callable[..., None], settings: Settings, rows: Rows, inputs: Any, jobs: Jobs
+) -> list[Scan]:
+    """One launch for one scan, or for two, each of which may leave half of the card idle."""
+    programs = sum(scan.programs(settings) for scan, _ in jobs)
+    *_, jobs = launch(
+        kernel,
+        settings,
+        rows.for_mosaic(),
+        inputs,
+        jobs,
+        programs=programs,
+        warps=WARPS,
+        mosaic=True,
+    )
+    return [scan for scan, _ in jobs]
+
+
+def run_scans(
+    settings: Settings,
+    rows: Rows,
+    jobs: Jobs,
+    ring: Any,
+    roles: tuple[ScanRole, ScanRole],
+    consumer_registers: int = CONSUMER_REGISTERS,
+) -> None:
+    """The body of such a kernel. The first scan has the first programs."""
+    number, first = lax.axis_index("program"), jobs[0][0].programs(settings)
+
+    def run(role: ScanRole, ring: Any, index: Index) -> None:
+        def take(scan: Scan, values: Ref, before: Index) -> None:
+            role(Program.of(settings, rows, scan, number - before), values, ring, index)
+
+        branches = [partial(take, *job, x) for job, x in zip(jobs, (0, first), strict=False)]
+        either(number < first, *branches) if len(jobs) > 1 else branches[0]()
+
+    run_roles(ring, partial(run, roles[0]), partial(run, roles[1]), consumer_registers)

@@ -88,7 +88,7 @@ def _delta_rule_scan(settings: Settings, rows: Rows, operands: Operands, job: Sc
             state += load(starts.states, place, head, columns, keys, where=holds)
         run = scan_with_snapshot if slots.has_snapshots else scan_tokens
         state = run(sequence, start, end, state)
-        if buffers.final is not None and state_io.order.resumable_size is None:
+        if state_io.writes_final:
             index, _ = slots.target(slots.find(sequence.number))
             tile.write(buffers.final, index, state, where=closes)
 
