@@ -4,8 +4,9 @@ The update is multiplied by itself, as `x @ kernel + (x @ a) @ b`. Adding it to 
 copy that, round the update to the kernel's precision, and need the kernel's whole gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from types import EllipsisType
 from typing import Self
 
@@ -46,15 +47,19 @@ def plain(kernel: Array | Adapted) -> Array:
 
 
 def updated(
-    y: Float[Array, "B T ..."],
+    products: Sequence[Float[Array, "B T ..."]],
     x: Float[Array, "B T ..."],
-    kernel: Array | Adapted,
+    kernels: Sequence[Array | Adapted],
     multiply: Callable[[Array, Array], Array] = jnp.matmul,
-) -> Array:
-    """`y`, which is x times the plain kernel, with the update's share if there is one."""
-    if not isinstance(kernel, Adapted):
-        return y
-    a, b = kernel.a.astype(x.dtype), kernel.b.astype(x.dtype)
-    low_rank = multiply(x.reshape(*x.shape[:2], -1), a)
-    update = multiply(low_rank, b.reshape(*b.shape[: a.ndim - 1], -1))
-    return y + update.reshape(y.shape)
+) -> list[Array]:
+    """x's products with the plain kernels, each with its update's share. x is read once for all."""
+    results = list(products)
+    if not (adapted := {i: w for i, w in enumerate(kernels) if isinstance(w, Adapted)}):
+        return results
+    a = jnp.concatenate([w.a for w in adapted.values()], axis=-1).astype(x.dtype)
+    *ends, _ = accumulate(w.a.shape[-1] for w in adapted.values())
+    low_ranks = jnp.split(multiply(x.reshape(*x.shape[:2], -1), a), ends, axis=2)
+    for (i, w), low_rank in zip(adapted.items(), low_ranks, strict=True):
+        b = w.b.astype(x.dtype).reshape(*w.b.shape[: a.ndim - 1], -1)
+        results[i] += multiply(low_rank, b).reshape(results[i].shape)
+    return results

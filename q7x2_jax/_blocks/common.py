@@ -63,11 +63,11 @@ def project_each(
 ) -> list[Array]:
     if any(isinstance(w, Adapted) for w in kernels):
         products = project_each(formula, x, [plain(w) for w in kernels], implementation, einsum)
-        return [updated(y, x, w) for y, w in zip(products, kernels, strict=True)]
+        return updated(products, x, kernels)
     left, right, _ = re.split(",|->", formula)
     summed, transposed = len(set(left) & set(right)), right[0] not in left
     depth = math.prod(x.shape[-summed:])
-    if are_few_rows(x, depth, transposed):
+    if are_few_rows(x, depth, kernels, transposed):
         matrices = [w if transposed else w.reshape(depth, -1) for w in kernels]
         rows = multiply_rows(x.reshape(1, -1, depth), matrices, transposed, implementation)
         shapes = (w.shape[:1] if transposed else w.shape[summed:] for w in kernels)

@@ -80,7 +80,7 @@ def run_experts(
         return expert_products(rows, matrices[None], offsets, implementation=implementation)
 
     def multiply(rows: Array, kernel: Array) -> Array:
-        return updated(product(rows, plain(kernel)), rows, kernel, product)
+        return updated([product(rows, plain(kernel))], rows, [kernel], product)[0]
 
     places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
     rows = _repeat_rows(active, x.reshape(-1, hidden), order, places)

@@ -15,6 +15,7 @@ from q7x2_jax._core.dispatch import Implementation, Passes
 from q7x2_jax._core.primitive import Op
 
 _NAMES = [f"w{i}" for i in range(6)]
+_LARGE = 2**23  # Elements of a single matrix, beyond which XLA's tuned kernels read it as fast.
 _Result = Float[Array, "B T _"] | None
 
 
@@ -69,8 +70,10 @@ _OPS = {
 }
 
 
-def are_few_rows(x: Any, depth: int, transposed: bool = False) -> bool:
+def are_few_rows(x: Any, depth: int, weights: Sequence[Array], transposed: bool) -> bool:
     """Whether `multiply_rows` is the faster. On a mesh, XLA knows best how to cut the products."""
+    if len(weights) == 1 and size(weights[0]) > _LARGE and not transposed:
+        return False
     meshes, elements = (jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh), size(x)
     # Beyond 64 rows the arithmetic counts, and only small matrices gain from the saved launches.
     most = 1 if transposed or x.dtype == "float32" else 64 if depth > 2048 else 128

@@ -80,7 +80,7 @@ def test_no_frozen_weight_is_differentiated_or_copied(remat):
     pattern = r"stablehlo\.(?:dot_general|concatenate|dynamic_slice).*tensor<([\dx]+)x\w+>\n"
     shapes = {tuple(map(int, x.split("x"))) for x in re.findall(pattern, text)}
     wide = [x for x in shapes if 37 in x and x != (1, 8, 37)]  # A block of the loss has 8 tokens.
-    assert len(wide) > 3 and [x for x in wide if not {13, 11, 22, 33} & {*x}] == []
+    assert len(wide) > 3 and [x for x in wide if not {13, 11, 22, 33, 44, 66} & {*x}] == []
 
 
 def test_adapters_keep_no_more_activations():
