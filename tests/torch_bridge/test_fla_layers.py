@@ -6,6 +6,7 @@ Their other kernels need a GPU. FLA's own layers are in the package `flash-linea
 import pytest
 import torch
 from torch.utils import checkpoint
+from transformers.integrations import hub_kernels
 
 from tests.support import assert_close
 from tests.support.models import (
@@ -59,8 +60,10 @@ def test_flas_layers(name, rule, offsets, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_transformers_model(mode):
+def test_a_transformers_model(mode, monkeypatch):
     pytest.importorskip("fla")
+    # torch 2.11 calls any compilation an export, for which transformers would leave FLA.
+    monkeypatch.setattr(hub_kernels, "is_torchdynamo_exporting", lambda: False)
     model = small_model("qwen3_5", DEVICE).train()
 
     def run(ids):
