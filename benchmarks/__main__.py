@@ -15,6 +15,7 @@ from benchmarks import clock, contest, schedule
 from benchmarks.schedule import CASES
 
 _PACKAGES = ("jax", "torch", "triton", "transformers", "fla-core", "flash-qla")
+_PACKAGES += "flashinfer-python", "attn-gym"
 _ROW = "{:36} {:13} {:8} {:>10} {:>8} {:>9} {:>8} {:>8}"
 
 

@@ -109,6 +109,7 @@ def rule(
     peers = peer("FLA", "fla.ops.gated_delta_rule:chunk_gated_delta_rule", theirs)
     if dtype != torch.float32 and "sizes" not in options:
         peers += peer("FlashQLA", "flash_qla:chunk_gated_delta_rule", theirs)
+        peers += [] if normalize else _flashinfer_and_attn_gym(inputs["v"], offsets)
     if offsets is None and not normalize:
         path = "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule"
         peers += peer("transformers", path, _transformers_rule, on_gpu=False)
@@ -124,6 +125,24 @@ def rule(
         invariant=invariant,
         normalize_qk=normalize,
     )
+
+
+def _flashinfer_and_attn_gym(v: Tensor, offsets: Any) -> list[Contender]:
+    """FlashInfer is vLLM's default for prefill. It gets the decays themselves, as it does there."""
+    offsets = np.arange(len(v) + 1) * v.shape[1] if offsets is None else offsets
+    packed = {"cu_seqlens": torch.tensor(offsets, dtype=torch.int32, device=DEVICE)}
+    packed["max_seqlen"] = int(np.diff(offsets).max())
+
+    def in_flashinfer(theirs: Any, cu_seqlens: Any = None, **inputs: Tensor) -> Tensor:
+        rows = {name: x.flatten(0, 1) for name, x in inputs.items()}
+        return theirs(**rows | {"g": rows["g"].exp()}, **packed).view_as(v)
+
+    def in_attn_gym(theirs: Any, g: Tensor, **inputs: Tensor) -> Tensor:
+        return theirs(gate=g, **inputs)[0]
+
+    found = peer("FlashInfer", "flashinfer.gdn_prefill:chunk_gated_delta_rule", in_flashinfer)
+    found = [replace(x, has_backward=False) for x in found]
+    return found + peer("attn-gym", "attn_gym.linear:chunk_gdn", in_attn_gym)
 
 
 def _jax_stacks() -> list[Contender]:
@@ -201,11 +220,17 @@ def kda(heads: int, *, bounded: bool = True, invariant: bool = False) -> Contest
         ops.fwd(q, k, v, g, raw_beta, 128**-0.5, out, workspace, *gate, offsets)
         return out
 
+    def in_attn_gym(theirs: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, **rest: Tensor) -> Any:
+        gym = importlib.import_module("attn_gym.linear.kda")
+        g = gym.bound_gate(g, rest["a_log"], rest["dt_bias"], lower_bound=bound)
+        return theirs(gym.l2norm(q), gym.l2norm(k), v, g, rest["beta"])[0]
+
     offsets = torch.tensor([0, length], dtype=torch.int32, device=DEVICE)
     peers = peer("FLA", "fla.ops.kda:chunk_kda", in_fla)
     if bounded:
         found = peer("vLLM", "vllm._flashkda_C:__name__", in_vllm)
         peers += [replace(x, has_backward=False) for x in found]
+        peers += peer("attn-gym", "attn_gym.linear:chunk_kda", in_attn_gym)
     return _contest(
         "chunk_gated_delta_rule",
         inputs,
