@@ -2,21 +2,17 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from q7x2_jax._core.checks import Spec
 from torch_bridge._core.torch_internals import without_modes
 from torch_bridge.fla._arguments import UnknownKeywordError
 from torch_bridge.fla._context import context_obstacle
 
 _UNREAD = "cu_seqlens_cpu", "chunk_indices"
-
-
-class _Like(NamedTuple):
-    shape: torch.Size
-    dtype: torch.dtype
 
 
 def obstacle(function: Callable[..., Any], call: dict[str, Any]) -> str | None:
@@ -31,7 +27,7 @@ def obstacle(function: Callable[..., Any], call: dict[str, Any]) -> str | None:
         return reason
     # All ranks must take the same back end. If one has a bad argument, q7x2 raises on all.
     declined = errors if context is None else (NotImplementedError, UnknownKeywordError)
-    kinds = [(k, _Like(x.shape, x.dtype) if isinstance(x, Tensor) else x) for k, x in call.items()]
+    kinds = [(k, Spec(x.shape, x.dtype) if isinstance(x, Tensor) else x) for k, x in call.items()]
     try:
         return _error_on_meta(function, tuple(kinds), declined)
     except errors as error:  # One that is not declined, or an argument that has no hash.
@@ -52,7 +48,7 @@ def _error_on_meta(
     """Makes the call on tensors without data, which runs all its checks and no kernel."""
     with without_modes():  # Selective checkpointing counts ops, and would not see these again.
         call = {
-            name: torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, _Like) else x
+            name: torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Spec) else x
             for name, x in kinds
         }
         try:
