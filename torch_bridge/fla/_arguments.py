@@ -13,7 +13,7 @@ _PASSING_THROUGH = {
     *("output_attentions", "output_hidden_states", "output_router_logits"),
     *("cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids"),
 }
-# What only steers FLA's launches. The chunked rules take `chunk_size` before this is asked.
+# What only steers FLA's launches. The chunked rules also read `chunk_size`.
 _HINTS = {
     *("cu_seqlens_cpu", "chunk_indices", "disable_recompute", "use_graph", "max_num_seqs"),
     *("safe_gate", "chunk_size"),

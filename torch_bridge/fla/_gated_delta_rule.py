@@ -51,7 +51,6 @@ def chunk_gated_delta_rule(
 
     def call(rule: Any) -> tuple[Tensor, Tensor | None]:
         refuse(return_intermediate_states=return_intermediate_states)
-        chunk_size = kwargs.pop("chunk_size", 64)
         a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
         return run(
             rule,
@@ -65,7 +64,7 @@ def chunk_gated_delta_rule(
             output_final_state=output_final_state,
             cu_seqlens=cu_seqlens,
             normalize_qk=use_qk_l2norm_in_kernel,
-            chunk_size=chunk_size,
+            chunk_size=kwargs.get("chunk_size", 64),
         )
 
     return with_rule(cp_context, q, call)

@@ -55,7 +55,6 @@ def chunk_kda(
         refuse(return_intermediate_states=return_intermediate_states)
         if safe_gate and use_gate_in_kernel and lower_bound is None:
             raise ValueError("safe_gate with use_gate_in_kernel needs a lower_bound, got None")
-        chunk_size = kwargs.pop("chunk_size", 64)
         a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
         return run(
             rule,
@@ -69,7 +68,7 @@ def chunk_kda(
             output_final_state=output_final_state,
             cu_seqlens=cu_seqlens,
             normalize_qk=use_qk_l2norm_in_kernel,
-            chunk_size=chunk_size,
+            chunk_size=kwargs.get("chunk_size", 64),
         )
 
     return with_rule(cp_context, q, call)
