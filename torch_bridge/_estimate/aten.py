@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,15 +86,11 @@ def matmul_unit(*tensors: Tensor) -> str:
     return _work.product_unit(*(x.dtype for x in tensors), tf32=tf32)
 
 
-def _matmul(first: int) -> Callable[..., tuple[str, Work]]:
+def _matmul(first: int, args: Any, inputs: Any, outputs: Any) -> tuple[str, Work]:
     """The work of a matrix product whose operands are arguments `first` and `first + 1`."""
-
-    def formula(args: Any, inputs: Any, outputs: Any) -> tuple[str, Work]:
-        lhs, rhs = args[first : first + 2]
-        moved, unit = sum(map(touched, (*inputs, *outputs))), matmul_unit(lhs, rhs)
-        return "matmul", _work.matmul(outputs[0].numel(), lhs.shape[-1], moved, unit)
-
-    return formula
+    lhs, rhs = args[first : first + 2]
+    moved, unit = sum(map(touched, (*inputs, *outputs))), matmul_unit(lhs, rhs)
+    return "matmul", _work.matmul(outputs[0].numel(), lhs.shape[-1], moved, unit)
 
 
 def _grouped_matmul(args: Any, inputs: Any, outputs: Any) -> tuple[str, Work]:
@@ -124,8 +121,8 @@ def _convolution_backward(args: Any, inputs: Any, outputs: Any) -> tuple[str, Wo
 
 
 _PRODUCTS: dict[str, Callable[..., tuple[str, Work]]] = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "int_mm", "scaled_mm"), _matmul(0)),
-    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _matmul(1)),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "int_mm", "scaled_mm"), partial(_matmul, 0)),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), partial(_matmul, 1)),
     "grouped_mm": _grouped_matmul,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
