@@ -111,7 +111,6 @@ def _causal_conv(
     final_ref: Ref | None,
     outputs: list[Ref],
 ) -> None:
-
     def work(place: ConvBlock) -> None:
         walker, channels = Walker.of(settings, place, inputs, outputs), place.channels
 

@@ -1,10 +1,11 @@
 """The halves of a decoder layer as an estimate traces them: bfloat16, on one GPU, with a cache.
 
-All but latent attention run `CausalLM`'s own blocks. Scales that change no shape, such as a
-softmax's temperature, are left out.
+They run `CausalLM`'s own blocks. Scales that change no shape, such as a softmax's temperature, are
+left out.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from q7x2_jax._blocks import attention as _attention
 from q7x2_jax._blocks import feed_forward
-from q7x2_jax._blocks.common import Arrays, Shape, rms_norm, rows_at, sizes
+from q7x2_jax._blocks import latent_attention as _latent
+from q7x2_jax._blocks.common import Arrays, Shape, project, rows_at, sizes
 from q7x2_jax._blocks.linear_attention import Dims, GatedDeltaNetCache, gated_delta_net
 from q7x2_jax._blocks.padding import Padding
 from q7x2_jax._core.configs.stack import Attention, Experts, LatentAttention, LinearAttention, Stack
@@ -83,44 +85,33 @@ def attention(stack: Stack, heads: Attention, step: ModelStep, window: int | Non
 
 def latent_attention(stack: Stack, heads: LatentAttention, step: ModelStep) -> Block:
     """Prefill expands the latent into keys and values. Decoding attends to the latent itself."""
-    rank, plain, rotary = heads.kv_rank, heads.plain_dim, heads.rotary_dim
-    weights = {
-        "down": bf16(stack.hidden, heads.q_rank + rank + rotary),
-        "kv_norm": bf16(rank),
-        **({"q_norm": bf16(heads.q_rank)} if heads.q_rank else {}),
-        "q": bf16(heads.q_rank or stack.hidden, heads.heads * (plain + rotary)),
-        "k": bf16(rank, heads.heads, plain),
-        "v": bf16(rank, heads.heads, heads.v_dim),
-        **({"gate": bf16(stack.hidden, heads.heads * heads.gate_dim)} if heads.gate_dim else {}),
-        "out": bf16(heads.heads * heads.v_dim, stack.hidden),
-    }
 
-    def run(x: Array, w: Arrays) -> tuple[Array, Array]:
-        q, latent, k_rope = jnp.split(x @ w["down"], [heads.q_rank, heads.q_rank + rank], axis=2)
-        q = (rms_norm(q, w["q_norm"], EPS) if heads.q_rank else x) @ w["q"]
-        q, q_rope = jnp.split(q.reshape(*x.shape[:2], heads.heads, -1), [plain], axis=3)
-        angles = rows_at(w["angles"], w["positions"])[:, :, None]
-        q_rope, k_rope = _rotate(q_rope, angles), _rotate(k_rope[:, :, None], angles)
-        latent = rms_norm(latent, w["kv_norm"], EPS)
-        cache = _append(w["latents"], jnp.concatenate([latent, k_rope[:, :, 0]], axis=2))
-        if step.past:
-            q = jnp.concatenate([jnp.einsum("bthd,rhd->bthr", q, w["k"]), q_rope], axis=3)
+    def mix(w: Arrays, q: Array, latent: Array, shared: Array) -> tuple[Array, Array]:
+        if heads.rotary_dim:
+            angles = rows_at(w["angles"], w["positions"])
+            q, turning = jnp.split(q, [heads.plain_dim], axis=3)
+            q = jnp.concatenate([q, _rotate(turning, angles[:, :, None])], axis=3)
+            shared = _rotate(shared, angles)
+        cache = _append(w["latents"], jnp.concatenate([latent, shared], axis=2))
+
+        def in_latents(q: Array) -> Array:
             scores = jax.nn.softmax(jnp.einsum("bthr,bsr->bths", q, cache))
-            y = jnp.einsum("bths,bsr->bthr", scores, cache[..., :rank])
-            y = jnp.einsum("bthr,rhd->bthd", y, w["v"])
-        else:
-            k, v = (jnp.einsum("btr,rhd->bthd", latent, w[name]) for name in "kv")
-            q = jnp.concatenate([q, q_rope], axis=3)
-            k = jnp.concatenate([k, jnp.broadcast_to(k_rope, q_rope.shape)], axis=3)
-            size = max(plain + rotary, heads.v_dim)  # The kernel takes only one head size.
-            y = jax.nn.dot_product_attention(*(_pad(t, size) for t in (q, k, v)), is_causal=True)
-        y = y[..., : heads.v_dim]
-        if heads.gate_dim:
-            y *= jax.nn.sigmoid(x @ w["gate"]).reshape(*y.shape[:3], heads.gate_dim)
-        return y.reshape(*x.shape[:2], -1) @ w["out"], cache
+            return jnp.einsum("bths,bsr->bthr", scores, cache[..., : heads.kv_rank])
 
-    latents = bf16(step.batch, step.past + step.length, rank + rotary)
-    return Block(run, weights, {"latents": latents}, _rope_tables(step, rotary))
+        if step.past:
+            return _latent.absorbed(heads, w["kv_kernel"], q, in_latents), cache
+        kv = project("btr,rhc->bthc", latent, w["kv_kernel"])
+        k, v = _latent.keys_and_values(heads, kv, shared)
+        size = max(k.shape[3], v.shape[3])  # The kernel takes only one head size.
+        y = jax.nn.dot_product_attention(*(_pad(t, size) for t in (q, k, v)), is_causal=True)
+        return y[..., : heads.v_dim], cache
+
+    return Block(
+        lambda x, w: _latent.latent_attention(w, x, heads, partial(mix, w)),
+        _abstract(_latent.latent_shapes(stack.hidden, heads)),
+        {"latents": bf16(step.batch, step.past + step.length, heads.kv_rank + heads.rotary_dim)},
+        _rope_tables(step, heads.rotary_dim),
+    )
 
 
 def _rotate(x: Array, angles: Array) -> Array:

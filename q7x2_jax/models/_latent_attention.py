@@ -1,9 +1,4 @@
-"""Kimi Linear's full attention: multi-head latent attention, without RoPE.
-
-A token's keys and values are projections of one short latent vector, and all heads' keys end in the
-same few channels. The cache keeps only those two. To attend to it, the keys' projection moves over
-to the queries, and the values' comes after the softmax.
-"""
+"""Kimi Linear's full attention: multi-head latent attention, without RoPE."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,15 +8,14 @@ from flax import nnx
 from jax import P
 from jaxtyping import Array, Float
 
-from q7x2_jax._blocks.adapted import Adapted, plain
-from q7x2_jax._blocks.common import Arrays, Axis, Shape, project
+from q7x2_jax._blocks import latent_attention as block
+from q7x2_jax._blocks.common import Arrays, project
 from q7x2_jax._core.configs.stack import LatentAttention as Heads
 from q7x2_jax.models._attend import attend, with_tokens
 from q7x2_jax.models._modules import Block, Mixer, Options
 from q7x2_jax.models._placement import on_each_device
 from q7x2_jax.models._tokens import Tokens
 
-_EPS = 1e-6  # The latent's norm does not follow the config.
 _KERNELS = {
     "q_proj": "q_kernel",
     "kv_a_proj_with_mqa": "latent_kernel",
@@ -47,42 +41,30 @@ class LatentAttention(Block, Mixer):
 
     def __init__(self, options: Options, rngs: nnx.Rngs) -> None:
         stack = options.settings.stack
-        own = stack.attention
-        assert isinstance(own, Heads)
-        hidden, heads = Axis(stack.hidden, "embed"), Axis(own.heads, "heads")
-        shapes: dict[str, Shape] = {
-            "q_kernel": (hidden, heads, own.plain_dim + own.rotary_dim),
-            "latent_kernel": (hidden, own.kv_rank + own.rotary_dim),
-            "latent_norm": (own.kv_rank,),
-            "kv_kernel": (own.kv_rank, heads, own.plain_dim + own.v_dim),
-            "out_kernel": (heads, own.v_dim, hidden),
-        }
-        super().__init__(options, shapes, rngs)
-        self.heads = own
+        assert isinstance(stack.attention, Heads)
+        super().__init__(options, block.latent_shapes(stack.hidden, stack.attention), rngs)
+        self.heads = stack.attention
 
     def mix(self, x: Array, tokens: Tokens, cache: LatentCache | None) -> tuple[Array, Any]:
-        weights, options, axes = self.weights, self.options, self.options.placement.axes
-        rows = P(axes("rows", len(x)))
-        by_heads = P(*rows, None, axes("heads", self.heads.heads))
-        q = project("btd,dhc->bthc", x, weights["q_kernel"], options.others)
-        both = project("btd,dc->btc", x, weights["latent_kernel"], options.others)
-        latent, shared = jnp.split(both, [self.heads.kv_rank], axis=2)
-        latent = options.norm(latent, weights["latent_norm"], _EPS)
+        mix = partial(self._attend, tokens, cache)
+        return block.latent_attention(self.weights, x, self.heads, mix, self.options.others)
+
+    def _attend(
+        self, tokens: Tokens, cache: LatentCache | None, q: Array, latent: Array, shared: Array
+    ) -> tuple[Array, LatentCache | None]:
+        kernel, options, axes = self.weights["kv_kernel"], self.options, self.options.placement.axes
+        heads, rows = self.heads, P(axes("rows", len(q)))
+        by_heads = P(*rows, None, axes("heads", heads.heads))
         if cache is not None:
             new = LatentCache(jnp.concatenate([latent, shared], axis=2))
             cache = on_each_device(with_tokens, rows, rows)(cache, new, tokens)
         if cache is None or tokens.is_first:
-            kv = project("btr,rhc->bthc", latent, weights["kv_kernel"], options.others)
+            kv = project("btr,rhc->bthc", latent, kernel, options.others)
             specs = by_heads, by_heads, rows, rows
-            y = on_each_device(partial(_expanded, options), specs, by_heads)(q, kv, shared, tokens)
-        else:
-            in_latents = on_each_device(
-                partial(_in_latents, self.heads), (by_heads, rows, rows), by_heads
-            )
-            y = _absorbed(
-                self.heads, weights["kv_kernel"], q, lambda q: in_latents(q, cache, tokens)
-            )
-        return project("bthc,hcd->btd", y, weights["out_kernel"], options.others), cache
+            expanded = on_each_device(partial(_expanded, options, heads), specs, by_heads)
+            return expanded(q, kv, shared, tokens), cache
+        in_latents = on_each_device(partial(_in_latents, heads), (by_heads, rows, rows), by_heads)
+        return block.absorbed(heads, kernel, q, lambda q: in_latents(q, cache, tokens)), cache
 
     def empty_cache(self, rows: int, max_length: int) -> LatentCache:
         size = self.heads.kv_rank + self.heads.rotary_dim
@@ -104,28 +86,11 @@ class LatentAttention(Block, Mixer):
         }
 
 
-def _expanded(options: Options, q: Array, kv: Array, shared: Array, tokens: Tokens) -> Array:
-    k, v = jnp.split(kv, [q.shape[3] - shared.shape[2]], axis=3)
-    k = jnp.concatenate([k, shared[:, :, None].repeat(q.shape[2], axis=2)], axis=3)
+def _expanded(
+    options: Options, heads: Heads, q: Array, kv: Array, shared: Array, tokens: Tokens
+) -> Array:
+    k, v = block.keys_and_values(heads, kv, shared)
     return attend(q, k, v, ends=tokens.ends, implementation=options.others)
-
-
-def _absorbed(heads: Heads, kernel: Array | Adapted, q: Array, in_latents: Any) -> Array:
-    """An adapter passes through its own rank, so that its update is not rounded away."""
-    q, shared = jnp.split(q, [heads.plain_dim], axis=3)
-
-    def halves(x: Array) -> list[Array]:
-        return jnp.split(x.astype(q.dtype).reshape(len(x), heads.heads, -1), [q.shape[3]], axis=2)
-
-    to_latent, from_latent = (partial(jnp.einsum, x) for x in ("bthc,rhc->bthr", "bthr,rhc->bthc"))
-    keys, values = halves(plain(kernel))
-    moved = to_latent(q, keys)
-    if isinstance(kernel, Adapted):
-        a, (key_update, value_update) = kernel.a.astype(q.dtype), halves(kernel.b)
-        moved += to_latent(q, key_update) @ a.T
-    mixed = in_latents(jnp.concatenate([moved, shared], axis=3))
-    y = from_latent(mixed, values)
-    return y + from_latent(mixed @ a, value_update) if isinstance(kernel, Adapted) else y
 
 
 def _in_latents(heads: Heads, q: Array, cache: LatentCache, tokens: Tokens) -> Array:
