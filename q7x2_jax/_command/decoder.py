@@ -1,6 +1,5 @@
 """A whole decoder as a function of abstract arrays, from token ids to the next token's logits."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from q7x2_jax._blocks.common import Arrays, rms_norm, rows_at
 from q7x2_jax._command import blocks
 from q7x2_jax._command.blocks import EPS, Block, ModelStep, bf16
 from q7x2_jax._core.configs.stack import LINEAR, SLIDING, SPARSE, LatentAttention, Layer, Stack
+from q7x2_jax._core.cost.work import nbytes
 
 
 class Decoder:
@@ -35,10 +35,8 @@ class Decoder:
         }
         every = [block for region in self._regions for block in self._blocks[region]]
         outer = [*[table] * (1 if stack.tied_embeddings else 2), *[norm] * (len(every) + 1)]
-        self.weight_bytes = _bytes(
-            [*outer, *(x for block in every for x in block.weights.values())]
-        )
-        self.cache_bytes = _bytes(x for block in every for x in block.cache.values())
+        self.weight_bytes = nbytes(*outer, *(x for block in every for x in block.weights.values()))
+        self.cache_bytes = nbytes(*(x for block in every for x in block.cache.values()))
 
     def __call__(self, arrays: dict[str, Any]) -> tuple[Array, object]:
         x, caches = rows_at(arrays["embedding"], arrays["ids"]), {}
@@ -74,7 +72,3 @@ def _blocks(stack: Stack, layer: Layer, step: ModelStep) -> tuple[Block, Block]:
     if layer.feed_forward == SPARSE and stack.experts:
         return mixer, blocks.mixture(stack.hidden, stack.experts)
     return mixer, blocks.mlp(stack.hidden, stack.mlp_width)
-
-
-def _bytes(arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
