@@ -86,12 +86,15 @@ def scan_sequences(
     state_shape: tuple[int, ...],
     initial_state: Array | None,
     cu_seqlens: Array | None,
-    parents: Array | None = None,
+    parents: Array | None,
+    segment_ids: Array | None,
 ) -> tuple[Array, Array]:
     """Runs `step(state, token)` along each sequence, for the outputs and the last states.
 
     In a tree, a sequence's descendants take on each state that it reaches.
     """
+    if segment_ids is not None:
+        return _scan_segments(step, tokens, state_shape, initial_state, segment_ids)
     (batch, length), wide = tokens[0].shape[:2], wide_dtype(tokens[0])
     rows = _Membership.of(cu_seqlens, batch, length, parents)
     shape = batch, rows.sequences, *state_shape
@@ -150,7 +153,7 @@ def scan_in_pool(
     return rows.screened(use.blank(out, rows.offsets)), write_slots(pool, targets, kept)
 
 
-def scan_segments(
+def _scan_segments(
     step: Callable[[Array, Any], tuple[Array, Array]],
     tokens: Sequence[Array],
     state_shape: tuple[int, ...],

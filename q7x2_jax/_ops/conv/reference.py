@@ -9,7 +9,7 @@ from jax import Array
 from pallas_kernels.common.slots import SlotIndices
 from q7x2_jax._core.checks import check_segments_alone, check_tree_alone
 from q7x2_jax._ops.common.pool import PoolUse, lengths_of, pool_arguments
-from q7x2_jax._ops.common.reference import scan_in_pool, scan_segments, scan_sequences
+from q7x2_jax._ops.common.reference import scan_in_pool, scan_sequences
 
 
 def causal_conv1d(
@@ -31,7 +31,13 @@ def causal_conv1d(
     num_drafts: int = 0,
 ) -> tuple[Array, Array | None]:
     """`y[t] = activation(bias + Σ_w weight[:, w] · x[t − (W−1) + w])`."""
-    step, tokens, shape = _walk(x, weight, bias, activation)
+
+    def step(past: Array, token: Any) -> tuple[Array, Array]:
+        window = jnp.concatenate([past, token[0][None]])
+        y = jnp.sum(window * weight.T, axis=0) + (0 if bias is None else bias)
+        return window[1:], y if activation is None else jax.nn.silu(y)
+
+    tokens, shape = [x], (weight.shape[1] - 1, x.shape[2])
     check_segments_alone(segment_ids, cu_seqlens, state_indices=state_indices)
     check_tree_alone(parents, cu_seqlens, state_indices=state_indices)
     state = _turned(initial_state, state_layout)
@@ -40,10 +46,7 @@ def causal_conv1d(
         indices = state_indices, start_indices, snapshot_at, snapshot_indices
         y, states = scan_in_pool(step, tokens, state[:, :memory], cu_seqlens, *indices)
         return y.astype(x.dtype), _turned(state.at[:, :memory].set(states), state_layout)
-    if segment_ids is None:
-        y, state = scan_sequences(step, tokens, shape, state, cu_seqlens, parents)
-    else:
-        y, state = scan_segments(step, tokens, shape, state, segment_ids)
+    y, state = scan_sequences(step, tokens, shape, state, cu_seqlens, parents, segment_ids)
     state = _turned(state.astype(x.dtype), state_layout)
     return y.astype(x.dtype), state if output_final_state else None
 
@@ -99,16 +102,3 @@ def _speculate(
 
 def _turned(state: Array | None, layout: str) -> Any:
     return state if state is None else jnp.asarray(state.mT if layout == "cw" else state)
-
-
-def _walk(
-    x: Array, weight: Array, bias: Array | None, activation: str | None
-) -> tuple[Any, list[Array], tuple[int, ...]]:
-    """The step, the tokens and the state's shape."""
-
-    def step(past: Array, token: Any) -> tuple[Array, Array]:
-        window = jnp.concatenate([past, token[0][None]])
-        y = jnp.sum(window * weight.T, axis=0) + (0 if bias is None else bias)
-        return window[1:], y if activation is None else jax.nn.silu(y)
-
-    return step, [x], (weight.shape[1] - 1, x.shape[2])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from q7x2_jax._core.checks import check_choice, check_segments_alone, check_tree_alone
-from q7x2_jax._ops.common.reference import l2_normalize, scan_in_pool, scan_segments, scan_sequences
+from q7x2_jax._ops.common.reference import l2_normalize, scan_in_pool, scan_sequences
 
 
 def recurrent_gated_delta_rule(
@@ -63,11 +63,8 @@ def recurrent_gated_delta_rule(
         indices = state_indices, start_indices, snapshot_at, snapshot_indices
         out, pool = scan_in_pool(step, tokens, initial_state, cu_seqlens, *indices)
         return out.astype(v.dtype), pool
-    if segment_ids is None:
-        out, states = scan_sequences(step, tokens, shape, initial_state, cu_seqlens, parents)
-    else:
-        out, states = scan_segments(step, tokens, shape, initial_state, segment_ids)
-    return out.astype(v.dtype), states if output_final_state else None
+    out, last = scan_sequences(step, tokens, shape, initial_state, cu_seqlens, parents, segment_ids)
+    return out.astype(v.dtype), last if output_final_state else None
 
 
 def chunk_gated_delta_rule(
