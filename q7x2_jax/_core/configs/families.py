@@ -52,18 +52,14 @@ class Family(NamedTuple):
     activations: tuple[str, ...] = ("silu", "swish")
 
 
-def _qwen3(model_type: str, architecture: str) -> DecoderReader:
-    return DecoderReader(
-        model_type,
-        architecture,
-        qwen3.read_stack,
-        qwen3.read_rope_base,
-        qwen3.FIXED,
-        qwen3.read_attention,
-        1.0,
-    )
-
-
+_qwen3 = partial(
+    DecoderReader,
+    stack=qwen3.read_stack,
+    rope_base=qwen3.read_rope_base,
+    fixed=qwen3.FIXED,
+    attention=qwen3.read_attention,
+    norm_offset=1.0,
+)
 _KIMI = DecoderReader(
     "kimi_linear",
     "KimiLinearForCausalLM",

@@ -1,6 +1,5 @@
 """Each family's linear-attention layer, as its config describes it."""
 
-from dataclasses import replace
 from typing import Literal
 
 from q7x2_jax._core.configs.config import Config
@@ -48,8 +47,7 @@ def kimi(config: Config) -> LinearAttention:
     """transformers does not read the two keys that Kimi K3 added. vLLM and SGLang do."""
     nested = config.section("linear_attn_config")
     lower_bound = nested.negative_or_none("gate_lower_bound")
-    full_rank_gate = nested.flag("use_full_rank_gate")
-    return replace(_low_rank(config, 32, lower_bound), full_rank_gate=full_rank_gate)
+    return _low_rank(config, 32, lower_bound, full_rank_gate=nested.flag("use_full_rank_gate"))
 
 
 def glm(config: Config) -> LinearAttention:
@@ -73,7 +71,9 @@ def ling(config: Config) -> LinearAttention:
     return LinearAttention(heads, heads, size, size, taps, options, has_channel_gates=True)
 
 
-def _low_rank(config: Config, usual_heads: int, lower_bound: float | None) -> LinearAttention:
+def _low_rank(
+    config: Config, usual_heads: int, lower_bound: float | None, **flags: bool
+) -> LinearAttention:
     """Checkpoints have the sizes in a section, which overrides transformers' own keys."""
     nested = config.section("linear_attn_config")
     heads = nested.size("num_heads", config.size("linear_num_heads", usual_heads))
@@ -81,7 +81,7 @@ def _low_rank(config: Config, usual_heads: int, lower_bound: float | None) -> Li
     taps = nested.size("short_conv_kernel_size", config.size("linear_conv_kernel_dim", 4))
     options = LayerOptions(config.positive("rms_norm_eps", 1e-5), "sigmoid", False, lower_bound)
     return LinearAttention(
-        heads, heads, size, size, taps, options, has_channel_gates=True, low_rank=True
+        heads, heads, size, size, taps, options, has_channel_gates=True, low_rank=True, **flags
     )
 
 
