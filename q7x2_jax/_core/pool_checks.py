@@ -17,9 +17,8 @@ def by_name(indices: SlotIndices | None) -> dict[str, Any]:
 
 
 def check_no_pool(indices: SlotIndices) -> None:
-    for name, x in zip(NAMES, indices, strict=True):
-        if x is not None:
-            raise ValueError(f"{name} is for a pool, and needs state_indices too")
+    if given := list(by_name(indices)):
+        raise ValueError(f"{given[0]} is for a pool, and needs state_indices too")
 
 
 def check_layer_pool(indices: SlotIndices, cache: Any, axis_name: Any = None) -> None:
@@ -45,9 +44,8 @@ def check_pool_use(sizes: Sizes, indices: SlotIndices, offsets: Any, *, by_token
         _check_by_token(sizes, indices, offsets)
 
     values = SlotIndices(*map(host_values, indices))
-    if all(x is None for x in values):
-        return
-    _check_values(values, sequence_lengths(sizes, offsets), sizes["P"])
+    if values.state is not None:
+        _check_values(values, sequence_lengths(sizes, offsets), sizes["P"])
 
 
 def sequence_lengths(sizes: Sizes, offsets: Any) -> np.ndarray | None:
@@ -74,7 +72,7 @@ def _check_by_token(sizes: Sizes, indices: SlotIndices, offsets: Any) -> None:
 
 
 def _check_values(given: SlotIndices, lengths: np.ndarray | None, size: int) -> None:
-    if given.state is None or (given.state.ndim == 2 and lengths is None):
+    if given.state.ndim == 2 and lengths is None:
         return  # Which of the entries count is not known.
     state = given.state.astype(np.int64)
     if state.ndim == 2:
