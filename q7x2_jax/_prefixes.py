@@ -64,24 +64,22 @@ def pack_prefixes(
     for row in rows:
         _insert(root, row)
 
-    nodes: list[_Node] = []
-    parents, offsets = [], [0]
+    parents: list[int] = []
+    offsets = [0]
     waiting = [(x, -1) for x in reversed(root.children.values())]
     while waiting:
         node, parent = waiting.pop()
-        waiting += [(x, len(nodes)) for x in reversed(node.children.values())]
+        waiting += [(x, len(parents)) for x in reversed(node.children.values())]
         node.start = offsets[-1]
-        nodes.append(node)
         parents.append(parent)
         offsets.append(node.start + len(node.tokens))
 
     step = max(1 << offsets[-1].bit_length() >> 3, _SHORTEST_STEP)
     packed = np.zeros((1, max(offsets[-1] + -offsets[-1] % step, step)), ids.dtype)
-    for node in nodes:
-        packed[0, node.start :][: len(node.tokens)] = node.tokens
-    index, spare = np.zeros(ids.shape, np.int32), 2 * len(ids) - len(nodes)
+    index, spare = np.zeros(ids.shape, np.int32), 2 * len(ids) - len(parents)
     for places, real, row in zip(index, mask, rows, strict=True):
         places[real != 0] = _places(root, row)
+    packed[0, index[mask != 0]] = ids[mask != 0]
     offsets, parents = offsets + offsets[-1:] * spare, parents + [-1] * spare
     return PrefixTree(packed, np.array(offsets, np.int32), np.array(parents, np.int32), index)
 
