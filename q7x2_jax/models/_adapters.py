@@ -5,7 +5,7 @@ and join those projections differently, so each module's `spread` says where the
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -145,14 +145,12 @@ def _adapted_kernels(
         if x.owner == owner:
             for name, b in module.spread(x.name, x.alpha / x.rank * x.lora_b[...]).items():
                 factors.setdefault(name, []).append((x.lora_a[...], b))
-
-    def joined(kernel: Array, a: Sequence[Array], b: Sequence[Array]) -> Adapted:
-        return Adapted(kernel, jnp.concatenate(a, -1), jnp.concatenate(b, a[0].ndim - 2))
-
-    return {
-        name: joined(getattr(module, name).get_value(), *zip(*pairs, strict=True))
-        for name, pairs in factors.items()
-    }
+    kernels = {}
+    for name, pairs in factors.items():
+        a, b = zip(*pairs, strict=True)
+        kernel = getattr(module, name).get_value()
+        kernels[name] = Adapted(kernel, jnp.concatenate(a, -1), jnp.concatenate(b, a[0].ndim - 2))
+    return kernels
 
 
 def merge(model: Any) -> None:

@@ -34,7 +34,7 @@ def rule_summary(
 ) -> tuple[Float[Array, "B Hv K V"], Float[Array, "B Hv K K"]]:
     """S₀ and M of `summarize_shard`. Private."""
     (offsets,) = by_row(v.shape[0], cu_seqlens)
-    state, transition = summarize_shard(
+    return summarize_shard(
         Arguments(Tokens(q, k, v, g, beta), offsets=offsets),
         reverse=bool(reverse),
         scale=split_scale(scale, k.shape[3])[0],
@@ -42,4 +42,3 @@ def rule_summary(
         chunk=int(chunk_size),
         implementation=implementation,
     )
-    return state, transition
