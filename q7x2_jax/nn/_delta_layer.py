@@ -23,7 +23,7 @@ from q7x2_jax._core.checks import (
     check_segments_alone,
     check_tree_alone,
 )
-from q7x2_jax._core.configs.stack import LayerOptions, LinearAttention
+from q7x2_jax._core.configs.stack import LayerOptions
 from q7x2_jax._core.dispatch import Implementation
 from q7x2_jax._core.layer import adapter_for
 from q7x2_jax._core.layer_checks import DeltaSettings, check_mask_alone, check_uncut
@@ -62,10 +62,17 @@ class DeltaLayer(DeltaSettings, nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         _parameters.check_sharding(sharding)
-        sizes = self.num_k_heads, self.num_v_heads, self.head_k_dim, self.head_v_dim
-        gates = self._has_channel_gates, self.low_rank, self.full_rank_gate
-        heads = LinearAttention(*sizes, self.conv_kernel_size, options, *gates)
-        self._dims = dims = Dims.of(self.hidden_size, heads)
+        self._dims = dims = Dims(
+            D=self.hidden_size,
+            Hk=self.num_k_heads,
+            G=self.num_v_heads // self.num_k_heads,
+            K=self.head_k_dim,
+            V=self.head_v_dim,
+            W=self.conv_kernel_size,
+            has_channel_gates=self._has_channel_gates,
+            R=self.head_k_dim if self.low_rank else None,
+            full_rank_gate=self.full_rank_gate,
+        )
         self.eps, self.gate_activation = float(options.eps), options.gate_activation
         self.dtype = None if dtype is None else _parameters.float_dtype("dtype", dtype)
         self.param_dtype = _parameters.float_dtype("param_dtype", param_dtype)
