@@ -14,7 +14,7 @@ test example-test jax-test version-test fla-test trainer-test: export MALLOC_PER
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test example-test fla-test lint benchmark notebooks stubs reference jax-test version-test compile-test mosaic-test install-test
-.PHONY: trainer-test unverified verify
+.PHONY: trainer-test unverified verify refit
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -100,6 +100,9 @@ stubs: $(VENV)/.dev
 
 reference: $(VENV)/.dev
 	$(BIN)/python -m tests.support.reference
+
+refit: $(VENV)/.dev
+	$(BIN)/python -m tests.support.refit
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python notebooks/execute.py

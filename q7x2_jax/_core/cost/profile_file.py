@@ -38,18 +38,14 @@ def load(device: str | os.PathLike[str]) -> Profile:
             f"unknown device {os.fspath(device)!r}: give one of {', '.join(known)}, or the path of "
             "a profile file"
         )
-    data = read_file(Path(path))
+    try:
+        data = read_json(Path(path), _LARGEST_FILE)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
     try:
         return parse(data)
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)} is no valid device profile: {error}") from None
-
-
-def read_file(path: Path) -> dict[str, Any]:
-    try:
-        return read_json(path, _LARGEST_FILE)
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
 
 
 def parse(data: dict[str, Any]) -> Profile:

@@ -41,25 +41,6 @@ def calibrate(output: Path, *, progress: Callable[[str], None]) -> str:
     return write_profile(output, measurements, cases())
 
 
-def refit(source: Path, output: Path) -> str:
-    """`calibrate` without a GPU, from the measurements in either of the files that it wrote."""
-    measurements = _profile_file.read_file(source).get("calibration")
-    try:
-        _check_measurements(measurements)
-    except ValueError as error:
-        raise ValueError(f"cannot refit from {str(source)!r}: {error}") from None
-    return write_profile(output, measurements, cases())
-
-
-def _check_measurements(data: Any) -> None:
-    types = {"device": str, "jax": str, "measured_us": dict, "failed": dict}
-    if not isinstance(data, dict) or any(type(data.get(key)) is not t for key, t in types.items()):
-        raise ValueError("it holds no measurements")
-    for name, us in data["measured_us"].items():
-        if type(us) not in (int, float) or not 1e-3 <= us <= 1e9:
-            raise ValueError(f"the time of {name!r:.80} is {us!r:.40}")
-
-
 def write_profile(output: Path, measurements: Any, chosen: Sequence[Case]) -> str:
     measured = measurements["measured_us"]
     samples = {x: Sample(works_of(x), measured[x.name]) for x in chosen if x.name in measured}
