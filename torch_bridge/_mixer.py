@@ -32,8 +32,7 @@ class Projected(NamedTuple):
 
 
 class Mixer(layer.Mixer[Tensor]):
-    def ops(self) -> Ops:
-        return Ops(ops.gdn_gates, ops.chunk_gated_delta_rule, ops.recurrent_gated_delta_rule)
+    OPS = Ops(ops.gdn_gates, ops.chunk_gated_delta_rule, ops.recurrent_gated_delta_rule)
 
     def float_sigmoid(self, x: Tensor) -> Tensor:
         return x.float().sigmoid()

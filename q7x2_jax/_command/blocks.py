@@ -44,17 +44,14 @@ def bf16(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, jnp.bfloat16)
 
 
-def _f32(*shape: int) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(shape, jnp.float32)
-
-
 def _abstract(shapes: Mapping[str, Shape]) -> dict[str, ShapeDtypeStruct]:
     return {name: bf16(*sizes(shape)) for name, shape in shapes.items()}
 
 
 def _rope_tables(step: ModelStep, rotary_dim: int) -> dict[str, ShapeDtypeStruct]:
     positions = ShapeDtypeStruct((step.batch, step.length), jnp.int32)
-    return {"angles": _f32(step.past + step.length, rotary_dim), "positions": positions}
+    angles = ShapeDtypeStruct((step.past + step.length, rotary_dim), jnp.float32)
+    return {"angles": angles, "positions": positions}
 
 
 def _append(cache: Array, new: Array) -> Array:
@@ -131,7 +128,7 @@ def linear_attention(stack: Stack, heads: LinearAttention, step: ModelStep) -> B
             w, x, Padding(), GatedDeltaNetCache(w["past"], w["state"]), heads.options
         ),
         _abstract({name: dims.shape(name) for name in dims.axes}),
-        {"past": bf16(*conv), "state": _f32(*state)},
+        {"past": bf16(*conv), "state": ShapeDtypeStruct(state, jnp.float32)},
         {},
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from pallas_kernels.delta_rule.common.arguments import FEW_TOKENS as FEW_TOKENS
 from pallas_kernels.delta_rule.common.states import resumable_size
@@ -54,6 +54,7 @@ class Mixer(Generic[Array]):
     `a_log`, that decay comes already activated.
     """
 
+    OPS: ClassVar[Ops]
     key_size: int
     value_size: int
     a_log: Array | None
@@ -62,9 +63,6 @@ class Mixer(Generic[Array]):
     beta_scale: float = 1.0
     lower_bound: float | None = None
     batch_invariant: bool = False
-
-    def ops(self) -> Ops:
-        raise NotImplementedError
 
     def float_sigmoid(self, x: Array) -> Any:
         raise NotImplementedError
@@ -79,7 +77,7 @@ class Mixer(Generic[Array]):
 
     def tokens(self, qkv: list[Array], b: Array, a: Array) -> RuleTokens[Array]:
         """From the convolution's outputs and the gates' projections."""
-        gates = partial(self.ops().gates, beta_scale=self.beta_scale, implementation=self.others)
+        gates = partial(self.OPS.gates, beta_scale=self.beta_scale, implementation=self.others)
         if not self.has_channel_gates:  # One launch serves both.
             beta, g = gates(b, a, self.a_log, self.dt_bias)
         else:  # The rule's kernels activate such a decay.
@@ -102,7 +100,7 @@ class Mixer(Generic[Array]):
 
         `op` stands in for the form of the rule that suits the call.
         """
-        ops, implementation, keywords = self.ops(), self.implementation, by_name(memory.indices)
+        ops, implementation, keywords = self.OPS, self.implementation, by_name(memory.indices)
         keep_state = keep_state or memory.recurrent is not None
         if self.batch_invariant:
             keywords.update(batch_invariant=True, state_layout="resumable" if keep_state else "kv")

@@ -1,6 +1,7 @@
 """What a model's decoder is made of, and the share of it that one GPU of several holds."""
 
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Literal, NamedTuple, Self
 
 from q7x2_jax._core.configs.config import Config
@@ -119,9 +120,7 @@ class Experts:
         return self
 
     def split(self, tp: int) -> Self:
-        return replace(
-            self, width=_share(self.width, tp), shared_width=_share(self.shared_width, tp)
-        )
+        return replace(self, width=ceil(self.width / tp), shared_width=ceil(self.shared_width / tp))
 
 
 @dataclass(frozen=True)
@@ -149,10 +148,10 @@ class Stack:
             return None
         return replace(
             self,
-            vocabulary=_share(self.vocabulary, tp),
+            vocabulary=ceil(self.vocabulary / tp),
             attention=attention,
             linear=linear,
-            mlp_width=_share(self.mlp_width, tp),
+            mlp_width=ceil(self.mlp_width / tp),
             experts=self.experts and self.experts.split(tp),
         )
 
@@ -161,7 +160,3 @@ def read_depth(config: Config) -> int:
     if (depth := config.size("num_hidden_layers")) > _MOST_LAYERS:
         raise config.wrong("num_hidden_layers", f"at most {_MOST_LAYERS}", depth)
     return depth
-
-
-def _share(size: int, tp: int) -> int:
-    return -(-size // tp)

@@ -27,8 +27,7 @@ class Mixed(NamedTuple):
 
 
 class _Mixer(Mixer[Array]):
-    def ops(self) -> Ops:
-        return Ops(gdn_gates, chunk_gated_delta_rule, recurrent_gated_delta_rule)
+    OPS = Ops(gdn_gates, chunk_gated_delta_rule, recurrent_gated_delta_rule)
 
     def float_sigmoid(self, x: Array) -> Array:
         return jax.nn.sigmoid(x.astype(jnp.float32))
