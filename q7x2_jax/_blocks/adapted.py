@@ -61,5 +61,14 @@ def updated(
     low_ranks = jnp.split(multiply(x.reshape(*x.shape[:2], -1), a), ends, axis=2)
     for (i, w), low_rank in zip(adapted.items(), low_ranks, strict=True):
         b = w.b.astype(x.dtype).reshape(*w.b.shape[: a.ndim - 1], -1)
-        results[i] += multiply(low_rank, b).reshape(results[i].shape)
+        results[i] = _kept_whole(results[i] + multiply(low_rank, b).reshape(results[i].shape))
     return results
+
+
+@jax.custom_jvp
+def _kept_whole(total: Array) -> Array:
+    """The same sum. For the backward pass, XLA would keep both of its terms and add them again."""
+    return total
+
+
+_kept_whole.defjvp(lambda primals, tangents: (jax.lax.optimization_barrier(*primals), *tangents))

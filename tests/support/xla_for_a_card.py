@@ -36,12 +36,17 @@ def both_passes(k, g):
     return jax.value_and_grad(total, (0, 1))(k, g)
 
 
-def main(plugin, name, capability, folder):
+def absent_gpu(plugin, name, capability):
+    """The sharding of an array on it. A process can ask only once."""
     xla_bridge.register_plugin("cuda", library_path=plugin)
     xla_client.initialize_pjrt_plugin("cuda")
     card = CARD.format(*divmod(int(capability), 10), name)
     (gpu,) = topologies.get_topology_desc("", "cuda", target_config=card, topology="1x1x1").devices
-    there = jax.sharding.SingleDeviceSharding(gpu)
+    return jax.sharding.SingleDeviceSharding(gpu)
+
+
+def main(plugin, name, capability, folder):
+    there = absent_gpu(plugin, name, capability)
     k = jax.ShapeDtypeStruct((1, 8192, 2, 128), "bfloat16", sharding=there)
     for shape in (k.shape[:3], k.shape):
         g = jax.ShapeDtypeStruct(shape, "float32", sharding=there)

@@ -95,6 +95,13 @@ def test_xla_compiles_the_rule_for_blackwell_without_the_products_that_race(tmp_
     assert "mma.sync" in ptx and "tcgen05" not in ptx
 
 
+def test_xla_keeps_about_as_much_for_a_lora_step_as_for_a_full_one(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    program = "tests.support.scratch_on_a_card", mosaic_compiler.plugin_path()
+    full, lora = map(int, subprocess.check_output([sys.executable, "-m", *program]).split())
+    assert lora < 1.25 * full
+
+
 def test_a_failure_is_reported_with_what_is_known_of_it(monkeypatch):
     monkeypatch.setattr(mosaic_compiler, "mosaic_module", lambda *_: (b"no module", 0, ()))
     with pytest.raises(
