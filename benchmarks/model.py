@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -30,6 +31,7 @@ from benchmarks.config import CONFIG
 from q7x2_jax._core.cost import profile_file
 from q7x2_jax.cost._calibration.gates import trained_rates
 from q7x2_jax.models import CausalLM
+from torch_bridge import fla
 
 _NARROW = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
 _NARROW |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4}
@@ -312,10 +314,26 @@ JOBS: dict[str, Job] = {
     "prompt of 8,192": Generation(1, 8192),
     "prompt of 8,193": Generation(1, 8193),
 }
+
+
+def on_q7x2_in_fla(job: Job) -> Timer:
+    """Stock transformers, with q7x2 as FLA's back end."""
+
+    def timer() -> str:
+        fla.install()
+        try:
+            return job.theirs(is_patched=False)()
+        finally:
+            fla.uninstall()
+
+    return timer
+
+
 CONTENDERS: dict[str, Callable[[Job], Timer]] = {
     "q7x2": lambda job: job.ours(),
     "patched": lambda job: job.theirs(is_patched=True),
     "stock": lambda job: job.theirs(is_patched=False),
+    **({"installed": on_q7x2_in_fla} if ON_GPU and find_spec("fla") else {}),
 }
 warnings.filterwarnings("ignore", "the model's parameters have 16 bits")  # None is updated.
 
