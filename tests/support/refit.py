@@ -4,11 +4,10 @@ import json
 
 from q7x2_jax._core.cost.profile_file import built_in
 from q7x2_jax.cost._calibration import write_profile
-from q7x2_jax.cost._calibration.cases import cases
 
 
 def refit(source, output):
-    return write_profile(output, json.loads(source.read_text())["calibration"], cases())
+    return write_profile(output, json.loads(source.read_text())["calibration"])
 
 
 if __name__ == "__main__":

@@ -38,12 +38,12 @@ def calibrate(output: Path, *, progress: Callable[[str], None]) -> str:
         raise ValueError(f"kernels cannot be timed on this machine: {reason}")
     write_json(beside, {"calibration": measurements})
     progress("Fitting")
-    return write_profile(output, measurements, cases())
+    return write_profile(output, measurements)
 
 
-def write_profile(output: Path, measurements: Any, chosen: Sequence[Case]) -> str:
+def write_profile(output: Path, measurements: Any) -> str:
     measured = measurements["measured_us"]
-    samples = {x: Sample(works_of(x), measured[x.name]) for x in chosen if x.name in measured}
+    samples = {x: Sample(works_of(x), measured[x.name]) for x in cases() if x.name in measured}
     fitted = [sample for case, sample in samples.items() if case.role is Purpose.FIT]
     source = f"calibrated on {measurements['device']} with JAX {measurements['jax']}"
     profile = fit(fitted, measurements["device"], source)

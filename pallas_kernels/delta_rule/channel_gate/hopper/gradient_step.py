@@ -106,9 +106,8 @@ class ChannelGradients(NamedTuple):
         sync()
         store_tile(self._scratch(0), to_bfloat16(sums.decay / BAND))
         store_tile(self._scratch(1), remainder(sums.decay / BAND))
-        sync(
-            everyone=True, fence=True
-        )  # Loads and stores come after it, or it would wait for them.
+        # Loads and stores come after the fence, or it would wait for them.
+        sync(everyone=True, fence=True)
         g = source.gates(loader.half)
         for ref, norm, (which, load, dx) in zip(
             (self.out.q, self.out.k), norms, along, strict=True

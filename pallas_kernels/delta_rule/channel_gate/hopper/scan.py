@@ -17,7 +17,7 @@ from pallas_kernels.delta_rule.channel_gate.hopper.steps import (
 )
 from pallas_kernels.delta_rule.scan.chunks import Chunk
 from pallas_kernels.delta_rule.scan.hopper.pipeline import HALVES, ChunkPlace, barrier, window
-from pallas_kernels.delta_rule.scan.hopper.program import Program, launch_scans, run_scans
+from pallas_kernels.delta_rule.scan.hopper.program import Jobs, Program, launch_scans, run_scans
 from pallas_kernels.delta_rule.scan.hopper.steps import ConsumerStep, Recurrence
 from pallas_kernels.delta_rule.scan.job import Scan, ScanMode
 from pallas_kernels.delta_rule.scan.settings import Settings
@@ -38,9 +38,7 @@ def scan(settings: Settings, rows: Rows, jobs: list[tuple[Scan, Operands]]) -> l
     return launch_scans(_kda_fused_scan, settings, rows, jobs[0][1].prepared, with_values)
 
 
-def _kda_fused_scan(
-    settings: Settings, rows: Rows, prepared: ChannelPrepared, jobs: list[tuple[Scan, Ref]]
-) -> None:
+def _kda_fused_scan(settings: Settings, rows: Rows, prepared: ChannelPrepared, jobs: Jobs) -> None:
     scan, values = jobs[0]
     ring = ChannelRing.allocate(values.dtype, 2 - scan.schedule.is_narrow)
     roles = partial(_consume, prepared), partial(_load, prepared)
@@ -83,10 +81,8 @@ def _unpack(inverse_ref: Ref, scores_ref: Ref) -> None:
     """Parts T from P, which have arrived in T's tile; see `ChannelPrepared`."""
     blank = zeros(jnp.bfloat16)
     store_tile(scores_ref, jnp.where(lower_triangle(), load_tile(inverse_ref), blank))
-    below, unit = (
-        load_tile(inverse_ref, transpose=True),
-        jnp.where(lower_triangle(), blank + 1, blank),
-    )
+    below = load_tile(inverse_ref, transpose=True)
+    unit = jnp.where(lower_triangle(), blank + 1, blank)
     inverse = materialize(jnp.where(lower_triangle(1), below, unit))
     sync()
     store_tile(inverse_ref, inverse)

@@ -124,12 +124,12 @@ class Loader(NamedTuple):
         sync(everyone=True)
         self._fetch_keys(following)
         self._fetch_tokens(following)
-        later, earlier = Vector.TO_EARLIER_GATES, Vector.TO_LATER_GATES
-        accumulate(self.memory.vector(later), reverse=True)
-        accumulate(self.memory.vector(earlier), exclusive=True)
+        to_earlier, to_later = Vector.TO_EARLIER_GATES, Vector.TO_LATER_GATES
+        accumulate(self.memory.vector(to_earlier), reverse=True)
+        accumulate(self.memory.vector(to_later), exclusive=True)
         sync()
         for chunk, g in enumerate(clamped):
-            dg = sum(load_vector(self.memory.vector(x, chunk)) for x in (later, earlier))
+            dg = sum(load_vector(self.memory.vector(x, chunk)) for x in (to_earlier, to_later))
             out = Window(self.dg_ref, (step.first.position + chunk * SIDE, step.column), (0,))
             out.write(jnp.where(g < MIN_LOG_DECAY, 0.0, dg), step.length(chunk))
 

@@ -10,7 +10,7 @@ from pallas_kernels.delta_rule.common.arguments import Tokens
 from pallas_kernels.delta_rule.head_gate.hopper.prepare import prepare_range
 from pallas_kernels.delta_rule.head_gate.hopper.ring import HeadRing
 from pallas_kernels.delta_rule.head_gate.hopper.steps import recurrence
-from pallas_kernels.delta_rule.scan.hopper.program import Program, launch_scans, run_scans
+from pallas_kernels.delta_rule.scan.hopper.program import Jobs, Program, launch_scans, run_scans
 from pallas_kernels.delta_rule.scan.job import Scan, ScanMode
 from pallas_kernels.delta_rule.scan.settings import Problem, Settings
 from pallas_kernels.runtime.launch import Index, Ref
@@ -22,9 +22,7 @@ def scan(problem: Problem, *jobs: tuple[Scan, Ref]) -> list[Scan]:
     return launch_scans(_delta_rule_fused, problem.settings, problem.rows, tokens, list(jobs))
 
 
-def _delta_rule_fused(
-    settings: Settings, rows: Rows, tokens: Tokens, jobs: list[tuple[Scan, Ref]]
-) -> None:
+def _delta_rule_fused(settings: Settings, rows: Rows, tokens: Tokens, jobs: Jobs) -> None:
     def inputs(program: Program, values: Ref) -> Tokens:
         queries = None if program.scan.mode is ScanMode.ERRORS else tokens.q
         return tokens._replace(q=queries, v=values)

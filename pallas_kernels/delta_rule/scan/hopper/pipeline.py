@@ -98,10 +98,8 @@ def state_window(
     states: States, chunk: Chunk, head: Index, rows: Index, half: Index, *, reverse: bool
 ) -> Ref:
     """A tile of the chunk's Sᵀ or dS'ᵀ. One that was not kept is read from outside, as 0."""
-    (entry, kept), first = (
-        states.place(chunk, reverse=reverse),
-        rows * SIDE + (chunk.position >> 31),
-    )
+    entry, kept = states.place(chunk, reverse=reverse)
+    first = rows * SIDE + (chunk.position >> 31)
     first = first if kept is None else pick(kept, first, states.ref.shape[2])
     return states.ref.at[entry, head, pl.ds(first, SIDE), pl.ds(half * SIDE, SIDE)]
 
