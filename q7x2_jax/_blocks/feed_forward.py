@@ -37,9 +37,11 @@ def _gated(gate: Array, up: Array) -> Array:
 
 
 def _swiglu_backward(both: Array, cotangent: Array) -> tuple[Array]:
-    """Selects between the two gradients, since XLA's kernel that concatenates them is slow."""
-    d_gate, d_up = jax.vjp(_gated, *jnp.split(both, 2, axis=-2))[1](cotangent[..., None, :])
-    return (jnp.where(jnp.arange(2)[:, None] == 0, d_gate, d_up),)
+    """Finds both gradients in each half, and selects one. Any other way, XLA takes two passes."""
+    is_gate, other = jnp.arange(2)[:, None] == 0, jnp.flip(both, -2)
+    gate, up = jnp.where(is_gate, both, other), jnp.where(is_gate, other, both)
+    gradients = jax.vjp(_gated, gate, up)[1](jnp.broadcast_to(cotangent[..., None, :], both.shape))
+    return (jnp.where(is_gate, *gradients),)
 
 
 _swiglu.defvjp(lambda both: (_swiglu(both), both), _swiglu_backward)
