@@ -2,7 +2,7 @@
 
 JAX's own gradient adds each token's cotangent to its row of the table: in the table's dtype, and on
 a GPU in any order. In bfloat16, the sum for a frequent token soon stops growing. Here each device
-sorts its tokens by id and sums each id's cotangents pairwise in float32, so a row is written once.
+sorts its tokens by id and sums each id's cotangents in a tree in float32, so a row is written once.
 """
 
 from functools import partial
@@ -64,12 +64,13 @@ def _sum_by_id(
     places = jnp.arange(ids.size, dtype=jnp.int32)
     ids, order = lax.sort_key_val(ids.ravel(), places)
 
-    def add_earlier(level: Array, sums: Array) -> Array:  # One round of a segmented prefix sum.
-        earlier = places - (1 << level)
-        is_same = (earlier >= 0) & (ids[earlier] == ids)
-        return sums + jnp.where(is_same[:, None], sums[earlier], 0)
+    def earlier(sums: Array, distance: int) -> Array:
+        is_same = (places >= distance) & (jnp.roll(ids, distance) == ids)
+        return jnp.where(is_same[:, None], jnp.pad(sums[:-distance], ((distance, 0), (0, 0))), 0)
 
     sums = rows_at(values.reshape(ids.size, -1), order).astype(jnp.float32)
-    sums = lax.fori_loop(0, (ids.size - 1).bit_length(), add_earlier, sums)
+    for level in range(0, (ids.size - 1).bit_length(), 2):  # A segmented prefix sum, in fours.
+        distances = range(1 << level, min(4 << level, ids.size), 1 << level)
+        sums = lax.optimization_barrier(sum((earlier(sums, x) for x in distances), sums))
     is_last = (ids != jnp.roll(ids, -1)) | (places == ids.size - 1)
     return jnp.where(is_last, ids, -1), sums
