@@ -50,6 +50,9 @@ def with_tokens(cache: Cache, new: Cache, tokens: Tokens) -> Cache:
     """The cache, with the real tokens' arrays at their positions."""
 
     def write(old: Array, new: Array) -> Array:
+        if tokens.is_first:  # They are at their positions already, and a scatter is slow.
+            real = jnp.expand_dims(tokens.real, range(2, new.ndim))
+            return old.at[:, : new.shape[1]].set(jnp.where(real, new, 0))
         places = jnp.where(tokens.real, tokens.positions, old.shape[1])
         return old.at[jnp.arange(len(old))[:, None], places].set(new, mode="drop")
 
