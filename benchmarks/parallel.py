@@ -61,7 +61,7 @@ def forward(function: Any, tokens: Tokens, d_out: Array) -> list[Array]:
 
 def both(function: Any, tokens: Tokens, d_out: Array) -> list[Array]:
     out, pull_back = jax.vjp(lambda tokens: function(tokens)[0], tokens)
-    return [out, *pull_back(d_out)[0]]
+    return jax.tree.leaves((out, pull_back(d_out)))
 
 
 def with_states(implementation: Any, tokens: Tokens, d_out: Array, state: Any, d_state: Any) -> Any:
@@ -72,7 +72,7 @@ def with_states(implementation: Any, tokens: Tokens, d_out: Array, state: Any, d
         state,
     )
     d_tokens, d_initial = pull_back((d_out, d_state))
-    return [out, *d_tokens], final, d_initial
+    return jax.tree.leaves((out, d_tokens)), final, d_initial
 
 
 def make_inputs(length: int, key_heads: int) -> tuple[Tokens, Array]:
