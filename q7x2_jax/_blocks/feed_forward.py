@@ -40,8 +40,9 @@ def _swiglu_backward(both: Array, cotangent: Array) -> tuple[Array]:
     """Finds both gradients in each half, and selects one. Any other way, XLA takes two passes."""
     is_gate, other = jnp.arange(2)[:, None] == 0, jnp.flip(both, -2)
     gate, up = jnp.where(is_gate, both, other), jnp.where(is_gate, other, both)
-    gradients = jax.vjp(_gated, gate, up)[1](jnp.broadcast_to(cotangent[..., None, :], both.shape))
-    return (jnp.where(is_gate, *gradients),)
+    cotangent = jnp.broadcast_to(cotangent[..., None, :], both.shape)
+    d_gate, d_up = jax.vjp(_gated, gate, up)[1](cotangent)
+    return (jnp.where(is_gate, d_gate, d_up),)
 
 
 _swiglu.defvjp(lambda both: (_swiglu(both), both), _swiglu_backward)
