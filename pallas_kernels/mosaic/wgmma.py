@@ -47,19 +47,25 @@ def matmul(*pairs: Pair, **dtypes: DTypeLike) -> Array:
     return _multiply([Sum(None, pairs)], wait=True, **dtypes)[0]
 
 
-def add_matmuls(*sums: tuple[Any, ...], **dtypes: DTypeLike) -> list[Array]:
-    """`c + a @ b + ...` for each `(c, (a, b), ...)`."""
-    return _multiply([Sum(c, pairs) for c, *pairs in sums], wait=True, **dtypes)
+def add_matmuls(
+    *sums: tuple[Any, ...], meanwhile: Callable[[], None] | None = None, **dtypes: DTypeLike
+) -> list[Array]:
+    """`c + a @ b + ...` for each `(c, (a, b), ...)`. `meanwhile` runs before the wait."""
+    found = _multiply([Sum(c, pairs) for c, *pairs in sums], wait=meanwhile is None, **dtypes)
+    return found if meanwhile is None else _after(found, meanwhile)[0]
 
 
 def overlap(
     sums: Sequence[Sequence[Pair]], meanwhile: Callable[[], _T], **dtypes: DTypeLike
 ) -> tuple[list[Array], _T]:
     """Several sums of matmuls, and the result of what ran while the tensor cores worked."""
-    pending = _multiply([Sum(None, pairs) for pairs in sums], wait=False, **dtypes)
+    return _after(_multiply([Sum(None, pairs) for pairs in sums], wait=False, **dtypes), meanwhile)
+
+
+def _after(pending: list[Array], meanwhile: Callable[[], _T]) -> tuple[list[Array], _T]:
     result = meanwhile()
 
-    @plgpu.inline_mgpu(arg_types=([MATRIX] * len(sums),), return_type=_like(pending))
+    @plgpu.inline_mgpu(arg_types=([MATRIX] * len(pending),), return_type=_like(pending))
     def wait(_: object, tiles: list[Fragment]) -> Any:
         return _run([_WAIT], tiles[0].mlir_dtype, tiles, [])
 

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -11,6 +12,8 @@ import pytest
 import torch
 
 from pallas_kernels.runtime.card import H100
+from pallas_kernels.runtime.launch import launch_p
+from pallas_kernels.runtime.mosaic import _mosaic_bytecode
 from pallas_kernels.runtime.standalone import Operand
 from q7x2_jax import chunk_gated_delta_rule
 from tests.support.jobs import program_for
@@ -40,18 +43,29 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(compilation, "is_old", lambda: False)
 
 
-def sources(sizes=(128, 128), g=(), length=8192, backward=True, **options):
+def launches(sizes=(128, 128), g=(), length=8192, backward=True, **options):
     k, v = (torch.empty(1, length, 2, x, dtype=torch.bfloat16, device="meta") for x in sizes)
     beta = torch.empty(1, length, 2, device="meta")
     gates = {"g": beta.new_empty(*beta.shape, *g), "beta": beta} | options
     steps = program_for(chunk_gated_delta_rule, (k, k, v), gates, H100, backward=backward).steps
+    return [x for x in steps if getattr(x.params.get("kernel"), "mosaic", False)]
+
+
+def sources(**call):
     return [
         mosaic_compiler.Source(
             x.params["kernel"], *(tuple(map(Operand.of, y)) for y in (x.inputs, x.outputs))
         )
-        for x in steps
-        if getattr(x.params.get("kernel"), "mosaic", False)
+        for x in launches(**call)
     ]
+
+
+def serialises_products(ptx):
+    """The assembler also refuses an instruction that is newer than the version in the header."""
+    command = ["ptxas", "-arch=sm_90a", "-", "-o", os.devnull]
+    return re.search(
+        b"C751[12]", subprocess.run(command, input=ptx, capture_output=True, check=True).stderr
+    )
 
 
 CALLS = {
@@ -66,18 +80,24 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_each_kernel_becomes_ptx_that_cuda_13s_first_driver_reads(call, tmp_path, monkeypatch):
+def test_each_kernel_becomes_ptx_that_cuda_13s_first_driver_reads(call, monkeypatch):
     found = [compilation.Compilation(x, 90, 0) for x in sources(**CALLS[call])]
     assert len(found) >= 2
     compilation.load_together([], found)
     monkeypatch.setattr(mosaic_compiler, "mosaic_module", None)  # The helpers lower them all.
     for kernel, ptx in ((x.source.kernel, x.binary().image) for x in found):
         assert re.match(rb"\.version 9\.0\s+\.target sm_90a", ptx) and b"wgmma" in ptx
-        # The assembler refuses an instruction that is newer than the version in the header.
-        (source := tmp_path / "kernel.ptx").write_bytes(ptx)
-        command = ["ptxas", "-arch=sm_90a", source, "-o", os.devnull]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        assert not re.search("C751[12]", report), f"ptxas serialises the products of {kernel.name}"
+        assert not serialises_products(ptx), kernel.name
+
+
+@pytest.mark.parametrize("call", [{}, {"batch_invariant": True}, {"g": (128,)}], ids=str)
+def test_the_products_also_overlap_where_xla_compiles_the_sizes_in(call, monkeypatch):
+    *_, step = launches(backward=False, **call)
+    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in step.inputs]
+    module = _mosaic_bytecode(partial(launch_p.bind, **step.params), specs)
+    monkeypatch.setattr(mosaic_compiler, "mosaic_module", lambda *_: (module, 0, ()))
+    text = mosaic_compiler._compile(sources(backward=False, **call)[-1], 0, True)
+    assert "wgmma" in text and not serialises_products(text.partition("\n")[2].encode())
 
 
 def test_a_kernel_is_the_same_wherever_it_is_lowered():

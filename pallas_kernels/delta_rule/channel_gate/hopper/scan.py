@@ -46,7 +46,7 @@ def _kda_fused_scan(settings: Settings, rows: Rows, prepared: ChannelPrepared, j
 
 
 def _load(
-    prepared: ChannelPrepared, program: Program, _: Ref, ring: ChannelRing, parity: Index
+    prepared: ChannelPrepared, program: Program, values_ref: Ref, ring: ChannelRing, parity: Index
 ) -> None:
     head, rounded = program.head, prepared.rounded
     arrays = {Tile.READ: rounded.read, Tile.WRITTEN: rounded.written, Tile.INVERSE: rounded.inverse}
@@ -54,6 +54,8 @@ def _load(
         arrays[Tile.QUERIES] = prepared.queries
 
     def body(step: Index, place: ChunkPlace, following: ChunkPlace) -> None:
+        if program.scan.schedule.is_narrow:  # The memory has time to spare, and the steps do not.
+            plgpu.async_prefetch(window(values_ref, place.position, head, program.block))
         sequence = program.rows.sequence_at(program.row, place.position)
         entry = Chunk(program.settings, sequence, place.position).entry
         vectors = [Window(prepared.decay, (entry, head, i * SIDE), (2,)).read() for i in HALVES]

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,6 +20,7 @@ from pallas_kernels.mosaic.vectors import columns
 from pallas_kernels.mosaic.wgmma import Pair, Transposed, add_matmuls, matmul, overlap
 from pallas_kernels.runtime.launch import Index, Ref
 
+_T = TypeVar("_T")
 STAGES = 3
 ARRIVALS = 7  # The most copies that fill a stage.
 
@@ -77,7 +78,7 @@ class ChannelStep(ConsumerStep):
     ring: ChannelRing
     borrow: Callable[[ConsumerStep, str, int, int], None]  # Remainders wait in global memory.
 
-    def forward_step(self, *, with_output: bool) -> tuple[State, Array]:
+    def forward_step(self, *, with_output: bool) -> tuple[State, Array | None]:
         reads = [self._read(x) for x in (Tile.READ, Tile.QUERIES)[: 1 + with_output]]
 
         def meanwhile() -> State:
@@ -88,7 +89,7 @@ class ChannelStep(ConsumerStep):
         (recalled, *out), state = overlap(reads, meanwhile)
         residual = materialize(to_bfloat16(self._values() - recalled))
 
-        def finish(compensated: bool) -> tuple[State, Array]:
+        def finish(compensated: bool) -> tuple[State, Array | None]:
             inverses = [Tile.INVERSE, *[Tile.QUERIES] * compensated]
             if compensated:
                 self.borrow(self, "written", Tile.READ, Tile.QUERIES)
@@ -96,8 +97,11 @@ class ChannelStep(ConsumerStep):
             errors = materialize(to_bfloat16(exact))
             terms = _terms(exact, errors, Tile.WRITTEN, Tile.READ if compensated else None)
             sums = self._sums(state, terms)
-            sums += [(x, (errors, Transposed(self._tile(Tile.SCORES)))) for x in out]
-            found = add_matmuls(*sums)
+            outputs = [(x, (errors, Transposed(self._tile(Tile.SCORES)))) for x in out]
+            if out and self.ill_conditioned is None:  # In a branch, ptxas would serialise this.
+                (output,) = add_matmuls(*outputs)
+                return add_matmuls(*sums, meanwhile=lambda: self.store(output)), None
+            found = add_matmuls(*sums, *outputs)
             return found[: len(HALVES)], found[-1] if out else errors
 
         return self._either(finish)
@@ -132,7 +136,7 @@ class ChannelStep(ConsumerStep):
 
         return self._either(finish)
 
-    def _either(self, finish: Callable[[bool], tuple[State, Array]]) -> tuple[State, Array]:
+    def _either(self, finish: Callable[[bool], _T]) -> _T:
         if self.ill_conditioned is None:
             return finish(False)
         return lax.cond(self.ill_conditioned, lambda: finish(True), lambda: finish(False))

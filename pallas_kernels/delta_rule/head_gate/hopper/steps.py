@@ -43,8 +43,10 @@ class _Step(ConsumerStep):
         self.fetch_next()
         out = None
         if with_output:
-            # ptxas serialises the matmuls if both read the same registers, so negate.
-            out = materialize(-self._read([-x for x in settle(self.rounded)], Vector.QUERY_READ))
+            # ptxas serialises the matmuls if both read the same registers, so negate. It also does
+            # if a step that always carries remainders is settled here.
+            state = self.rounded if self.invariant else settle(self.rounded)
+            out = materialize(-self._read([-x for x in state], Vector.QUERY_READ))
         errors = self._times_inverse(residual, Transposed)
         written, errors = materialize(
             (self._with_remainder(errors, Vector.KEY_WRITE), to_bfloat16(errors))

@@ -209,16 +209,15 @@ class Consumer(NamedTuple):
             pl.when(is_kept)(lambda: self.keep(rounded, div(boundary, stride)))
         pl.when(self.has_values)(lambda: self._await_values(number, place))
         values = self._values(number)
+        store = partial(self._store_result, number, place)
         step = self.recurrence.step(
-            number, place, state, rounded, values, fetch_next, ill_conditioned
+            number, place, state, rounded, values, fetch_next, store, ill_conditioned
         )
-        if self.tokens.reverse:
-            state, result = step.backward_step()
-        else:
-            state, result = step.forward_step(with_output=self.mode is ScanMode.OUTPUT)
+        forward = partial(step.forward_step, with_output=self.mode is ScanMode.OUTPUT)
+        state, result = step.backward_step() if self.tokens.reverse else forward()
         plgpu.barrier_arrive(barrier(self.recurrence.ring.consumed, number))
-        if self.mode is not None:
-            self._store_result(number, place, result)
+        if self.mode is not None and result is not None:
+            store(result)
         return list(state)
 
     def _await_values(self, number: Index, place: ChunkPlace) -> None:

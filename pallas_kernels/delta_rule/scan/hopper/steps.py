@@ -26,11 +26,12 @@ class ConsumerStep(ABC):
     rounded: State  # The same in bfloat16.
     values_ref: Ref  # V or dO.
     fetch_next: Callable[[], None]
+    store: Callable[[Array], None]  # Writes out the result.
     ill_conditioned: Array | None  # None unless the step is compensated.
 
     @abstractmethod
-    def forward_step(self, *, with_output: bool) -> tuple[State, Array]:
-        """Returns S'ᵀ, and Oᵀ if `with_output` or else Eᵀ."""
+    def forward_step(self, *, with_output: bool) -> tuple[State, Array | None]:
+        """Returns S'ᵀ, and Oᵀ if `with_output` or else Eᵀ. That is None if it has been stored."""
 
     @abstractmethod
     def backward_step(self) -> tuple[State, Array]:
