@@ -254,7 +254,7 @@ class Generation:
 
         def generate(count: int) -> Any:
             # As for a larger `max_new_tokens`, with rows that end after `count` tokens.
-            with mock.patch("q7x2_jax.models._causal_lm.round_up", return_value=self.room):
+            with mock.patch("q7x2_jax.models._causal_lm.round_up", lambda *_: self.room):
                 return model.generate(ids, max_new_tokens=count, **sampling)
 
         first = seconds(partial(generate, 1), 1)

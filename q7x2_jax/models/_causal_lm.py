@@ -328,5 +328,5 @@ class CausalLM(nnx.Module):
         tokens, scores = _programs.generate(
             self, batch, sampler, end_ids, limit, room=room, samples=int(num_samples)
         )
-        tokens = tokens[:, :max_new_tokens]
-        return tokens if scores is None else (tokens, scores[:, :max_new_tokens])
+        results = tokens if scores is None else (tokens, scores)
+        return _programs.first_columns(results, int(max_new_tokens))

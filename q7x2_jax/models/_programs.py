@@ -116,6 +116,12 @@ def generate(
     return on_automatic_axes(run, rows_like(batch.ids))(model, batch, sampler, end_ids, limit)
 
 
+@partial(jax.jit, static_argnums=1)
+def first_columns(arrays: Any, count: int) -> Any:
+    """Compiled, since eager slicing takes the host longer and the GPU has nothing else to do."""
+    return jax.tree.map(lambda x: x[:, :count], arrays)
+
+
 class _Output(NamedTuple):
     """`hidden` is the last norm's output, in the order of `tokens` and with 0 for padding."""
 
