@@ -52,13 +52,12 @@ class Sampler:
         return cls(key, float(temperature), top_p, top_k and int(top_k))
 
     def pick(self, logits: Float[Array, "B V"], step: Any) -> Int[Array, " B"]:
-        if self.key is None:
-            tokens = jnp.argmax(logits, axis=1)
-        else:
+        tokens = jnp.argmax(logits, axis=1)  # That of a NaN, if there is one.
+        peaks = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
+        if self.key is not None:
             key = jax.random.fold_in(self.key, step)
-            tokens = draw(key, logits, self.temperature, self.top_k, self.top_p)
-        is_broken = jnp.isnan(logits).any(axis=1) | jnp.isinf(logits.max(axis=1))
-        return jnp.where(is_broken, FAILED, tokens).astype(jnp.int32)
+            tokens = draw(key, logits, peaks, self.temperature, self.top_k, self.top_p)
+        return jnp.where(jnp.isfinite(peaks), tokens, FAILED).astype(jnp.int32)
 
     def log_probs(self, logits: Float[Array, "B V"], tokens: Array) -> Float[Array, " B"] | None:
         """At the temperature, and before `top_k` and `top_p`."""
