@@ -11,9 +11,11 @@ from jaxtyping import Array, Float
 
 from q7x2_jax._blocks.common import project
 from q7x2_jax._core.refusals import nan_where
+from q7x2_jax.models._attention import Attention
 from q7x2_jax.models._cache import CausalLMCache, cache_specs, empty_cache, placed
 from q7x2_jax.models._embedding import embed
 from q7x2_jax.models._feed_forward import Balance, Loads
+from q7x2_jax.models._latent_attention import LatentAttention
 from q7x2_jax.models._loss import mean_cross_entropy, target_log_probs
 from q7x2_jax.models._placement import on_automatic_axes, rows_like
 from q7x2_jax.models._precision import watched
@@ -103,10 +105,7 @@ def generate(
             out = _forward(model, Batch(tokens[:, None]), cache, is_first=False, in_place=in_place)
             return _project_to_logits(model, out.hidden[:, 0]), out.cache
 
-        rows, length = batch.ids.shape
-        hidden, _, cache, _ = _forward(model, batch, empty_cache(model, rows, length + room))
-        assert cache is not None
-        last = nan_where(cache.lengths == 0, hidden[jnp.arange(rows), cache.lengths - 1])
+        last, cache = _read_prompts(model, batch, batch.ids.shape[1] + room)
         first = _project_to_logits(model, last)
         if samples > 1:
             first, cache = jax.tree.map(lambda x: jnp.repeat(x, samples, axis=0), (first, cache))
@@ -151,6 +150,28 @@ def _forward(
     x = jnp.where(tokens.real[..., None], options.norm(x, model.norm[...], options.settings.eps), 0)
     stacked = jax.tree.map(lambda *rows: jnp.stack(rows), *loads) if loads else None
     return _Output(options.placement.by_rows(x), tokens, cache, stacked)
+
+
+def _read_prompts(
+    model: "CausalLM", batch: Batch, max_length: int
+) -> tuple[Float[Array, "B D"], CausalLMCache]:
+    """The last norm's output for each row's last token, and the cache.
+
+    If the last layer is attention, only its keys and values are needed for the other tokens, and
+    XLA drops the rest. The last token then takes that layer again, which stores the same ones.
+    """
+    options, layers, tokens = model.options, list(model.layers), Tokens.of(batch, None)
+    rows, lengths = len(batch.ids), jnp.sum(tokens.real, axis=1, dtype=jnp.int32)
+    cut = len(layers) - isinstance(layers[-1].mixer, Attention | LatentAttention)
+    empty, places = empty_cache(model, rows, max_length).layers, jnp.maximum(lengths - 1, 0)
+    x = nan_where(tokens.refused, _embeddings(model, batch, tokens))
+    x, caches, _ = run_layers(layers[:cut], x, tokens, empty[:cut])
+    _, own, _ = run_layers(layers[cut:], x, tokens, empty[cut:])
+    x = nan_where(lengths == 0, x[jnp.arange(rows), places, None])
+    last = replace(Tokens.of(Batch(None, embeds=x), places), is_first=False)
+    x, own, _ = run_layers(layers[cut:], x, last, own)
+    x = options.norm(x[:, 0], model.norm[...], options.settings.eps)
+    return x, CausalLMCache(caches + own, lengths)
 
 
 def _embeddings(model: "CausalLM", batch: Batch, tokens: Tokens) -> Array:

@@ -5,7 +5,7 @@ import pytest
 
 from q7x2_jax.models import _programs
 from q7x2_jax.models._sampling import Sampler, decode, padded_length
-from tests.support.causal_lm import IDS, MASK, MIXED, make_model
+from tests.support.causal_lm import FULL, IDS, LINEAR, MASK, MIXED, make_model, with_layers
 
 STEPS = 10
 
@@ -15,11 +15,13 @@ def generate(model=None, **options):
     return np.asarray((model or make_model()).generate(IDS, **options))
 
 
-def test_each_greedy_token_is_the_likeliest_after_those_before_it():
-    tokens = generate()
+@pytest.mark.parametrize("kinds", [(LINEAR, FULL), (FULL, LINEAR)])
+def test_each_greedy_token_is_the_likeliest_after_those_before_it(kinds):
+    model = make_model(with_layers(MIXED, *kinds))
+    tokens = generate(model)
     assert tokens.shape == (4, STEPS) and tokens.dtype == np.int32
     mask = np.pad(MASK, ((0, 0), (0, STEPS)), constant_values=1)
-    logits, _ = make_model()(np.concatenate([IDS, tokens], axis=1), attention_mask=mask)
+    logits, _ = model(np.concatenate([IDS, tokens], axis=1), attention_mask=mask)
     for row, real, own in zip(np.asarray(logits), mask, tokens, strict=True):
         assert row[real == 1][-STEPS - 1 : -1].argmax(axis=1).tolist() == own.tolist()
 

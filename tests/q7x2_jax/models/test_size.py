@@ -49,6 +49,13 @@ def test_a_plain_call_does_not_copy_the_weights():
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2
 
 
+def test_only_a_prompts_last_token_takes_the_last_layers_mlp():
+    width, ids = 2**14, jax.ShapeDtypeStruct((1, 1024), jnp.int32)
+    model = abstract_model(with_layers(DENSE, FULL) | {"intermediate_size": width})
+    program = jax.jit(partial(type(model).generate, max_new_tokens=1)).lower(model, ids).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * ids.size * width
+
+
 def test_remat_keeps_less_and_changes_nothing():
     def kept(model):
         _, pull_back = jax.eval_shape(lambda x: jax.vjp(lambda x: x.loss(long_rows), x), model)
