@@ -32,7 +32,7 @@ def outputs(
     model: "CausalLM", batch: Batch, cache: CausalLMCache | None, *, as_logits: bool
 ) -> tuple[Array, CausalLMCache | None]:
     def run(model: "CausalLM", batch: Batch, cache: CausalLMCache | None) -> Any:
-        out = _forward(model, batch, cache, is_first=cache is None)
+        out = _forward(model, batch, cache)
         hidden = out.tokens.restored(out.hidden)
         return _project_to_logits(model, hidden) if as_logits else hidden, out.cache
 
@@ -102,7 +102,7 @@ def generate(
         def advance(tokens: Array, cache: CausalLMCache) -> tuple[Array, Any]:
             # A pool's rows would all have to be on one device.
             in_place = jax.sharding.get_abstract_mesh().empty
-            out = _forward(model, Batch(tokens[:, None]), cache, is_first=False, in_place=in_place)
+            out = _forward(model, Batch(tokens[:, None]), cache, in_place=in_place)
             return _project_to_logits(model, out.hidden[:, 0]), out.cache
 
         last, cache = _read_prompts(model, batch, batch.ids.shape[1] + room)
@@ -168,7 +168,7 @@ def _read_prompts(
     x, caches, _ = run_layers(layers[:cut], x, tokens, empty[:cut])
     _, own, _ = run_layers(layers[cut:], x, tokens, empty[cut:])
     x = nan_where(lengths == 0, x[jnp.arange(rows), places, None])
-    last = replace(Tokens.of(Batch(None, embeds=x), places), is_first=False)
+    last = Tokens.of(Batch(None, embeds=x), places)
     x, own, _ = run_layers(layers[cut:], x, last, own)
     x = options.norm(x[:, 0], model.norm[...], options.settings.eps)
     return x, CausalLMCache(caches + own, lengths)

@@ -206,7 +206,7 @@ class Tokens:
             tokens = replace(tokens, real=ids != 0, ends=ends, offsets=offsets)
             places -= lax.cummax(jnp.where(jnp.roll(is_last, 1, axis=1), places, 0), axis=1)
         places += 0 if cached is None else cached[:, None]
-        return replace(tokens, positions=jnp.where(tokens.real, places, 0))
+        return replace(tokens, positions=jnp.where(tokens.real, places, 0), is_first=cached is None)
 
     @classmethod
     def _of_offsets(cls, offsets: Array, given: Array | None, length: int) -> "Tokens":
