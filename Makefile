@@ -38,8 +38,8 @@ JAX_TESTS := tests/test_structure.py \
 	tests/q7x2_jax/ops/test_channel_gates.py::test_the_output_alone_of_one_chunk_from_a_constant_state \
 	$(addprefix tests/torch_bridge/test_,exchange.py jax_op.py)
 
-# The tests that lean on torch, Flax and transformers.
-VERSION_TESTS := tests/pallas_kernels/test_compile.py \
+# Those, and the tests that lean on torch, Flax and transformers.
+VERSION_TESTS := $(JAX_TESTS) tests/pallas_kernels/test_compile.py \
 	$(filter-out %/test_serving.py,$(wildcard tests/equivalence/test_*.py)) \
 	tests/q7x2_jax/cost/test_jax_estimate.py \
 	$(addprefix tests/q7x2_jax/models/test_,checkpoints.py mesh.py size.py) \
